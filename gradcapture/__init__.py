@@ -1,0 +1,40 @@
+"""gradcapture shows what a distributed training step really computed."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from gradcapture.errors import GradcaptureError, GradcaptureWarning
+from gradcapture.marker import log_tensor
+from gradcapture.version import __version__
+
+if TYPE_CHECKING:
+    from gradcapture.record.entry import attach, capture
+    from gradcapture.store.folder import load
+
+# Imported on first use, so that reading a capture never imports torch.
+_LAZY = {
+    "attach": "record.entry",
+    "capture": "record.entry",
+    "load": "store.folder",
+}
+
+__all__ = [
+    "GradcaptureError",
+    "GradcaptureWarning",
+    "__version__",
+    "attach",
+    "capture",
+    "load",
+    "log_tensor",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'gradcapture' has no attribute {name!r}")
+    found = globals()[name] = getattr(importlib.import_module(f"gradcapture.{_LAZY[name]}"), name)
+    return found
+
+
+def __dir__() -> list[str]:
+    return __all__

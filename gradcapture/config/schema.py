@@ -1,0 +1,41 @@
+"""The settings of a capture, after they have been checked."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass
+class CaptureConfig:
+    dir: str | None = None
+    steps: list[int] | Literal["all"] = field(default_factory=lambda: [0, 2])
+    every: int = 1
+    keep: int | None = None
+    ranks: list[int] | Literal["all"] = "all"
+    stats: Literal["none", "params", "ops"] = "params"
+    tensors: bool = False
+    max_tensor_gb: float = 10.0
+    wrt: list[str] = field(default_factory=list)
+    formats: list[Literal["code", "table", "json", "dot", "svg"]] = field(default_factory=lambda: ["code"])
+    source_text: bool = True
+    strict: bool = False
+
+    def wants_rank(self, rank: int) -> bool:
+        return self.ranks == "all" or rank in self.ranks
+
+    def wants_step(self, step: int) -> bool:
+        return step % self.every == 0 if self.steps == "all" else step in self.steps
+
+    def wants_after(self, step: int) -> bool:
+        """Whether any later step is to be captured."""
+        return self.steps == "all" or any(chosen > step for chosen in self.steps)
+
+
+@dataclass
+class WandbConfig:
+    mode: Literal["disabled", "offline", "online"] = "disabled"
+
+
+@dataclass
+class Config:
+    capture: CaptureConfig = field(default_factory=CaptureConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)

@@ -1,0 +1,30 @@
+"""The graph type: plain typed data, with no torch import."""
+
+from gradcapture.ir.fingerprint import Fingerprint
+from gradcapture.ir.graph import Gap, Graph
+from gradcapture.ir.named import Snapshot, State
+from gradcapture.ir.node import PHASES, Collective, FunctionCall, Node, Phase, Region, Source, Wait
+from gradcapture.ir.run import RankInfo, Run
+from gradcapture.ir.value import Constant, Sharding, Storage, Value
+
+__all__ = [
+    "PHASES",
+    "Collective",
+    "Constant",
+    "Fingerprint",
+    "FunctionCall",
+    "Gap",
+    "Graph",
+    "Node",
+    "Phase",
+    "RankInfo",
+    "Region",
+    "Run",
+    "Sharding",
+    "Snapshot",
+    "Source",
+    "State",
+    "Storage",
+    "Value",
+    "Wait",
+]

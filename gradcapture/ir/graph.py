@@ -1,0 +1,145 @@
+"""One rank's graph of one step."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from msgspec import Struct
+
+from gradcapture.ir.dataflow import Dataflow
+from gradcapture.ir.named import Snapshot, State
+from gradcapture.ir.node import FunctionCall, Node, Region
+
+
+class Gap(Struct, frozen=True):
+    """Something that the graph does not show, or that the capture may have changed. docs/limits.md lists the kinds."""
+
+    kind: str
+    message: str
+    node: int | None = None
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Graph:
+    """What one rank computed in one step.
+
+    Edges are worked out on first use and then kept, so derive a changed graph with `dataclasses.replace`.
+    """
+
+    nodes: list[Node] = field(default_factory=list)
+    """In execution order."""
+    rank: int = 0
+    world_size: int = 1
+    step: int = 0
+    global_step: int | None = None
+    """The trainer's own step number, where known."""
+    origin: str = "recorded"
+    threads: int = 1
+    """The size of torch's CPU thread pool, on which some results depend."""
+    environment: dict[str, str] = field(default_factory=dict)
+    """What else decides the bits of a result: the torch build, the CPU's instruction set, precision flags."""
+    selection: tuple[str, ...] = ()
+    """The patterns that `select` was given; empty for a whole step."""
+
+    parameters: dict[str, State] = field(default_factory=dict)
+    buffers: dict[str, State] = field(default_factory=dict)
+    optimizer_state: dict[str, State] = field(default_factory=dict)
+    """By "PARAMETER.KEY", as in "head.weight.exp_avg"."""
+    inputs: dict[str, Snapshot] = field(default_factory=dict)
+    """The model's tensor arguments, by their names in `forward`. Later calls add "@1", "@2", ..."""
+    externals: dict[str, Snapshot] = field(default_factory=dict)
+    """Other tensors from outside the step that the forward pass read: labels, masks, constants."""
+    outputs: dict[str, Snapshot] = field(default_factory=dict)
+    """What the model returned ("output", "output.logits") and what backward started from ("loss")."""
+    gradients: dict[str, Snapshot] = field(default_factory=dict)
+    """By parameter name: after accumulation, sync and unscaling, and before clipping."""
+    local_gradients: dict[str, Snapshot] = field(default_factory=dict)
+    """By parameter name: `.grad` as autograd last left it on this rank, before DDP or FSDP took it."""
+    input_gradients: dict[str, Snapshot] = field(default_factory=dict)
+    markers: dict[str, list[Snapshot]] = field(default_factory=dict)
+    """Every occurrence of each `log_tensor` name, and of its gradient under "NAME.grad"."""
+
+    calls: list[FunctionCall] = field(default_factory=list)
+    regions: list[Region] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
+    saved: Mapping[str, bytes] = field(default_factory=dict)
+    """The bytes kept by `capture.tensors`, read from disk on demand."""
+    replayable: bool = False
+    """`saved` has all that replay needs."""
+
+    @property
+    def complete(self) -> bool:
+        """The step ran to its end and nothing is known to be missing."""
+        return not self.gaps
+
+    def snapshots(self) -> Iterator[Snapshot]:
+        """Every named tensor."""
+        for states in (self.parameters, self.buffers, self.optimizer_state):
+            for state in states.values():
+                yield state
+                if state.after is not None:
+                    yield state.after
+        for table in (self.inputs, self.externals, self.outputs):
+            yield from table.values()
+        for table in (self.gradients, self.local_gradients, self.input_gradients):
+            yield from table.values()
+        for occurrences in self.markers.values():
+            yield from occurrences
+
+    def node(self, id: int) -> Node:
+        """The node with this id. Raises KeyError if a selection left it out."""
+        return self._by_id[id]
+
+    def producers(self, item: Node | Snapshot) -> list[Node]:
+        """The nodes that made a node's arguments or last wrote the bytes that it reads; likewise for a named tensor."""
+        flow = self.dataflow
+        makers = flow.makers(item.inputs if isinstance(item, Node) else [item.value])
+        found = makers | flow.writers[item]
+        if isinstance(item, Node) and item.wait and item.wait.collective in self._by_id:
+            found.add(self._by_id[item.wait.collective])
+        limit = item.id if isinstance(item, Node) else item.at
+        return _in_order(node for node in found if node.id < limit)
+
+    def consumers(self, node: Node) -> list[Node]:
+        """The nodes that have this one among their producers."""
+        return list(self._consumers.get(node, ()))
+
+    def ancestors(self, items: Iterable[Node | Snapshot]) -> list[Node]:
+        """The producers of these nodes or named tensors, their producers, and so on."""
+        found: set[Node] = set()
+        stack = list(items)
+        while stack:
+            new = set(self.producers(stack.pop())) - found
+            found |= new
+            stack += new
+        return _in_order(found)
+
+    @cached_property
+    def dataflow(self) -> Dataflow:
+        return Dataflow(self.nodes, self.snapshots())
+
+    @cached_property
+    def _by_id(self) -> dict[int, Node]:
+        return {node.id: node for node in self.nodes}
+
+    @cached_property
+    def _consumers(self) -> dict[Node, list[Node]]:
+        consumers = defaultdict(list)
+        for node in self.nodes:
+            for producer in self.producers(node):
+                consumers[producer].append(node)
+        return consumers
+
+    def __repr__(self) -> str:
+        gaps = f", {len(self.gaps)} gaps" if self.gaps else ""
+        return f"<Graph of rank {self.rank}, step {self.step}: {len(self.nodes)} nodes{gaps}>"
+
+
+def _in_order(nodes: Iterable[Node]) -> list[Node]:
+    return sorted(nodes, key=lambda node: node.id)

@@ -1,0 +1,174 @@
+"""Nodes, and what they can be part of."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, get_args
+
+from msgspec import Struct
+
+from gradcapture.ir.fingerprint import Fingerprint
+from gradcapture.ir.value import Value, values_in
+
+Phase = Literal["forward", "backward", "optimizer", "other"]
+PHASES: tuple[Phase, ...] = get_args(Phase)
+
+# Ops of our own, for what happens outside torch's dispatcher.
+WAIT = "gradcapture.wait"
+"""`wait([tensors])`: the job waited for a c10d collective, which has now delivered these tensors."""
+UNSEEN_WRITE = "gradcapture.unseen_write"
+"""`unseen_write(tensor)`: something other than a torch op changed the tensor."""
+REGION_OUTPUT = "gradcapture.region_output"
+"""`y = region_output(x)`: a compiled region hands over `x` as `y`, a copy in the layout that the compiler chose."""
+
+
+class Source(Struct, frozen=True):
+    """A line of the user's code."""
+
+    file: str
+    line: int
+    function: str = ""
+    text: str | None = None
+    """None with `capture.source_text=false`."""
+    caller: Source | None = None
+    """The user's frame above this one. Kept for collectives and waits, which often sit in helper functions."""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Collective(Struct, frozen=True):
+    """What a node communicates. All ranks are global ranks."""
+
+    kind: str
+    """all_reduce, all_gather, reduce_scatter, all_to_all, broadcast, reduce, gather, scatter, barrier, send or recv."""
+    ranks: tuple[int, ...]
+    """The group's members, in group order."""
+    bytes: int
+    """The size of what this rank puts in; where it puts in nothing, of what it gets."""
+    position: int
+    """How many collectives this step launched on the group before. Sends and receives count per peer and tag."""
+    group: int = 0
+    """Tells apart groups with the same members: 0 for the first that the job created."""
+    reduce_op: str | None = None
+    peer: int | None = None
+    """The other side of a send or recv (None for a recv from anyone), or the root of a rooted collective."""
+    tag: int = 0
+    backend: str = ""
+    axis: str = ""
+    """The group's description, such as the name of its mesh axis."""
+    send_splits: tuple[int, ...] = ()
+    """For an uneven all_to_all of one tensor, the rows sent to each member."""
+    receive_splits: tuple[int, ...] = ()
+    coalesced: bool = False
+    """The node does the collective once for each tensor that it sends."""
+
+
+class Wait(Struct, frozen=True):
+    """The point from which a collective's results may be used."""
+
+    collective: int | None
+    """The id of the node that launched it; None if that was before this step."""
+    observed: bool
+    """False where the wait is out of sight (DDP waits in C++) and was inferred from the first use of the result."""
+
+
+class FunctionCall(Struct, eq=False):
+    """One call of a custom `autograd.Function`. Inputs and gradients are by position, None where not a tensor."""
+
+    id: int
+    name: str
+    parent: FunctionCall | None = None
+    inputs: tuple[Value | None, ...] = ()
+    outputs: tuple[Value | None, ...] = ()
+    saved: tuple[Value | None, ...] = ()
+    """What it passed to `save_for_backward`."""
+    attributes: dict[str, Value] = {}
+    """Tensors that it kept as attributes of `ctx`."""
+    grad_outputs: tuple[Value | None, ...] = ()
+    """What its backward was given, the last time that it ran."""
+    grad_inputs: tuple[Value | None, ...] = ()
+    """What its backward returned, the last time that it ran."""
+
+
+class Region(Struct, eq=False):
+    """Code that ran as one unit. Its inner graph is in line: the nodes whose `region` is this."""
+
+    id: int
+    kind: str
+    """"compiled": the nodes are what the compiler was given, and fused kernels ran in their place.
+    "higher_order": the nodes ran inside an op such as `cond` or `flex_attention`."""
+    name: str
+
+
+class Node(Struct, eq=False, kw_only=True):
+    """One op that ran. Nodes compare by identity."""
+
+    id: int
+    """Its place in the step's execution order. Selection keeps ids, so they may have holes."""
+    op: str
+    args: tuple[Any, ...] = ()
+    """Values, Constants, plain Python values, and lists of these."""
+    kwargs: dict[str, Any] = {}
+    result: Any = None
+    """What it returned, in the same terms; several results are a list. `.item()` has its number here."""
+    reads: tuple[Value, ...] = ()
+    """The arguments whose contents it uses. A view or `zeros_like` reads nothing; a collective reads what it sends."""
+    writes: tuple[Value, ...] = ()
+    """The arguments and new results whose contents it sets. A view or `empty` writes nothing.
+    A collective writes what it receives; its wait reads and writes the same, so that users depend on both."""
+    phase: Phase = "other"
+    microbatch: int = 0
+    module: str = ""
+    """"" for the model itself and for code outside any module."""
+    source: Source | None = None
+    call: FunctionCall | None = None
+    """The innermost custom Function whose forward or backward ran it."""
+    recompute: bool = False
+    forward: int | None = None
+    """For a backward op, the id of the forward node that it differentiates."""
+    autograd: str | None = None
+    """For a backward op, the autograd node that was running: "AddmmBackward0", "AccumulateGrad"."""
+    grad_enabled: bool = False
+    scope: str = ""
+    """The innermost `record_function` name, such as "FSDP::all_gather"."""
+    annotations: dict[str, Any] = {}
+    stream: int = 0
+    """The accelerator stream, numbered in order of first use."""
+    region: Region | None = None
+    collective: Collective | None = None
+    wait: Wait | None = None
+    opaque: bool = False
+    """Only the user's code can compute it: a `torch.library` op, a Triton kernel, an unseen write."""
+    finished: bool = True
+    """False for the op that raised, and for the collective or wait in which the job stopped."""
+    stats: tuple[Fingerprint | None, ...] = ()
+    """With `capture.stats=ops` or `capture.tensors`, one for each of `writes`. A collective's are on its wait."""
+    sent: tuple[Fingerprint | None, ...] = ()
+    """On a collective, under the same settings, one for each of `reads`."""
+    saved: tuple[str | None, ...] = ()
+    """Keys in `graph.saved`, one for each of `writes`, where replay may be unable to compute them."""
+    rng: str | None = None
+    """The key in `graph.saved` of the generator state with which a random op began."""
+
+    @property
+    def function(self) -> str | None:
+        return self.call.name if self.call else None
+
+    @property
+    def inputs(self) -> list[Value]:
+        """Every tensor argument, read or not."""
+        return list(values_in((self.args, self.kwargs)))
+
+    @property
+    def outputs(self) -> list[Value]:
+        """Every tensor that it returned."""
+        return list(values_in(self.result))
+
+    def describe(self) -> str:
+        """The node as messages name it."""
+        module = f" in {self.module}" if self.module else ""
+        source = f" at {self.source}" if self.source else ""
+        return f"node {self.id} ({self.op}, {self.phase}{module}{source})"
+
+    def __repr__(self) -> str:
+        return f"<{self.describe()}>"

@@ -1,0 +1,78 @@
+"""Which bytes of its storage a value covers, and sets of such bytes."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Iterator, Sequence
+from typing import Generic, TypeVar
+
+from gradcapture.ir.value import Value
+
+T = TypeVar("T")
+Range = tuple[int, int]
+
+MAX_RUNS = 4096
+"""A view with more separate runs of bytes than this is described by its hull."""
+
+
+def hull(shape: Sequence[int], strides: Sequence[int], offset: int, itemsize: int) -> Range:
+    """From the first byte of a strided view to just past its last."""
+    if 0 in shape:
+        return offset * itemsize, offset * itemsize
+    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return offset * itemsize, (last + 1) * itemsize
+
+
+def byte_ranges(value: Value) -> tuple[list[Range], bool]:
+    """The sorted, disjoint byte ranges of a strided value, and whether they are exact rather than a superset."""
+    if value.parts or 0 in value.shape:
+        return [], True
+    dims = sorted(
+        (stride, size) for size, stride in zip(value.shape, value.strides, strict=True) if size > 1 and stride
+    )
+    run = 1
+    while dims and dims[0][0] <= run:
+        stride, size = dims.pop(0)
+        run += (size - 1) * stride
+    if math.prod(size for _, size in dims) > MAX_RUNS:
+        return [hull(value.shape, value.strides, value.offset, value.itemsize)], False
+    starts = [value.offset]
+    for stride, size in dims:
+        starts = [start + i * stride for i in range(size) for start in starts]
+    return merged([(start * value.itemsize, (start + run) * value.itemsize) for start in starts]), True
+
+
+def merged(ranges: list[Range]) -> list[Range]:
+    """The same bytes as sorted ranges that neither overlap nor touch."""
+    result: list[Range] = []
+    for start, stop in sorted(ranges):
+        if result and start <= result[-1][1]:
+            result[-1] = result[-1][0], max(stop, result[-1][1])
+        else:
+            result.append((start, stop))
+    return result
+
+
+class RangeMap(Generic[T]):
+    """Maps each byte of one storage to an item; `default` where nothing was set."""
+
+    def __init__(self, default: T) -> None:
+        self._starts = [0]
+        self._items = [default]
+
+    def get(self, start: int, stop: int) -> Iterator[tuple[int, int, T]]:
+        """The pieces of [start, stop), each with its item."""
+        index = bisect.bisect_right(self._starts, start) - 1
+        while start < stop:
+            end = min(stop, self._starts[index + 1]) if index + 1 < len(self._starts) else stop
+            yield start, end, self._items[index]
+            start, index = end, index + 1
+
+    def set(self, start: int, stop: int, item: T) -> None:
+        if start >= stop:
+            return
+        first = bisect.bisect_left(self._starts, start)
+        past = bisect.bisect_right(self._starts, stop)
+        self._items[first:past] = [item, self._items[past - 1]]
+        self._starts[first:past] = [start, stop]

@@ -1,0 +1,25 @@
+"""`log_tensor`, the one call that users put in their models. Importing it does not import torch."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+listeners: list[Callable[[Any, str], None]] = []
+"""The step that is being recorded, if there is one."""
+
+
+def log_tensor(t: T, name: str) -> T:
+    """Name a tensor, and its gradient "NAME.grad", in the captured graph. Returns `t` itself.
+
+    It works anywhere, inside a custom Function's forward or backward too, and does nothing when no capture is on.
+
+        hidden = gradcapture.log_tensor(self.attn(x), "attn_out")
+    """
+    import torch
+
+    # Dynamo takes the first test as a constant, so compiled code neither breaks here nor guards on the listeners.
+    if not torch.compiler.is_dynamo_compiling() and listeners:
+        for listener in listeners:
+            listener(t, name)
+    return t

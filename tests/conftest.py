@@ -1,0 +1,28 @@
+import os
+
+import pytest
+
+# Set before torch or wandb is imported, and inherited by every job that a test starts.
+os.environ.update(
+    OMP_NUM_THREADS="1",
+    GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo",
+    WANDB_ERROR_REPORTING="false",
+    WANDB__DISABLE_STATS="true",
+    WANDB__DISABLE_META="true",
+    WANDB_BASE_URL="http://127.0.0.1:9",
+    WANDB__STATS_COREWEAVE_METADATA_BASE_URL="http://127.0.0.1:9",
+)
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    """Captures with the default folder land in the test's own."""
+    monkeypatch.chdir(tmp_path)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
