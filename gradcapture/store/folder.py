@@ -1,0 +1,141 @@
+"""The capture folder: `rankR/manifest.json` and `rankR/stepS/graph.gcap`."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+import msgspec
+
+from gradcapture.errors import ConfigError, FormatError
+from gradcapture.ir import Graph, RankInfo, Run
+from gradcapture.store.reader import read_graph
+from gradcapture.store.stream import FORMAT_VERSION, check_version
+
+GRAPH, SELECTED = "graph.gcap", "selected.gcap"
+_MANIFEST, _PROGRESS, _CLAIM = "manifest.json", "progress", ".claims"
+_FORMAT = "gradcapture"
+
+
+def load(dir: str | os.PathLike[str]) -> Run:
+    """Open a capture, or one rank's folder of it. Graphs are read when asked for; torch is not imported.
+
+    >>> gradcapture.load("out").graph(rank=0, step=2)
+    <Graph of rank 0, step 2: 412 nodes>
+    """
+    root = Path(dir).expanduser().absolute()
+    if not root.is_dir():
+        raise FormatError(f"{dir} {'is not a folder' if root.exists() else 'does not exist'}; give a capture.dir")
+    folders = [root] if (root / _MANIFEST).exists() else list(_numbered(root, "rank", _MANIFEST).values())
+    if not folders:
+        inside = sorted(path.parents[1].name for path in root.glob(f"*/rank*/{_MANIFEST}"))
+        hint = f"; its subfolders do, such as {Path(dir) / inside[-1]}" if inside else ""
+        raise FormatError(f"{dir} holds no capture (no rank*/{_MANIFEST}){hint}")
+    infos = {folder: _read_manifest(folder) for folder in folders}
+    runs = {(info.run_id, info.attempt): folder.name for folder, info in infos.items()}
+    if len(runs) > 1:
+        raise FormatError(f"{dir} mixes different runs ({' and '.join(runs.values())}); keep each in its own folder")
+    by_rank = {info.rank: folder for folder, info in infos.items()}
+
+    def read(rank: int, step: int, selected: bool) -> Graph:
+        path = step_folder(by_rank[rank], step) / (SELECTED if selected else GRAPH)
+        if selected and not path.exists():
+            raise ConfigError(f"rank {rank}, step {step} has no capture.wrt graph; gradcapture.select makes one")
+        return read_graph(path, rank, step)
+
+    return Run({info.rank: info for info in infos.values()}, read, root)
+
+
+def step_folder(rank_folder: Path, step: int) -> Path:
+    return rank_folder / f"step{step}"
+
+
+def _numbered(folder: Path, stem: str, holding: str) -> dict[int, Path]:
+    found = ((re.fullmatch(stem + "(0|[1-9][0-9]*)", path.name), path) for path in folder.glob(f"{stem}*"))
+    return dict(sorted((int(match[1]), path) for match, path in found if match and (path / holding).exists()))
+
+
+def _read_manifest(folder: Path) -> RankInfo:
+    path = folder / _MANIFEST
+    try:
+        data = msgspec.json.decode(path.read_bytes(), type=dict)
+        if data.get("format") != _FORMAT:
+            raise FormatError(f"{path} is not a gradcapture manifest")
+        check_version(data.get("version"), path)
+        info = msgspec.convert(data, RankInfo)
+    except (OSError, msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        raise FormatError(f"cannot read {path}: {error}") from None
+    info.steps = list(_numbered(folder, "step", GRAPH))
+    if info.outcome == "running" and (folder / _PROGRESS).exists():
+        progress = (folder / _PROGRESS).read_bytes().strip()
+        info.last_step = int(progress) if progress.isdigit() else None
+    return info
+
+
+class RankFolder:
+    """One rank's share of a capture, for writing. Making it claims `root` for the run, or refuses."""
+
+    def __init__(self, root: Path, info: RankInfo) -> None:
+        self.info = info
+        self.root = claim(root, info)
+        self.path = self.root / f"rank{info.rank}"
+        try:
+            self.path.mkdir()
+            self._progress = (self.path / _PROGRESS).open("wb", buffering=0)
+            self.write_manifest()
+        except FileExistsError:
+            raise _taken(root) from None
+        except OSError as error:
+            raise _unwritable(root, error) from None
+
+    def write_manifest(self) -> None:
+        fields = {key: value for key, value in msgspec.to_builtins(self.info).items() if key != "steps"}
+        text = msgspec.json.format(msgspec.json.encode({"format": _FORMAT, "version": FORMAT_VERSION, **fields}))
+        partial = self.path / f"{_MANIFEST}.part"
+        partial.write_bytes(text + b"\n")
+        partial.replace(self.path / _MANIFEST)
+
+    def note_progress(self, step: int) -> None:
+        """Leave the current step on disk, so that even a killed job says where it was."""
+        self.info.last_step = step
+        self._progress.seek(0)
+        self._progress.write(b"%-12d" % step)
+
+    def close(self) -> None:
+        self._progress.close()
+
+
+def claim(root: Path, info: RankInfo) -> Path:
+    """Make sure that `root` belongs to this run. Returns the folder for this attempt: a restart gets a subfolder."""
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        earlier = _numbered(root, "rank", _MANIFEST)
+        if earlier and _read_manifest(earlier[min(earlier)]).run_id != info.run_id:
+            raise _taken(root)
+        if not earlier and _first_claim(root / _CLAIM, info.run_id) != info.run_id:
+            raise _taken(root)
+        folder = root / f"attempt{info.attempt}" if info.attempt else root
+        folder.mkdir(exist_ok=True)
+    except OSError as error:
+        raise _unwritable(root, error) from None
+    return folder
+
+
+def _first_claim(path: Path, run_id: str) -> str:
+    """Of runs that start together, the one that appended its id first owns the folder."""
+    with path.open("a+", encoding="utf-8") as claims:
+        claims.write(run_id + "\n")
+        claims.seek(0)
+        return claims.readline().strip()
+
+
+def _unwritable(root: Path, error: OSError) -> ConfigError:
+    reason = "it is a file" if root.is_file() else error.strerror
+    return ConfigError(f"cannot write to capture.dir {root}: {reason}; choose another folder")
+
+
+def _taken(root: Path) -> ConfigError:
+    return ConfigError(
+        f"capture.dir {root} already holds another run, which is never overwritten; choose a new folder, or remove it"
+    )

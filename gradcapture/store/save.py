@@ -1,0 +1,156 @@
+"""Writes a graph that is already in memory, such as a selection."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, get_args
+
+from gradcapture.ir import Fingerprint, FunctionCall, Graph, Node, Snapshot, Source, State, Storage, Value
+from gradcapture.store import records
+from gradcapture.store.writer import GraphWriter, complex_argument
+
+_RECORDS_PER_CHUNK = 20_000
+
+
+def save_graph(graph: Graph, path: Path) -> None:
+    """Write `graph` to `path`, atomically. Its saved tensors stay where they are, in `tensors/` beside the file."""
+    partial = path.with_name(path.name + ".part")
+    identity = graph.rank, graph.world_size, graph.step, graph.global_step
+    writer = GraphWriter(
+        partial, records.Header(*identity, graph.origin, graph.threads, graph.environment, graph.selection)
+    )
+    try:
+        _Saver(writer).graph(graph)
+    finally:
+        writer.close()
+    partial.replace(path)
+
+
+class _Saver:
+    def __init__(self, writer: GraphWriter) -> None:
+        self.writer = writer
+        self.written: set[object] = set()
+        self.slots = 0
+
+    def graph(self, graph: Graph) -> None:
+        for call in graph.calls:
+            self.call(call)
+        for node in graph.nodes:
+            self.node(node)
+            if len(self.writer.pending) > _RECORDS_PER_CHUNK:
+                self.writer.flush()
+        for table in get_args(records.Table):
+            for name, entry in getattr(graph, table).items():
+                for snapshot in entry if table == "markers" else [entry]:
+                    self.named(table, name, snapshot)
+        for gap in graph.gaps:
+            self.writer.add(records.GapRecord(gap))
+        self.writer.add(records.End(graph.replayable))
+        self.writer.flush()
+
+    def first_time(self, item: object) -> bool:
+        new = item not in self.written
+        self.written.add(item)
+        return new
+
+    def storage(self, storage: Storage) -> None:
+        if self.first_time(storage):
+            self.writer.storage(storage)
+            if storage.freed is not None:
+                self.writer.add(records.FreedRecord([storage.id], storage.freed))
+            for offset, key in storage.saved:
+                self.writer.add(records.ContentsRecord(storage.id, offset, key))
+
+    def value(self, value: Value) -> int:
+        if self.first_time(value):
+            for part in value.parts:
+                self.value(part)
+            self.storage(value.storage)
+            self.writer.value(value)
+            if value.sharding:
+                self.writer.add(records.ShardingRecord(value.id, value.sharding))
+        return value.id
+
+    def optional_values(self, values: Iterable[Value | None]) -> tuple[int | None, ...]:
+        return tuple(value and self.value(value) for value in values)
+
+    def source(self, source: Source | None) -> int | None:
+        if source is None:
+            return None
+        caller = self.source(source.caller)
+        return self.writer.source(records.SourceRecord(source.file, source.line, source.function, source.text, caller))
+
+    def stats(self, stats: Fingerprint | None) -> int | None:
+        if stats is None:
+            return None
+        self.slots += 1
+        self.writer.add(records.StatsRecord(self.slots, records.pack_stats(stats)))
+        return self.slots
+
+    def call(self, call: FunctionCall | None) -> int | None:
+        if call is None:
+            return None
+        if self.first_time(call):
+            ids = self.optional_values
+            attributes = {name: self.value(value) for name, value in call.attributes.items()}
+            forward = ids(call.inputs), ids(call.outputs), ids(call.saved), attributes
+            backward = ids(call.grad_outputs), ids(call.grad_inputs)
+            self.writer.add(records.CallRecord(call.id, call.name, self.call(call.parent), *forward, *backward))
+        return call.id
+
+    def context(self, item: Node | Snapshot, **more: Any) -> records.Context:
+        source, call = self.source(item.source), self.call(item.call)
+        return records.Context(
+            item.phase, item.microbatch, None, item.module, source, call=call, recompute=item.recompute, **more
+        )
+
+    def node(self, node: Node) -> None:
+        values: list[Value] = []
+        args, kwargs, result = (_template(tree, values) for tree in (node.args, node.kwargs, node.result))
+        positions = {value: position for position, value in enumerate(values)}
+        for value in (*node.reads, *node.writes):
+            if positions.setdefault(value, len(values)) == len(values):
+                values.append(value)
+        for value in values:
+            self.value(value)
+        if node.region and self.first_time(node.region):
+            self.writer.add(records.RegionRecord(node.region.id, node.region.kind, node.region.name))
+        reads, writes = ([positions[value] for value in used] for used in (node.reads, node.writes))
+        context = self.context(
+            node,
+            grad_enabled=node.grad_enabled,
+            autograd=node.autograd,
+            scope=node.scope,
+            region=node.region and node.region.id,
+            stream=node.stream,
+            annotations=json.dumps(node.annotations) if node.annotations else "",
+        )
+        stats, sent = tuple(map(self.stats, node.stats)), tuple(map(self.stats, node.sent))
+        detail = records.Detail(node.collective, node.wait, node.finished, stats, sent, node.saved, node.rng)
+        signature = records.Signature(node.op, args, kwargs, result, reads, writes, node.opaque)
+        self.writer.node(signature, context, values, node.forward, detail, node.id)
+
+    def named(self, table: records.Table, name: str, snapshot: Snapshot, after: bool = False) -> None:
+        place = self.value(snapshot.value), snapshot.at, self.writer.context(self.context(snapshot))
+        more = self.stats(snapshot.stats), after, snapshot.occurrence, snapshot.saved
+        self.writer.add(records.NamedRecord(table, None, name, *place, *more))
+        if isinstance(snapshot, State):
+            aliases = tuple((None, alias) for alias in snapshot.aliases)
+            gathered = tuple(map(self.value, snapshot.gathered))
+            traits = snapshot.trainable, snapshot.optimizers, snapshot.attributes, aliases, gathered
+            self.writer.add(records.TraitsRecord(table, None, name, *traits))
+            if snapshot.after:
+                self.named(table, name, snapshot.after, after=True)
+
+
+def _template(tree: Any, values: list[Value]) -> Any:
+    if isinstance(tree, Value):
+        values.append(tree)
+        return records.TENSOR
+    if isinstance(tree, list | tuple):
+        return [_template(item, values) for item in tree]
+    if isinstance(tree, dict):
+        return {key: _template(item, values) for key, item in tree.items()}
+    return complex_argument(tree) if isinstance(tree, complex) else tree

@@ -1,0 +1,89 @@
+"""A graph file's framing: a header, then chunks that can each be checked and read without the ones after it."""
+
+from __future__ import annotations
+
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+import zstandard
+
+from gradcapture.errors import FormatError
+from gradcapture.store.records import AnyRecord, Record
+
+FORMAT_VERSION = 1
+MAGIC = b"gradcapture\n"
+MAX_CHUNK_BYTES = 1 << 28
+"""The limit on a decompressed chunk. The recorder's stay under a megabyte."""
+
+_START = MAGIC + struct.pack("<I", FORMAT_VERSION)
+_FRAME = struct.Struct("<II")
+_DECODER = msgspec.msgpack.Decoder(list[AnyRecord])
+
+
+class CutShort(Exception):
+    """The rest of the file is missing or damaged. The message says which."""
+
+
+def check_version(found: object, path: Path) -> None:
+    if found != FORMAT_VERSION:
+        raise FormatError(
+            f"{path} has format version {found!r}, and this gradcapture reads version {FORMAT_VERSION}; "
+            "upgrade gradcapture to open it"
+        )
+
+
+class ChunkWriter:
+    """Appends chunks, unbuffered: what `write` was given survives the process being killed."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("wb", buffering=0)
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._compress = zstandard.ZstdCompressor(level=3).compress
+        self._append(_START)
+
+    def write(self, records: Sequence[Record]) -> None:
+        payload = self._compress(self._encode(records))
+        self._append(_FRAME.pack(len(payload), zlib.crc32(payload)) + payload)
+
+    def _append(self, data: bytes) -> None:
+        while data:
+            data = data[self._file.write(data) :]
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def read_records(path: Path) -> Iterator[AnyRecord]:
+    """Yield a file's records, then raise CutShort if it does not end cleanly."""
+    try:
+        data = memoryview(path.read_bytes())
+    except OSError as error:
+        raise FormatError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) < len(_START) and _START.startswith(data):
+        raise CutShort("the file ends before its first record")
+    if data[: len(MAGIC)] != MAGIC or len(data) < len(_START):
+        raise FormatError(f"{path} is not a gradcapture graph file")
+    check_version(int.from_bytes(data[len(MAGIC) : len(_START)], "little"), path)
+    position = len(_START)
+    while position < len(data):
+        start = position + _FRAME.size
+        length, checksum = _FRAME.unpack(data[position:start]) if start <= len(data) else (1, 0)
+        payload = data[start : start + length]
+        if len(payload) < length:
+            raise CutShort(f"the file ends inside the chunk at byte {position}")
+        if zlib.crc32(payload) != checksum or not length:
+            raise CutShort(f"the chunk at byte {position} is damaged")
+        yield from _decode(payload, path)
+        position = start + length
+
+
+def _decode(payload: memoryview, path: Path) -> list[AnyRecord]:
+    try:
+        if not 0 <= zstandard.frame_content_size(payload) <= MAX_CHUNK_BYTES:
+            raise FormatError(f"{path} has a chunk over the limit of {MAX_CHUNK_BYTES} bytes")
+        return _DECODER.decode(zstandard.ZstdDecompressor().decompress(payload))
+    except (zstandard.ZstdError, msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        raise FormatError(f"{path} holds a record that is not valid: {error}") from None

@@ -1,0 +1,91 @@
+"""Writes a graph file record by record, giving numbers to what repeats."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gradcapture.ir import Storage, Value
+from gradcapture.store import records
+from gradcapture.store.records import NEXT, Context, Detail, Record, Signature, SourceRecord, TypeRecord
+from gradcapture.store.stream import ChunkWriter
+
+
+def complex_argument(number: complex) -> dict[str, float]:
+    """How a complex number stands in a signature."""
+    return {"real": number.real, "imag": number.imag}
+
+
+class GraphWriter:
+    """Buffers records until `flush`. Callers keep it to one thread at a time."""
+
+    def __init__(self, path: Path, header: records.Header) -> None:
+        self._file = ChunkWriter(path)
+        self.pending: list[Record] = [header]
+        self.add = self.pending.append
+        self.next_node = 0
+        self._next_value = 0
+        self._next_storage = 0
+        self._last_storage: Storage | None = None
+        self._sources: dict[SourceRecord, int] = {}
+        self._contexts: dict[Context, int] = {}
+        self._types: dict[TypeRecord, int] = {}
+        self._signatures: dict[bytes, int] = {}
+        self._encode = msgspec.msgpack.Encoder().encode
+
+    def _number(self, table: dict[Any, int], key: Any, record: Record) -> int:
+        number = table.get(key)
+        if number is None:
+            number = table[key] = len(table)
+            self.add(record)
+        return number
+
+    def source(self, source: SourceRecord) -> int:
+        return self._number(self._sources, source, source)
+
+    def context(self, context: Context) -> int:
+        return self._number(self._contexts, context, context)
+
+    def storage(self, storage: Storage) -> None:
+        id = NEXT if storage.id == self._next_storage else storage.id
+        self._next_storage = max(self._next_storage, storage.id + 1)
+        self._last_storage = storage
+        self.add(records.StorageRecord(storage.nbytes, storage.device, storage.external, id))
+
+    def value(self, v: Value) -> None:
+        """Declare a value, after its storage and its parts."""
+        type = TypeRecord(v.dtype, v.itemsize, v.shape, v.strides, v.requires_grad, v.layout, v.conj, v.neg)
+        id = NEXT if v.id == self._next_value else v.id
+        self._next_value = max(self._next_value, v.id + 1)
+        storage = NEXT if v.storage is self._last_storage else v.storage.id
+        parts = tuple(part.id for part in v.parts) if v.parts else ()
+        self.add(records.ValueRecord(self._number(self._types, type, type), storage, v.offset, parts, id))
+
+    def node(
+        self,
+        signature: Signature,
+        context: Context,
+        values: list[Value],
+        forward: int | None = None,
+        detail: Detail | None = None,
+        id: int | None = None,
+    ) -> int:
+        """Add a node, or replace the one with this id. Returns its id."""
+        id = self.next_node if id is None else id
+        # Keyed by its encoding, because as dict keys 1, 1.0 and True are the same, and so are 0.0 and -0.0.
+        number = self._number(self._signatures, self._encode(signature), signature)
+        written = NEXT if id == self.next_node else id
+        self.add(records.NodeRecord(number, self.context(context), [v.id for v in values], forward, detail, written))
+        self.next_node = max(self.next_node, id + 1)
+        return id
+
+    def flush(self) -> None:
+        if self.pending:
+            self._file.write(self.pending)
+            self.pending.clear()
+
+    def close(self) -> None:
+        """Close the file without writing what is pending."""
+        self._file.close()
