@@ -33,9 +33,24 @@ class CaptureConfig:
 @dataclass
 class WandbConfig:
     mode: Literal["disabled", "offline", "online"] = "disabled"
+    project: str | None = None
+    entity: str | None = None
+    name: str | None = None
+    group: str | None = None
 
 
 @dataclass
 class Config:
     capture: CaptureConfig = field(default_factory=CaptureConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
+
+
+@dataclass
+class LaunchConfig(Config):
+    """A capture and the job that `gradcapture launch` starts for it: the demo, or the user's script."""
+
+    nproc: int | None = None
+    model: Literal["transformer", "moe"] | None = None
+    parallel: Literal["ddp", "fsdp", "tp", "pp", "moe", "fsdp_tp", "none"] | None = None
+    script: str | None = None
+    args: list[str] = field(default_factory=list)

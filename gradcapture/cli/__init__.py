@@ -1,0 +1,51 @@
+"""The `gradcapture` command. Commands parse, call and print; each imports what it needs when it runs."""
+
+import sys
+import traceback
+
+from gradcapture.cli import run
+from gradcapture.errors import GradcaptureError
+
+__all__ = ["main"]
+
+COULD_NOT = 2
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    arguments = sys.argv[1:] if argv is None else argv
+    try:
+        if arguments[:1] == ["run"]:
+            # Not through typer, which would read the script's flags and catch its exceptions.
+            if not run.asks_for_help(arguments[1:]):
+                return run.run(arguments[1:])
+            arguments = ["run", "--help"]
+        return _through_typer(arguments)
+    except GradcaptureError as error:
+        print_error(error)
+        return COULD_NOT
+
+
+def print_error(error: Exception) -> None:
+    """One plain line on stderr, whatever names and paths the message quotes."""
+    line = " ".join(part.strip() for part in str(error).splitlines())
+    line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
+    sys.stderr.write(f"gradcapture: {line}\n")
+
+
+def _through_typer(arguments: list[str]) -> int:
+    from gradcapture.cli.app import app
+
+    try:
+        app(arguments, prog_name="gradcapture")
+    except SystemExit as stop:
+        return stop.code if isinstance(stop.code, int) else int(bool(stop.code))
+    except GradcaptureError:
+        raise
+    except OSError as error:
+        raise GradcaptureError(f"{error.filename}: {error.strerror}" if error.filename else str(error)) from error
+    except Exception:
+        # A bug of ours. Python would exit with 1, which scripts read as a finding.
+        traceback.print_exc()
+        return COULD_NOT
+    return 0

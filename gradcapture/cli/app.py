@@ -1,0 +1,44 @@
+"""The list of commands, for typer."""
+
+import importlib
+import importlib.util
+from typing import Annotated
+
+import typer
+
+from gradcapture.cli import run
+from gradcapture.version import __version__
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # help texts are full of brackets
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"gradcapture {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """See what a distributed PyTorch training step really computed."""
+
+
+@app.command("run", help=run.run.__doc__, options_metavar=run.USAGE)
+def _run() -> None:
+    # Listed for the help text. `main` calls the command itself, unless something came before its name.
+    raise typer.BadParameter("`run` must be the first argument")
+
+
+for _name in ("launch", "info", "show", "replay"):
+    if importlib.util.find_spec(f"gradcapture.cli.{_name}"):
+        app.command(_name)(getattr(importlib.import_module(f"gradcapture.cli.{_name}"), _name))

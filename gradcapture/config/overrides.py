@@ -1,0 +1,93 @@
+"""KEY=VALUE arguments, in Hydra's grammar."""
+
+import itertools
+import re
+import shlex
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from gradcapture.config.checking import SECTIONS, flatten, keys_of, unknown_key
+from gradcapture.config.schema import Config
+from gradcapture.config.values import holds_text
+from gradcapture.errors import ConfigError
+
+_QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
+_BARE = r"""[^\s,\[\]'"](?:[^,\[\]'"]*[^\s,\[\]'"])?"""
+
+
+def parse(schema: type, arguments: list[str], *, sweeps: bool = False) -> list[Override]:
+    """The arguments as overrides of known keys. Each one's `input_line` is what to hand to Hydra."""
+    return [_parse_one(argument, keys_of(schema), sweeps) for argument in arguments]
+
+
+def combinations(overrides: list[Override]) -> list[list[str]]:
+    """The arguments of each job of a sweep."""
+    options = [
+        [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
+        if override.is_sweep_override()
+        else [str(override.input_line)]
+        for override in overrides
+    ]
+    return [list(job) for job in itertools.product(*options)]
+
+
+def arguments_for(config: Config) -> list[str]:
+    """The KEY=VALUE arguments that give this config back."""
+    defaults = flatten(vars(Config()))
+    settings = flatten({section: getattr(config, section) for section in SECTIONS})
+    changed = [key for key, value in settings.items() if value != defaults[key] or key == "wandb.mode"]
+    return [f"{key}={_written(settings[key])}" for key in changed]
+
+
+def _parse_one(argument: str, keys: dict[str, Any], sweeps: bool) -> Override:
+    key, equals, value = argument.partition("=")
+    name = key.lstrip("+")
+    if not equals:
+        raise ConfigError(f"{argument!r} is not a setting. Write KEY=VALUE, as in capture.steps=[0].")
+    if name not in keys and name not in SECTIONS and not ("nproc" in keys and name.startswith("hydra.")):
+        raise unknown_key(name, keys)
+    if name in keys:
+        key = name  # every key is always there, so Hydra would refuse to add it
+    line = f"{key}={_as_text(value) if holds_text(keys.get(name)) else value}"
+    try:
+        override = OverridesParser.create().parse_overrides([line])[0]
+    except HydraException:
+        raise ConfigError(f"cannot read {argument!r}.{_quoting_advice(name, value, keys)}") from None
+    if override.is_sweep_override() and not (sweeps and override.is_discrete_sweep()):
+        as_list = override.sweep_string_iterator() if override.is_discrete_sweep() else ["..."]
+        listed = shlex.quote(f"{key}=[{','.join(itertools.islice(as_list, 20))}]".replace("'", ""))
+        raise ConfigError(
+            f"{argument!r} is a sweep over several values, which needs `gradcapture launch --multirun`. "
+            + (f"For a list, write {listed}." if "list[" in str(keys.get(name)) else "Give one value.")
+        )
+    return override
+
+
+def _as_text(value: str) -> str:
+    """Quote the bare words of a text setting, which Hydra would reject (`lr=1`, `é`) or make numbers of (`0.10`)."""
+    if re.search(r"""[(){}\\'"]""", re.sub(_QUOTED, "", value)):
+        return value  # functions, interpolations and escapes mean what Hydra says
+    return re.sub(
+        f"({_QUOTED})|{_BARE}", lambda word: word[0] if word[1] or word[0] == "null" else _written(word[0]), value
+    )
+
+
+def _quoting_advice(key: str, value: str, keys: dict[str, Any]) -> str:
+    if not holds_text(keys.get(key)):
+        return " A list is written in brackets, with commas, as in 'capture.steps=[0,2]'."
+    is_list = "list[" in str(keys[key]) and value.startswith("[") and value.endswith("]")
+    example = "[" + ",".join(f"'{item}'" for item in value[1:-1].split(",")) + "]" if is_list else f"'{value}'"
+    if re.search(r"""['"$`\\!]""", value):
+        example = "['layers.[0-3].*']" if is_list else "'a (b)'"
+    return f' Text with brackets, braces or quotes needs inner quotes, as in "{key}={example}".'
+
+
+def _written(value: Any) -> str:
+    if isinstance(value, list):
+        return "[" + ",".join(_written(item) for item in value) + "]"
+    if isinstance(value, str):
+        return QuotedString(re.sub(r"(\\*)\$\{", r"\1\1\\${", value), Quote.single).with_quotes()
+    return "null" if value is None else str(value).lower()
