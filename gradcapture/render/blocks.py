@@ -1,0 +1,57 @@
+"""The custom Functions, regions and recomputation that enclose each op and marker, and where each one ends."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gradcapture.ir import FunctionCall, Graph, Node, Region, Snapshot
+
+
+class Block(NamedTuple):
+    kind: str
+    """"forward" or "backward" of a Function, "region", or "recompute"."""
+    call: FunctionCall | None = None
+    region: Region | None = None
+
+
+def timeline(graph: Graph) -> Iterator[tuple[Node | Snapshot, tuple[Block, ...]]]:
+    """Nodes and markers in the order in which they happened, each with its blocks, outermost first."""
+    markers = sorted((marker for group in graph.markers.values() for marker in group), key=lambda marker: marker.at)
+    started: set[FunctionCall] = set()
+    blocks: tuple[Block, ...] = ()
+    for item in heapq.merge(markers, graph.nodes, key=lambda item: item.id if isinstance(item, Node) else item.at):
+        calls = []
+        call = item.call
+        while call is not None:
+            calls.append(call)
+            call = call.parent
+        inside = [_direction(item, call, blocks, started) for call in reversed(calls)]
+        if item.recompute:  # A reentrant checkpoint recomputes inside its backward; Functions run forward inside that.
+            depth = max((index + 1 for index, block in enumerate(inside) if block.kind == "backward"), default=0)
+            inside.insert(depth, Block("recompute"))
+        if isinstance(item, Node) and item.region:
+            inside.append(Block("region", region=item.region))
+        started.update(calls)
+        blocks = tuple(inside)
+        yield item, blocks
+
+
+def _direction(
+    item: Node | Snapshot, call: FunctionCall, before: tuple[Block, ...], started: set[FunctionCall]
+) -> Block:
+    """A Function's forward can also run in the backward phase: when recomputed, or called by another's backward."""
+    forward, backward = Block("forward", call), Block("backward", call)
+    if item.phase != "backward":
+        return forward
+    if backward in before:
+        return backward
+    if isinstance(item, Node) and item.autograd == f"{call.name}Backward" and item.call is call:
+        nested_in_itself = call.parent is not None and call.parent.name == call.name and call not in started
+        return forward if nested_in_itself or (item.recompute and forward in before) else backward
+    if forward in before and call.parent is not None:
+        return forward
+    if item.recompute and item.call is call:
+        return forward
+    return backward if call in started or call.parent is None else forward

@@ -1,0 +1,57 @@
+"""The formats by name, and the readable files that a capture keeps beside its data."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from gradcapture.errors import ConfigError
+from gradcapture.ir import Graph
+from gradcapture.render.code import render_code
+from gradcapture.render.document import render_json
+from gradcapture.render.dot import render_dot
+from gradcapture.render.excerpt import JOINT, Excerpt
+from gradcapture.render.names import Names
+from gradcapture.render.svg import render_svg
+from gradcapture.render.table import render_table
+
+
+class Format(NamedTuple):
+    extension: str
+    render: Callable[[Excerpt], str]
+
+
+FORMATS = {
+    "code": Format(".py", render_code),
+    "table": Format(".txt", render_table),
+    "json": Format(".json", render_json),
+    "dot": Format(".dot", render_dot),
+    "svg": Format(".svg", render_svg),
+}
+
+
+def write_files(graph: Graph, folder: Path, formats: Sequence[str]) -> None:
+    """Write `forward`, `backward`, `optimizer` and `joint` in each format; for a selection, `selected`."""
+    unknown = [name for name in formats if name not in FORMATS]
+    if unknown:
+        raise ConfigError(f"there is no format {unknown[0]!r}; the formats are {', '.join(FORMATS)}")
+    if not formats:
+        return
+    names = Names(graph)
+    folder.mkdir(parents=True, exist_ok=True)
+    for phase in [JOINT] if graph.selection else ["forward", "backward", "optimizer", JOINT]:
+        excerpt = Excerpt(graph, phase, names=names)
+        for extension, render in (FORMATS[name] for name in formats):
+            write_atomically(folder / (("selected" if graph.selection else phase) + extension), render(excerpt))
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A reader sees the whole file or none of it."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8", newline="\n")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
