@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -48,10 +49,15 @@ def write_files(graph: Graph, folder: Path, formats: Sequence[str]) -> None:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """A reader sees the whole file or none of it."""
+    """A reader sees the whole file or none of it. A link, a pipe or a device is written through, not replaced."""
+    if path.is_symlink() or (path.exists() and not path.is_file()):
+        path.write_text(text, encoding="utf-8", newline="\n")
+        return
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         partial.write_text(text, encoding="utf-8", newline="\n")
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise OSError(error.errno, error.strerror, str(path)) from None

@@ -6,8 +6,12 @@ import keyword
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from gradcapture.ir import Collective, Constant, Node, Sharding, Snapshot, Value
+
+if TYPE_CHECKING:
+    from gradcapture.passes.cost import Cost
 
 _DTYPES = {"bfloat": "bf", "float": "f", "int": "i", "uint": "u", "complex": "c"}
 _PEERS = {"send": "to", "recv": "from", "broadcast": "from", "scatter": "from", "reduce": "to", "gather": "to"}
@@ -142,3 +146,18 @@ def wait_text(node: Node, launcher: Node | None) -> str:
     else:
         what = "a collective from before this " + ("step" if node.wait.collective is None else "graph")
     return f"waits for {what} ({'observed' if node.wait.observed else 'inferred from first use'})"
+
+
+def saving_lines(whole: Cost, part: Cost) -> list[str]:
+    """What a selection needs, and saves, of its step."""
+    rows = (
+        ("ops", whole.ops, part.ops, "{:,}".format),
+        ("FLOPs", whole.flops, part.flops, "{:,}".format),
+        ("saved activations", whole.saved_activation_bytes, part.saved_activation_bytes, size_text),
+        ("communication", whole.communication_bytes, part.communication_bytes, size_text),
+    )
+    lines = ["Against the whole step:"]
+    for title, total, needed, spell in rows:
+        saved = f", saves {(total - needed) / total:.0%}" if total else ""
+        lines.append(f"  {title}: {spell(needed)} of {spell(total)}{saved}")
+    return lines

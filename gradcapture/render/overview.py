@@ -1,0 +1,163 @@
+"""What `gradcapture info` says about a capture, as data and as text."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from msgspec import structs
+
+from gradcapture.ir import PHASES, Graph, RankInfo, Run
+from gradcapture.render.notation import counted, listed, numbers_text, printable, size_text
+
+Data = dict[str, Any]
+_OUTCOMES = {"running": "still running, or killed"}
+
+
+def overview(run: Run) -> Data:
+    """The JSON of `info`. Its fields are a contract; docs/reading.md lists them."""
+    return {
+        "world_size": run.world_size,
+        "ranks": run.ranks,
+        "missing_ranks": run.missing_ranks,
+        "steps": run.steps,
+        "jobs": [_job(info) for info in run.info.values()],
+        "graphs": [_counts(run.graph(rank, step)) for rank, info in run.info.items() for step in info.steps],
+    }
+
+
+def _job(info: RankInfo) -> Data:
+    return {
+        "rank": info.rank,
+        "outcome": info.outcome,
+        "error": info.error,
+        "last_step": info.last_step,
+        "notes": info.notes + _advice(info),
+        "versions": info.versions,
+    }
+
+
+def _advice(info: RankInfo) -> list[str]:
+    """How to catch the step in which a job died. A job that raised has usually been told so already."""
+    if info.outcome == "finished" or info.last_step is None or info.last_step in info.steps:
+        return []
+    setting = f"capture.steps=[{info.last_step}]"
+    if any(setting in note for note in info.notes):
+        return []
+    what = "failed" if info.outcome == "failed" else "was last seen"
+    return [f"The job {what} in step {info.last_step}, which was not captured. To catch it, run with '{setting}'."]
+
+
+def _counts(graph: Graph) -> Data:
+    phases = Counter(node.phase for node in graph.nodes)
+    collectives: Data = {}
+    for node in graph.nodes:
+        if node.collective:
+            total = collectives.setdefault(node.collective.kind, {"count": 0, "bytes": 0})
+            total["count"] += 1
+            total["bytes"] += node.collective.bytes
+    return {
+        "rank": graph.rank,
+        "step": graph.step,
+        "ops": {phase: phases[phase] for phase in PHASES},
+        "collectives": collectives,
+        "parameters": len(graph.parameters),
+        "gradients": len(graph.gradients),
+        "markers": {name: len(occurrences) for name, occurrences in graph.markers.items()},
+        "functions": dict(Counter(call.name for call in graph.calls)),
+        "complete": graph.complete,
+        "gaps": [structs.asdict(gap) for gap in graph.gaps],
+    }
+
+
+def overview_text(run: Run) -> str:
+    data = overview(run)
+    sections = [_facts(run, data), _table(data["graphs"]), _contents(data["graphs"]), _gaps(data["graphs"])]
+    return "\n\n".join(filter(None, ("\n".join(map(printable, lines)) for lines in sections))) + "\n"
+
+
+def _facts(run: Run, data: Data) -> Iterator[str]:
+    first, jobs = run.info[run.ranks[0]], data["jobs"]
+    missing = f"; MISSING: {numbers_text(run.missing_ranks)}" if run.missing_ranks else ""
+    facts = {
+        "capture": [str(run.path or "")],
+        "command": [" ".join(first.command)],
+        "started": [first.started],
+        "versions": _by_rank(jobs, lambda job: [", ".join(map(" ".join, job["versions"].items()))]),
+        "ranks": [f"{numbers_text(run.ranks)} of {run.world_size}{missing}"],
+        "steps": [numbers_text(run.steps) or "none"],
+        "outcome": _by_rank(jobs, lambda job: [_outcome(job)]),
+        "notes": _by_rank(jobs, lambda job: job["notes"]),
+    }
+    for title, lines in facts.items():
+        for index, line in enumerate(filter(None, lines)):
+            yield f"{'' if index else title:<10}{line}"
+
+
+def _outcome(job: Data) -> str:
+    text = _OUTCOMES.get(job["outcome"], job["outcome"])
+    if job["outcome"] != "finished" and job["last_step"] is not None:
+        text += f" in step {job['last_step']}"
+    return text + (f": {job['error']}" if job["error"] else "")
+
+
+def _by_rank(jobs: list[Data], lines_of: Callable[[Data], list[str]]) -> list[str]:
+    """Each distinct line once, with its ranks unless all have it."""
+    ranks: dict[str, list[int]] = {}
+    for job in jobs:
+        for line in dict.fromkeys(lines_of(job)):
+            ranks.setdefault(line, []).append(job["rank"])
+    return [line if len(own) == len(jobs) else f"{_some('rank', own)}: {line}" for line, own in ranks.items()]
+
+
+def _some(noun: str, numbers: Sequence[int]) -> str:
+    return f"{noun}{'s' if len(numbers) > 1 else ''} {numbers_text(numbers)}"
+
+
+def _table(graphs: list[Data]) -> Iterator[str]:
+    if not graphs:
+        return
+    rows = [["rank", "step", *PHASES, "parameters", "gradients", "gaps", "collectives"]]
+    for graph in graphs:
+        counts = [*graph["ops"].values(), graph["parameters"], graph["gradients"], len(graph["gaps"])]
+        totals = graph["collectives"].items()
+        sent = ", ".join(f"{total['count']} {kind} ({size_text(total['bytes'])})" for kind, total in totals)
+        rows.append([str(graph["rank"]), str(graph["step"]), *(f"{count:,}" for count in counts), sent or "none"])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join([*(cell.rjust(width) for cell, width in zip(row[:-1], widths, strict=False)), row[-1]])
+
+
+def _contents(graphs: list[Data]) -> Iterator[str]:
+    for key, title in (("markers", "markers"), ("functions", "Functions")):
+        places: dict[str, list[Data]] = {}
+        for graph in graphs:
+            names = [name + (f" x{count}" if count > 1 else "") for name, count in graph[key].items()]
+            places.setdefault(listed(names, 24), []).append(graph)
+        for index, (text, own) in enumerate(item for item in places.items() if item[0]):
+            where = "" if len(own) == len(graphs) else f"{_where(own)}: "
+            yield f"{'' if index else title:<10}{where}{text}"
+
+
+def _gaps(graphs: list[Data]) -> Iterator[str]:
+    places: dict[str, list[Data]] = {}
+    for graph in graphs:
+        for text in dict.fromkeys(f"{gap['kind']}: {gap['message']}" for gap in graph["gaps"]):
+            places.setdefault(text, []).append(graph)
+    if places:
+        yield f"INCOMPLETE: gaps in {counted(sum(not graph['complete'] for graph in graphs), 'graph')}."
+    elif graphs:
+        yield "Every graph is complete."
+    yield from (f"  {_where(own)}: {text}" for text, own in places.items())
+
+
+def _where(graphs: list[Data]) -> str:
+    """ "ranks 0-1, steps 0, 2"."""
+    steps: dict[int, list[int]] = {}
+    for graph in graphs:
+        steps.setdefault(graph["rank"], []).append(graph["step"])
+    ranks: dict[str, list[int]] = {}
+    for rank, own in steps.items():
+        ranks.setdefault(_some("step", own), []).append(rank)
+    return "; ".join(f"{_some('rank', own)}, {text}" for text, own in ranks.items())
