@@ -1,0 +1,4 @@
+from gradcapture.demo.train import main
+
+if __name__ == "__main__":
+    main()
