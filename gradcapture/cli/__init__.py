@@ -5,6 +5,7 @@ import traceback
 
 from gradcapture.cli import run
 from gradcapture.errors import GradcaptureError
+from gradcapture.terminal import say
 
 __all__ = ["main"]
 
@@ -22,15 +23,8 @@ def main(argv: list[str] | None = None) -> int:
             arguments = ["run", "--help"]
         return _through_typer(arguments)
     except GradcaptureError as error:
-        print_error(error)
+        say(str(error))
         return COULD_NOT
-
-
-def print_error(error: Exception) -> None:
-    """One plain line on stderr, whatever names and paths the message quotes."""
-    line = " ".join(part.strip() for part in str(error).splitlines())
-    line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
-    sys.stderr.write(f"gradcapture: {line}\n")
 
 
 def _through_typer(arguments: list[str]) -> int:

@@ -1,0 +1,30 @@
+"""`gradcapture launch`."""
+
+from typing import Annotated
+
+import typer
+
+
+def launch(
+    settings: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE ...]", show_default=False)] = None,
+    multirun: Annotated[
+        bool, typer.Option("--multirun", "-m", help="Run a job for each combination of KEY=A,B values.")
+    ] = False,
+) -> None:
+    """Start a job under torchrun and capture it: the built-in demo, or your script.
+
+    It takes the settings of `run`, nproc, and either model with parallel, or script with args.
+
+    \b
+    gradcapture launch
+    gradcapture launch parallel=fsdp capture.tensors=true
+    gradcapture launch nproc=4 script=train.py 'args=[--lr,0.1]'
+    gradcapture launch --multirun nproc=1,2 parallel=ddp,fsdp
+
+    \b
+    parallel: ddp, fsdp, tp, pp, moe, fsdp_tp or none
+    model:    transformer or moe
+    """
+    from gradcapture.integrations.hydra_app import drive
+
+    raise typer.Exit(drive(settings or [], multirun=multirun))

@@ -1,0 +1,40 @@
+#!/usr/bin/env bash
+# Makes .venv, with the pinned torch and this checkout installed in it. Quick when there is nothing to do.
+# PYTHON chooses the interpreter for a new .venv.
+set -euo pipefail
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
+venv=$root/.venv
+torch=torch==2.13.0
+
+# The stamp is written last, so an install that was cut short runs again. So does one for a moved or changed project.
+stamp=$venv/.installed
+wanted="$torch $root $(cksum <"$root/pyproject.toml")"
+if [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && "$venv/bin/python" -c '' 2>/dev/null; then
+  exit 0
+fi
+
+# pip's own script stops working when the environment is moved, or was never finished.
+if ! "$venv/bin/pip" --version 2>/dev/null | grep -qF "$venv/"; then
+  python=
+  for candidate in ${PYTHON:+"$PYTHON"} python3 python3.13 python3.12 python3.11; do
+    if [[ $(command -v "$candidate") != "$venv"/* ]] &&
+      "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+      python=$candidate
+      break
+    fi
+  done
+  if [[ -z $python ]]; then
+    echo "gradcapture needs Python 3.11 or newer. Install it, or name it: PYTHON=/path/to/python $0" >&2
+    exit 2
+  fi
+  echo "Creating $venv" >&2
+  "$python" -m venv --clear "$venv"
+fi
+
+echo "Installing $torch and gradcapture. The first time, this takes a few minutes." >&2
+install=("$venv/bin/python" -m pip install --quiet --disable-pip-version-check)
+# torch goes first and alone: the package accepts any release from 2.9, so pip would pick the newest.
+"${install[@]}" "$torch" >&2
+"${install[@]}" --editable "${root}[dev]" >&2
+echo "$wanted" >"$stamp"
