@@ -8,6 +8,9 @@ from gradcapture.marker import log_tensor
 from gradcapture.version import __version__
 
 if TYPE_CHECKING:
+    from gradcapture.passes.cost import cost
+    from gradcapture.passes.select import select
+    from gradcapture.passes.split import split
     from gradcapture.record.entry import attach, capture
     from gradcapture.store.folder import load
 
@@ -15,7 +18,10 @@ if TYPE_CHECKING:
 _LAZY = {
     "attach": "record.entry",
     "capture": "record.entry",
+    "cost": "passes.cost",
     "load": "store.folder",
+    "select": "passes.select",
+    "split": "passes.split",
 }
 
 __all__ = [
@@ -24,8 +30,11 @@ __all__ = [
     "__version__",
     "attach",
     "capture",
+    "cost",
     "load",
     "log_tensor",
+    "select",
+    "split",
 ]
 
 

@@ -1,0 +1,1 @@
+"""Graph in, graph out. Passes never change their input and never import torch."""
