@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any, TypeVar, get_type_hints
 
-from gradcapture.config.schema import CaptureConfig, Config, WandbConfig
+from gradcapture.config.schema import CaptureConfig, Config, LaunchConfig, WandbConfig
 from gradcapture.config.values import convert
 from gradcapture.errors import ConfigError, nearest
 
@@ -30,6 +30,8 @@ def keys_of(schema: type) -> dict[str, Any]:
 def unknown_key(key: str, keys: Iterable[str]) -> ConfigError:
     """The error for a key that is not one of `keys`. A name in the wrong section, or in none, is found too."""
     keys = list(keys)
+    if key in keys_of(LaunchConfig):
+        return ConfigError(f"{key} is a setting of `gradcapture launch` only.")
     by_name = {known.rpartition(".")[2]: known for known in keys}
     spellings = {**by_name, **{known: known for known in keys}}
     meant = by_name.get(key.rpartition(".")[2]) or spellings[nearest(key.lower(), spellings)[0]]

@@ -46,7 +46,8 @@ def _parse_one(argument: str, keys: dict[str, Any], sweeps: bool) -> Override:
     key, equals, value = argument.partition("=")
     name = key.lstrip("+")
     if not equals:
-        raise ConfigError(f"{argument!r} is not a setting. Write KEY=VALUE, as in capture.steps=[0].")
+        example = f"script={argument}" if "script" in keys and argument.endswith(".py") else "capture.steps=[0]"
+        raise ConfigError(f"{argument!r} is not a setting. Write KEY=VALUE, as in {example}.")
     if name not in keys and name not in SECTIONS and not ("nproc" in keys and name.startswith("hydra.")):
         raise unknown_key(name, keys)
     if name in keys:

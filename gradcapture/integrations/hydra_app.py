@@ -1,6 +1,7 @@
 """The Hydra app behind `gradcapture launch`. It drives torchrun from outside, so that a sweep can vary the ranks."""
 
 import argparse
+import os
 import secrets
 import sys
 import time
@@ -22,6 +23,7 @@ from gradcapture.errors import ConfigError
 from gradcapture.integrations.torchrun import Job
 from gradcapture.terminal import say
 
+_RUNS = Path("gradcapture-runs")
 _FOLDER_RESOLVER = "gradcapture.folder"
 
 
@@ -37,8 +39,7 @@ def drive(arguments: list[str], *, multirun: bool) -> int:
     for job_arguments in combinations(overrides):
         settings = compose_settings(LaunchConfig, job_arguments)
         config = build(LaunchConfig, settings)
-        if config.capture.dir is not None:
-            _check_unused(Path(config.capture.dir))
+        _check_unused(Path(config.capture.dir or _RUNS / "new"))
         if not multirun:
             Job(settings)
 
@@ -71,8 +72,10 @@ def drive(arguments: list[str], *, multirun: bool) -> int:
 
 def _check_unused(folder: Path) -> None:
     """Refuse here what every rank would refuse, inside torchrun's report of their failure."""
-    if folder.exists() and not folder.is_dir():
-        raise ConfigError(f"capture.dir must be a folder, and {folder} is a file.")
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        reason = "read-only" if existing.is_dir() else "a file"
+        raise ConfigError(f"cannot write to {folder}: {existing} is {reason}. Give another capture.dir.")
     if any(folder.glob("rank*/manifest.json")) or (folder / "multirun.yaml").exists():
         raise ConfigError(f"{folder} already holds a capture. Remove it, or give another capture.dir.")
 
@@ -82,7 +85,7 @@ def _as_hydra_app(command_line: list[str]) -> Iterator[None]:
     @cache
     def folder(chosen: str | None) -> str:
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-        return str(Path("gradcapture-runs", name) if chosen is None else Path(chosen).expanduser())
+        return str(_RUNS / name if chosen is None else Path(chosen).expanduser())
 
     with ExitStack() as stack:
         OmegaConf.register_new_resolver(_FOLDER_RESOLVER, folder)
