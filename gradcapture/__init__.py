@@ -8,6 +8,9 @@ from gradcapture.marker import log_tensor
 from gradcapture.version import __version__
 
 if TYPE_CHECKING:
+    from gradcapture.execute.export import to_exported_program
+    from gradcapture.execute.functional import functionalize
+    from gradcapture.execute.fx import to_fx
     from gradcapture.passes.cost import cost
     from gradcapture.passes.select import select
     from gradcapture.passes.split import split
@@ -19,9 +22,12 @@ _LAZY = {
     "attach": "record.entry",
     "capture": "record.entry",
     "cost": "passes.cost",
+    "functionalize": "execute.functional",
     "load": "store.folder",
     "select": "passes.select",
     "split": "passes.split",
+    "to_exported_program": "execute.export",
+    "to_fx": "execute.fx",
 }
 
 __all__ = [
@@ -31,10 +37,13 @@ __all__ = [
     "attach",
     "capture",
     "cost",
+    "functionalize",
     "load",
     "log_tensor",
     "select",
     "split",
+    "to_exported_program",
+    "to_fx",
 ]
 
 

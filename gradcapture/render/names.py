@@ -15,7 +15,12 @@ from gradcapture.render.notation import identifier, op_stem
 LONG_LIST = 5
 """From this length on, a list of tensors is one variable."""
 
-_RESERVED = ("aten", "c10d", "torch", "gradcapture", "ctx", "log_tensor", "inf", "nan", "self", "group")
+RESERVED = (
+    *("torch", "aten", "prims", "fsdp", "c10d", "gradcapture", "ctx", "log_tensor", "group", "self"),
+    *("inf", "nan", "device", "complex", "operator", "locals", "check", "check_arguments"),
+)
+"""Names that the readable files and the generated code need for themselves."""
+
 _NORM = ("mean", "rstd")
 _GRADS = ("grad_input", "grad_weight", "grad_bias")
 _RESULTS = {
@@ -45,7 +50,7 @@ class Names:
         """For a view that no op of the graph took, the tensor that it is a view of."""
         self._names: dict[Value, str] = {}
         self._shared: dict[Hashable, str] = {}
-        self._taken = dict.fromkeys(_RESERVED, 1)
+        self._taken = dict.fromkeys(RESERVED, 1)
         for role, name, value in _named(graph):
             if value not in self._names:
                 self.roles[value] = role, name

@@ -1,0 +1,64 @@
+"""A functional graph with a copy in place of every view."""
+
+from __future__ import annotations
+
+import contextlib
+
+from msgspec import structs
+
+from gradcapture.execute.functional_ops import CannotTransform, layouts
+from gradcapture.execute.functional_rewriter import Rewriter, is_view
+from gradcapture.execute.operators import UnsafeOperator, find_operator
+from gradcapture.ir import Graph, Node, Value
+from gradcapture.ir.value import map_values
+from gradcapture.passes.relink import with_values
+
+_COPIES = {
+    "aten._unsafe_view.default": "aten.view_copy.default",
+    "aten.view.dtype": "aten.view_copy.dtype",
+    "aten.unsafe_split.Tensor": "aten.split_copy.Tensor",
+    "aten.unsafe_split_with_sizes.default": "aten.split_with_sizes_copy.default",
+    "aten.lift_fresh.default": "aten.lift_fresh_copy.default",
+}
+
+
+def without_views(graph: Graph) -> Graph:
+    return _Copier(graph).run()
+
+
+class _Copier(Rewriter):
+    """Copies are contiguous, and that changes the strides of what is computed from them."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self._new: dict[Value, Value] = {}
+
+    def value(self, value: Value) -> Value:
+        return self._new.get(value, value)
+
+    def node(self, node: Node) -> None:
+        if is_view(node) and node.args[0].layout == "strided":
+            self._copy(node)
+            return
+        changed = any(self.value(value).strides != value.strides for value in node.inputs)
+        if changed and node.op.startswith("aten.") and not any(value.parts for value in (*node.inputs, *node.outputs)):
+            shown = layouts(node.op, map_values(node.args, self.value), map_values(node.kwargs, self.value)) or []
+            for value, tensor in zip(node.outputs, shown, strict=False) if len(shown) == len(node.outputs) else ():
+                if tuple(tensor.shape) == value.shape and tensor.stride() != value.strides:
+                    self._replace(value, self.fresh(value, strides=tensor.stride()))
+        self.append(structs.replace(with_values(node, self.value), stats=(), sent=()))
+
+    def _copy(self, node: Node) -> None:
+        namespace, name, overload = node.op.split(".")
+        op = _COPIES.get(node.op, f"{namespace}.{name}_copy.{overload}")
+        with contextlib.suppress(UnsafeOperator):
+            find_operator(op)
+            args = map_values(node.args, self.value)
+            for value in node.outputs:
+                self._replace(value, self.fresh(value, value.shape, sharding=value.sharding))
+            self.emit(op, args, map_values(node.result, self.value), node.kwargs)
+            return
+        raise CannotTransform(f"torch has no copying form of {node.describe()}; leave out remove_views")
+
+    def _replace(self, old: Value, new: Value) -> None:
+        self._new[old] = structs.replace(new, id=old.id) if old not in self.origin.inputs else new

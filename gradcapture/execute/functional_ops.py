@@ -1,0 +1,107 @@
+"""The out-of-place operator that does the work of an in-place or `out=` one."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from gradcapture.errors import GradcaptureError
+from gradcapture.execute.functional_windows import factory_options
+from gradcapture.execute.fx_internals import schema
+from gradcapture.execute.operators import UnsafeOperator, find_operator, to_torch
+from gradcapture.ir import Constant, Node, Value
+
+_FACTORY = ("dtype", "layout", "device", "pin_memory")
+_SAME_WORK = {
+    "fsdp.chunk_cat.default": "aten._chunk_cat.out",
+    "fsdp.split_with_sizes_copy.default": "aten.split_with_sizes_copy.out",
+    # It updates the running statistics without saying so.
+    "aten.native_batch_norm.default": "aten._native_batch_norm_legit.default",
+}
+_STEMS = {"__ilshift__": "__lshift__", "__irshift__": "__rshift__", "__iand__": "__and__", "__ior__": "__or__"}
+
+
+class CannotTransform(GradcaptureError):
+    """A graph has an op that cannot be put into the form that was asked for."""
+
+
+class OutOfPlace(NamedTuple):
+    op: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+    kept: list[Any]
+    """The node's own results, which the op returns first."""
+    targets: list[Any]
+    """The arguments that the node wrote, tensors or lists of them. The op returns their new contents next."""
+
+
+def out_of_place(node: Node) -> OutOfPlace:
+    original = schema(find_operator(_SAME_WORK.get(node.op, node.op)))
+    parameters = original.arguments
+    given = dict(zip((parameter.name for parameter in parameters), node.args, strict=False)) | node.kwargs
+    op = _counterpart(_SAME_WORK.get(node.op, node.op))
+    if op is None:
+        raise CannotTransform(f"torch has no out-of-place form of {node.describe()}; to_fx runs the graph as it is")
+    targets = [given[p.name] for p in parameters if p.alias_info and p.alias_info.is_write]
+    args, kwargs = [], {}
+    own = {parameter.name for parameter in parameters}
+    for index, parameter in enumerate(schema(find_operator(op)).arguments):
+        if parameter.name not in own:  # A factory takes from `out` what it would otherwise be told.
+            kwargs.update({key: item for key, item in factory_options(targets[0]).items() if key == parameter.name})
+        elif parameter.name in given and not parameter.kwarg_only and len(args) == index:
+            args.append(given[parameter.name])
+        elif parameter.name in given:
+            kwargs[parameter.name] = given[parameter.name]
+    results = [node.result] if len(original.returns) == 1 else node.result or []
+    kept = [result for result, spec in zip(results, original.returns, strict=False) if not spec.alias_info]
+    return OutOfPlace(op, args, kwargs, kept, targets)
+
+
+@functools.cache
+def _counterpart(op: str) -> str | None:
+    """The overload with the same arguments, apart from `out`, that writes none of them."""
+    namespace, name, _ = op.split(".")
+    wanted = {p.name: str(p.type) for p in schema(find_operator(op)).arguments if not p.is_out}
+    stem = _STEMS.get(name, name if name.endswith("__") else name.removesuffix("_"))
+    for candidate in (stem, f"{stem}_functional"):
+        packet = getattr(getattr(torch.ops, namespace), candidate, None)
+        for overload in packet.overloads() if packet else ():
+            with contextlib.suppress(UnsafeOperator):
+                found = schema(find_operator(f"{namespace}.{candidate}.{overload}"))
+                has = {p.name: str(p.type) for p in found.arguments if p.name in wanted or p.name not in _FACTORY}
+                if has == wanted and not found.is_mutable:
+                    return f"{namespace}.{candidate}.{overload}"
+    return None
+
+
+def layouts(op: str, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor] | None:
+    """Meta tensors that show the dtypes and strides of an op's results; None if torch cannot tell without data."""
+
+    def meta(item: Any) -> Any:
+        if isinstance(item, Value):
+            dtype = to_torch(Constant("dtype", item.dtype))
+            return torch.empty_strided(item.shape, item.strides, dtype=dtype, device="meta")
+        if isinstance(item, list | tuple):
+            return [meta(part) for part in item]
+        return to_torch(item, "meta") if isinstance(item, Constant) else item
+
+    def flat(item: Any) -> list[torch.Tensor]:
+        if isinstance(item, list | tuple):
+            return [tensor for part in item for tensor in flat(part)]
+        return [item] if isinstance(item, torch.Tensor) else []
+
+    operator = find_operator(op)
+    try:
+        return flat(operator(*meta(args), **{key: meta(item) for key, item in kwargs.items()}))
+    except (RuntimeError, AssertionError, TypeError, ValueError, IndexError):
+        return None
+
+
+def is_random(node: Node) -> bool:
+    try:
+        return torch.Tag.nondeterministic_seeded in find_operator(node.op).tags
+    except UnsafeOperator:
+        return False
