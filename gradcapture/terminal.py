@@ -1,5 +1,6 @@
 """Messages for the person at the terminal. They go to stderr, because stdout is the job's."""
 
+import contextlib
 import sys
 
 
@@ -7,4 +8,5 @@ def say(message: str) -> None:
     """Write one plain line, whatever names and paths the message quotes, and in one piece, as ranks share a stream."""
     line = " ".join(part.strip() for part in message.splitlines())
     line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
-    sys.stderr.write(f"gradcapture: {line}\n")
+    with contextlib.suppress(OSError, ValueError):  # the job may have closed its stderr
+        sys.stderr.write(f"gradcapture: {line}\n")

@@ -11,6 +11,7 @@ from typing import Any
 from gradcapture.errors import FormatError
 from gradcapture.ir import Constant, Fingerprint, FunctionCall, Gap, Graph, Node, Region, Snapshot, Source, State
 from gradcapture.ir.value import Storage, Value
+from gradcapture.passes.excerpts import Excerpts
 from gradcapture.store import records
 from gradcapture.store.records import NEXT
 from gradcapture.store.stream import CutShort, read_records
@@ -21,7 +22,7 @@ _NO_DETAIL = records.Detail()
 
 def read_graph(path: Path, rank: int = 0, step: int = 0) -> Graph:
     """Read as much as the file holds. `rank` and `step` serve if it was cut short before it could name its own."""
-    reader = _Reader(Graph(rank=rank, step=step, saved=SavedTensors(path.parent / "tensors")))
+    reader = _Reader(Graph(rank=rank, step=step, saved=Excerpts(SavedTensors(path.parent / "tensors"))))
     last, cut = None, None
     try:
         try:
@@ -34,9 +35,26 @@ def read_graph(path: Path, rank: int = 0, step: int = 0) -> Graph:
         raise FormatError(f"{path} is damaged: its records do not fit together ({error!r})") from None
     if isinstance(last, records.End) and cut is None:
         graph.replayable = last.replayable
+        graph.gaps += _changed_unseen(graph)
     else:
         graph.gaps.append(_unfinished(graph, cut))
     return graph
+
+
+def _changed_unseen(graph: Graph) -> list[Gap]:
+    """Fingerprints show a weight that changed although no op wrote to it, as under an optimizer in C++."""
+    written = {value.storage for node in graph.nodes for value in node.writes}
+    names = [
+        name
+        for name, state in graph.parameters.items()
+        if state.stats and state.after and state.after.stats and state.stats.hash != state.after.stats.hash
+        if state.after.value.storage not in written
+    ]
+    if not names or graph.selection:
+        return []
+    others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+    gap = Gap("unseen_write", f"parameter {names[0]}{others} changed, and no op in this graph changed it")
+    return [] if gap in graph.gaps else [gap]
 
 
 def _unfinished(graph: Graph, cut: str | None) -> Gap:

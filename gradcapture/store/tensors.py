@@ -12,6 +12,11 @@ from gradcapture.errors import FormatError
 _FILE_BYTES = 64 << 20
 
 
+def inline_key(data: bytes) -> str:
+    """A key that is its own contents, for a few bytes that need no file."""
+    return f"={data.hex()}"
+
+
 class TensorWriter:
     """Holds copies on the host until they fill a file."""
 
@@ -56,6 +61,8 @@ class SavedTensors(Mapping[str, bytes]):
     def __getitem__(self, key: str) -> bytes:
         from safetensors import SafetensorError
 
+        if re.fullmatch(r"=([0-9a-f]{2})*", key):
+            return bytes.fromhex(key[1:])
         if not re.fullmatch(r"[0-9]+\.[0-9]+", key):
             raise KeyError(key)
         path = self._folder / f"{key.partition('.')[0]}.safetensors"

@@ -1,0 +1,70 @@
+"""`gradcapture replay`."""
+
+import json
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gradcapture.errors import ConfigError
+
+if TYPE_CHECKING:
+    from gradcapture.execute.replay import Replay
+    from gradcapture.ir import Graph
+
+
+def replay(
+    dir: Annotated[str, typer.Argument(metavar="DIR", help="A capture folder, made with capture.tensors=true.")],
+    rank: Annotated[int | None, typer.Option(metavar="R", help="Default: every captured rank.")] = None,
+    step: Annotated[int | None, typer.Option(metavar="S", help="Default: every captured step.")] = None,
+    wrt: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Only what these gradients need. May be repeated.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Run the captured graphs without the user's code, and compare the results with the recording."""
+    from gradcapture.passes.select import select
+    from gradcapture.render.notation import printable
+    from gradcapture.store.folder import load
+
+    run = load(dir)
+    if not run.steps:
+        raise ConfigError(f"{dir} has no captured step; `gradcapture info` says why")
+    from gradcapture.execute.replay import replay_graph
+
+    reports = []
+    for each in run.steps if step is None else [step]:
+        for graph in run.graphs(each) if rank is None else [run.graph(rank, each)]:
+            graph = select(graph, wrt) if wrt else graph
+            result = replay_graph(graph)
+            reports.append(_report(graph, result))
+            if not as_json:
+                print("\n".join(map(printable, _lines(graph, result))), flush=True)
+    ok = all(report["ok"] for report in reports)
+    if as_json:
+        print(json.dumps({"ok": ok, "replays": reports}, indent=2))
+    if not ok:
+        raise typer.Exit(1)
+
+
+def _report(graph: "Graph", result: "Replay") -> dict[str, Any]:
+    node = result.first_node
+    first = node and {"id": node.id, "op": node.op, "module": node.module, "source": node.source and str(node.source)}
+    return {
+        "rank": result.rank,
+        "step": result.step,
+        "ok": result.ok,
+        "tolerance": result.tolerance,
+        "compared": result.compared,
+        "mismatches": result.mismatches,
+        "first_node": first,
+        "not_recomputed": [{"id": node.id, "op": node.op} for node in result.not_recomputed],
+        "gaps": [gap.message for gap in graph.gaps],
+    }
+
+
+def _lines(graph: "Graph", result: "Replay") -> list[str]:
+    lines = [f"rank {result.rank}, step {result.step}: {'' if result.ok else 'MISMATCH: '}{result.verdict()}"]
+    fed_back = Counter(node.op for node in result.not_recomputed)
+    lines += [f"  not recomputed: {op} ({count} x)" for op, count in fed_back.items()]
+    return lines + [f"  gap: {gap}" for gap in graph.gaps]

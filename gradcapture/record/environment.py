@@ -1,0 +1,25 @@
+"""What decides the bits of a result, besides the op, its inputs and the thread count."""
+
+import platform
+
+import torch
+
+
+def environment() -> dict[str, str]:
+    return {
+        "torch": str(torch.__version__),
+        "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()} {_processor()}".strip(),
+        "default_dtype": str(torch.get_default_dtype()).removeprefix("torch."),
+        "deterministic": str(torch.are_deterministic_algorithms_enabled()),
+        "mkldnn": str(torch.backends.mkldnn.enabled),
+        "matmul_precision": str(getattr(torch.backends.mkldnn.matmul, "fp32_precision", "none")),
+    }
+
+
+def _processor() -> str:
+    """The BLAS library picks its kernels by the model of the processor, not only by its instruction set."""
+    try:
+        with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as lines:
+            return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "")
+    except OSError:
+        return ""

@@ -1,0 +1,78 @@
+"""The dispatch mode: it runs every op exactly as asked, and tells the step about it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gradcapture.record import torch_private
+from gradcapture.record.effects import effects_of
+from gradcapture.record.torch_private import HigherOrderOperator, has_own_dispatch, is_tracing, never_compiled
+
+if TYPE_CHECKING:
+    from gradcapture.record.step import Step
+
+
+class RecordingMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, step: Step) -> None:
+        super().__init__()
+        self.step: Step | None = step
+        """None once the step is over. A thread that we cannot reach may still have the mode on its stack."""
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise `torch.compile` would fall back to eager while we record."""
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """`never_compiled` does the same for less."""
+        return False
+
+    @never_compiled
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        step = self.step
+        if step is None or not step.tape.active or (is_tracing() and not step.regions.is_tracing()):
+            return func(*args, **kwargs)
+        guarded = step.tape.guarded
+        if isinstance(func, HigherOrderOperator):
+            return step.regions.higher_order(func, args, kwargs)
+        if types and any(map(has_own_dispatch, types)) and not step.regions.is_tracing():
+            # DTensor and its like come back here with their local ops and collectives.
+            guarded(step.subclass_op, func, args)
+            return NotImplemented
+        effects = effects_of(func)
+        if effects.scope:
+            guarded(step.label, effects.name, args)
+        if effects.scope or effects.noise:
+            return func(*args, **kwargs)
+        recorder = step.collectives if effects.communicates else step.ops
+        op = guarded(recorder.before, func, effects, args, kwargs)
+        try:
+            if op is not None and any(value.dtype[:3] == "com" for value in op.values):
+                with torch_private.lazy_bits():
+                    result = func(*args, **kwargs)
+            else:
+                result = func(*args, **kwargs)
+        except BaseException:
+            if op is not None:
+                guarded(recorder.raised, op)
+            raise
+        if op is not None:
+            guarded(recorder.after, op, result)
+        return result
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    if isinstance(tree, torch.Tensor):
+        return [tree]
+    if isinstance(tree, list | tuple | dict):
+        return [tensor for item in (tree.values() if isinstance(tree, dict) else tree) for tensor in tensors_in(item)]
+    return []

@@ -1,0 +1,131 @@
+"""Finds the job's models, and gives their modules the paths that the user knows them by."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradcapture.errors import ConfigError
+from gradcapture.record.sources import variables
+from gradcapture.record.torch_private import own_state
+
+_WRAPPED = {"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"}
+_DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+def _wraps(parent: nn.Module, child_name: str) -> bool:
+    return child_name in _WRAPPED or (child_name == "module" and isinstance(parent, _DATA_PARALLEL))
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The user's module inside DDP, FSDP, compile and checkpoint wrappers."""
+    inner = next((child for name, child in own_state(module)[2].items() if _wraps(module, name)), None)
+    return module if inner is None else unwrapped(inner)
+
+
+def walk(module: nn.Module, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, nn.Module]]:
+    """Every path in a model, with its module. A wrapper has the same path as what it wraps."""
+    yield path, module
+    above = (*above, id(module))
+    for name, child in own_state(module)[2].items():
+        if isinstance(child, nn.Module) and id(child) not in above:
+            yield from walk(child, path if _wraps(module, name) else join(path, name), above)
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def parameters(module: nn.Module) -> Iterator[torch.Tensor]:
+    return (param for _, each in walk(module) for param in own_state(each)[0].values() if param is not None)
+
+
+def has_parameters(module: nn.Module) -> bool:
+    return next(parameters(module), None) is not None
+
+
+@dataclass
+class Model:
+    root: weakref.ref[nn.Module]
+    name: str
+    given: bool
+    """The user named it, or passed it alone and so gave it the name ""."""
+
+
+class Models:
+    """Lasts for the whole job, so that names stay the same from step to step. Holds modules weakly."""
+
+    def __init__(self, given: Any) -> None:
+        self._models: list[Model] = []
+        self.tensors: dict[str, torch.Tensor] = {}
+        """Parameters that the user passed by name, outside any module."""
+        for name, model in given.items() if isinstance(given, Mapping) else [("", given)] * (given is not None):
+            if isinstance(model, nn.Module):
+                self._models.append(Model(weakref.ref(model), str(name), given=True))
+            elif isinstance(model, torch.Tensor) and name:
+                self.tensors[str(name)] = model
+            else:
+                raise ConfigError(f"expected an nn.Module or a dict of them by name, and got {type(model).__name__}")
+        self._keep = given
+
+    def alive(self) -> list[tuple[int, nn.Module, str]]:
+        """Each model's number, root and prefix. A model that was found, and is the only one, needs no prefix."""
+        found = [
+            (number, root, model) for number, model in enumerate(self._models) if (root := model.root()) is not None
+        ]
+        return [(number, root, model.name if model.given or len(found) > 1 else "") for number, root, model in found]
+
+    def adopt(self, module: nn.Module) -> None:
+        """Make sure that a module that the job calls, and that has parameters, belongs to a model."""
+        inner = unwrapped(module)
+        for number, root, _ in self.alive():
+            if unwrapped(root) is inner and root is inner:
+                self._models[number].root = weakref.ref(module)  # FSDP keeps its books on the wrapper
+        if self._unknown(parameters(module)):
+            named = _named_modules()
+            holders = [(name, each) for name, each in named if any(part is inner for _, part in walk(each))]
+            self._add([*holders, (type(inner).__name__.lower(), module)])
+
+    def adopt_owners(self, params: Iterable[torch.Tensor]) -> None:
+        """Look for the models that an optimizer's parameters belong to, which the step may not have called yet."""
+        unknown = self._unknown(params)
+        named = _named_modules() if unknown else []
+        while holders := [(name, each) for name, each in named if any(id(p) in unknown for p in parameters(each))]:
+            unknown -= {id(param) for param in parameters(self._add(holders))}
+
+    def _unknown(self, params: Iterable[torch.Tensor]) -> set[int]:
+        return set(map(id, params)) - {id(param) for _, root, _ in self.alive() for param in parameters(root)}
+
+    def _add(self, candidates: list[tuple[str, nn.Module]]) -> nn.Module:
+        root = max((each for _, each in candidates), key=lambda each: sum(1 for _ in walk(each)))
+        names = [name for name, each in candidates if unwrapped(each) is unwrapped(root) and name != "self"]
+        name = names[0] if names else type(unwrapped(root)).__name__.lower()
+        taken = {model.name for model in self._models if model.root() is not None}
+        unique = next(each for n in range(1, len(taken) + 2) if (each := f"{name}{n}" if n > 1 else name) not in taken)
+        self._models.append(Model(weakref.ref(root), unique, given=False))
+        return root
+
+
+def _named_modules() -> list[tuple[str, nn.Module]]:
+    """The modules in the user's variables, and in the attributes of `self`, with the names that they have there."""
+    found: dict[int, tuple[str, nn.Module]] = {}
+    for name, item in variables():
+        inside = list(getattr(item, "__dict__", {}).items()) if name == "self" else []
+        for label, each in [(name, item), *inside]:
+            if issubclass(type(each), nn.Module) and hasattr(each, "_modules"):
+                found.setdefault(id(each), (str(label), each))
+    return list(found.values())
+
+
+def any_model_in_sight() -> bool:
+    return any(has_parameters(module) for _, module in _named_modules())
+
+
+def variable_names() -> dict[int, str]:
+    """The names of the user's tensor variables, by the tensors' ids."""
+    return {id(item): name for name, item in reversed(list(variables())) if issubclass(type(item), torch.Tensor)}

@@ -1,0 +1,175 @@
+"""Records ordinary ops: what they were given, what they read and wrote, and what they returned."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from msgspec import Struct
+
+from gradcapture.ir import Value
+from gradcapture.record.effects import READ, WRITE, Effects
+from gradcapture.record.place import Origin
+from gradcapture.record.tape import Tape
+from gradcapture.store.records import ContentsRecord, Detail, Signature
+from gradcapture.store.tensors import inline_key
+
+_MAX_LITERAL = 64
+_OTHER_FORMULA = {"ProdBackward0": "prod", "ProdBackward1": "prod", "CumprodBackward0": "cumprod"}
+"""Autograd nodes that use another formula under any dispatch mode, whose rounding can differ."""
+
+
+class Op(Struct):
+    """An op between its arguments being looked at and its result."""
+
+    func: Any
+    effects: Effects
+    signature: Signature
+    values: list[Value]
+    identities: list[int]
+    """The `id` of each tensor argument, to recognise those that come back as results."""
+    where: Origin
+    rng: str | None = None
+
+    @property
+    def reads(self) -> list[Value]:
+        return [self.values[position] for position in self.signature.reads]
+
+    @property
+    def writes(self) -> list[Value]:
+        return [self.values[position] for position in self.signature.writes]
+
+
+class Ops:
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+        self.observers: list[Callable[[Op], None]] = []
+        """Called before each op runs, in order. They may add nodes and names that belong before it."""
+        self.followers: list[Callable[[Op], None]] = []
+        """Called once an op is recorded."""
+
+    def describe(self, func: Any, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
+        tape = self._tape
+        values: list[Value] = []
+        identities: list[int] = []
+        signature = Signature(effects.op, [], {}, None, [], [], effects.opaque)
+        access = effects.access_for(args)
+        differentiable = False
+
+        def find(tensor: torch.Tensor) -> Value:
+            nonlocal differentiable
+            differentiable = differentiable or tensor.requires_grad
+            identities.extend([0] * (len(values) - len(identities)))  # a storage argument has no tensor
+            identities.append(id(tensor))
+            return tape.values.find(tensor)
+
+        def take(name: str, argument: Any) -> Any:
+            first = len(values)
+            template = tape.template(argument, values, find)
+            if len(values) > first:
+                if access[name] & READ:
+                    signature.reads += range(first, len(values))
+                if access[name] & WRITE:
+                    signature.writes += range(first, len(values))
+            return template
+
+        signature.args = list(map(take, effects.arguments, args))
+        if kwargs:
+            signature.kwargs = {name: take(name, argument) for name, argument in kwargs.items()}
+        place = tape.place
+        differentiable = differentiable and effects.name != "detach" and torch.is_grad_enabled()
+        place.claim_nodes(func, differentiable)
+        if differentiable and place.phase == "other" and not place.backwards:
+            place.phase = "forward"  # a second loss, computed after the first one's backward
+        device = values[0].device if values else str(kwargs.get("device") or "cpu")
+        return Op(func, effects, signature, values, identities, place.now(effects.communicates, device))
+
+    def before(self, func: Any, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
+        op, tape = self.describe(func, effects, args, kwargs), self._tape
+        for observe in self.observers:
+            observe(op)
+        if tape.saver:
+            if not effects.view or effects.name == "lift_fresh":
+                self.save_inputs(op)
+            if effects.random:
+                generator = next((a for a in (*args, *kwargs.values()) if isinstance(a, torch.Generator)), None)
+                device = kwargs.get("device") or (op.values[0].device if op.values else "cpu")
+                op.rng = tape.saver.generator(generator, torch.device(device))
+        elif effects.name == "lift_fresh":
+            self._keep_literal(op.values[0])
+        formula = _OTHER_FORMULA.get(op.where[1].autograd or "")
+        if formula:
+            message = f"torch computes the gradient of {formula} another way while recording; its last bits may differ"
+            if tape.gap("changed_result", message, tape.writer.next_node):
+                tape.warn(message)
+        return op
+
+    def _keep_literal(self, value: Value) -> None:
+        """`torch.tensor(0.5)` is part of the program, like a number among an op's arguments."""
+        memory = self._tape.values.memory(value.storage)
+        if memory is not None and value.device == "cpu" and value.storage.external and memory.nbytes() <= _MAX_LITERAL:
+            data = ctypes.string_at(memory.data_ptr(), memory.nbytes())
+            self._tape.writer.add(ContentsRecord(value.storage.id, 0, inline_key(data)))
+
+    def save_inputs(self, op: Op) -> None:
+        saver = self._tape.saver
+        if saver:
+            for value in op.reads:
+                saver.before_use(value)
+            for value in op.writes:
+                saver.before_use(value, overwritten=True)
+
+    def take_result(self, op: Op, result: Any) -> None:
+        """Complete an op's signature and values from what it returned."""
+        table, signature, values = self._tape.values, op.signature, op.values
+        inputs, first_new = len(values), table.storages
+
+        def find(tensor: torch.Tensor) -> Value:
+            if id(tensor) in op.identities:
+                position = op.identities.index(id(tensor))
+                before = values[position]
+                if _unchanged(before, tensor) and table.storage_of(tensor) is before.storage:
+                    return before
+                if position in signature.writes:  # an `out=` argument that was resized
+                    signature.writes[signature.writes.index(position)] = len(values)
+            return table.find(tensor, True)
+
+        signature.result = self._tape.template(result, values, find)
+        if not op.effects.uninitialised:
+            for position in range(inputs, len(values)):
+                value = values[position]
+                new = any(part.storage.id >= first_new for part in value.parts or (value,))
+                if new and position not in signature.writes:
+                    signature.writes.append(position)
+        if op.effects.name == "all_gather_copy_in":
+            signature.writes.append(inputs)
+        if len(values) > inputs and not signature.writes and not op.effects.opaque:
+            signature.reads = []  # it only made views, whatever its schema says
+        elif op.effects.view:
+            self.save_inputs(op)  # `reshape` and `to` reach the mode under inference_mode, and may copy
+
+    def after(self, op: Op, result: Any) -> None:
+        tape = self._tape
+        self.take_result(op, result)
+        detail = None
+        if tape.op_stats and op.signature.writes:
+            # Random numbers are saved where replay on the CPU could not draw them again.
+            writes = op.writes
+            detail = tape.results(writes, save=op.effects.opaque or (op.effects.random and writes[0].device != "cpu"))
+            detail.rng = op.rng
+        tape.place.recorded(op.func, tape.append(op.signature, op.values, op.where, detail), op.where[1])
+        for follow in self.followers:
+            follow(op)
+
+    def raised(self, op: Op) -> None:
+        op.signature.writes = []
+        self._tape.append(op.signature, op.values, op.where, Detail(finished=False))
+        self._tape.writer.flush()
+
+
+def _unchanged(value: Value, tensor: torch.Tensor) -> bool:
+    if value.layout != "strided":
+        return False
+    return value.shape == tensor.shape and value.strides == tensor.stride() and value.offset == tensor.storage_offset()

@@ -1,0 +1,218 @@
+"""One rank's capture from start to finish: its folder, its steps' files, and what the user is told."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import datetime
+import importlib.metadata
+import os
+import platform
+import shutil
+import sys
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import torch
+
+from gradcapture.config import Config
+from gradcapture.errors import ConfigError, GradcaptureError, GradcaptureWarning
+from gradcapture.ir import RankInfo
+from gradcapture.record import identity
+from gradcapture.record.environment import environment
+from gradcapture.record.models import Models
+from gradcapture.record.place import Place
+from gradcapture.record.saving import Allowance, Saver
+from gradcapture.record.sources import Sources, encodable
+from gradcapture.record.step import Step
+from gradcapture.record.tape import Tape
+from gradcapture.record.values import ValueTable
+from gradcapture.store.background import BackgroundFinisher, Finisher
+from gradcapture.store.folder import GRAPH, RankFolder, step_folder
+from gradcapture.store.records import Header
+from gradcapture.store.writer import GraphWriter
+from gradcapture.terminal import say
+from gradcapture.version import __version__
+
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def _disown() -> None:
+    """A forked child, such as a DataLoader worker, must not write to its parent's files."""
+    for session in _sessions:
+        session.stopped = session.closed = True
+        if session.step is not None:
+            session.step.tape.active, session.step.tape.lock = False, threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)
+
+
+def _versions() -> dict[str, str]:
+    versions = {"gradcapture": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    for name in ("accelerate", "transformers", "hydra-core", "wandb"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions
+
+
+def describe_error(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return encodable(type(error).__name__ + (f": {lines[0][:300]}" if lines else ""))
+
+
+class Session:
+    """Making one claims the folder, or raises ConfigError. On a rank that is not captured it is `stopped` at once."""
+
+    def __init__(self, config: Config, models: Models, background: bool) -> None:
+        self.config, self._models = config, models
+        capture = config.capture
+        self.rank, world_size = identity.rank_and_world() or (0, 1)
+        self.ranks = list(range(world_size)) if capture.ranks == "all" else sorted(capture.ranks)
+        if self.ranks[-1] >= world_size:
+            raise ConfigError(f"capture.ranks has rank {self.ranks[-1]}, but this job's last is {world_size - 1}")
+        run_id = identity.run_id(capture.dir, world_size)
+        self.dir = Path(capture.dir or f"gradcapture-runs/{run_id}").expanduser().absolute()
+        self.step: Step | None = None
+        self.captured: list[int] = []
+        self.settle: Callable[[], bool] = lambda: False
+        """Ends a step that only waits for the next to begin, and says whether it was the last chosen one."""
+        self.stopped = self.closed = not capture.wants_rank(self.rank)
+        if self.stopped:
+            return
+        settings = dataclasses.asdict(config)
+        settings["capture"]["dir"] = encodable(str(self.dir))
+        info = RankInfo(
+            run_id=run_id,
+            rank=self.rank,
+            world_size=world_size,
+            attempt=identity.attempt(),
+            started=datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
+            command=[encodable(word) for word in sys.argv[:1]],
+            config=settings,
+            versions=_versions(),
+        )
+        self._folder = RankFolder(self.dir, info)
+        self.dir = self._folder.root
+        finisher = BackgroundFinisher if background else Finisher
+        self._finisher = finisher(str(self._folder.path), list(capture.formats), capture.wrt, capture.keep)
+        self._needs_finisher = bool(capture.formats or capture.wrt or capture.keep)
+        self._allowance = Allowance(capture.max_tensor_gb, self._folder.path, self.warn)
+        self._manifest_lock = threading.Lock()
+        self._sealing: threading.Thread | None = None
+        self._publisher: Any = None
+        if config.wandb.mode != "disabled" and self.rank == self.ranks[0]:
+            from gradcapture.integrations.wandb import Publisher
+
+            self._publisher = Publisher(config, self.dir, self.ranks, lambda: self.settle())
+        _sessions.add(self)
+
+    def reached(self, index: int) -> None:
+        self._folder.note_progress(index)
+
+    def begin(self, index: int, engine: CodeType) -> Step:
+        capture, info = self.config.capture, self._folder.info
+        folder = step_folder(self._folder.path, index)
+        shutil.rmtree(folder, ignore_errors=True)  # a pass that turned out not to be training
+        folder.mkdir()
+        header = Header(self.rank, info.world_size, index, threads=torch.get_num_threads(), environment=environment())
+        writer = GraphWriter(folder / GRAPH, header)
+        values, saver = ValueTable(writer), None
+        if capture.tensors:
+            self._allowance.begin(index, capture.keep)
+            saver = Saver(folder / "tensors", writer, values, lambda nbytes: self._allowance.take(index, nbytes))
+        place = Place(Sources(writer, capture.source_text), engine)
+        if self._needs_finisher:
+            self._finisher.begin(index)
+        if self._publisher is not None:
+            self._publisher.watch()
+        self.step = Step(Tape(writer, values, place, saver, capture, self.fail, self.warn), self._models, self.rank)
+        return self.step
+
+    def end(self, interruption: str | None = None) -> None:
+        """Close the step that is being recorded, as whole or with the reason why it is not."""
+        step, self.step = self.step, None
+        if step is not None:
+            try:
+                step.tape.guarded(*((step.seal,) if interruption is None else (step.abandon, interruption)))
+            finally:
+                step.close()
+
+    def keep(self, index: int) -> None:
+        """The closed step is one of the capture's."""
+        self.captured.append(index)
+        if self._needs_finisher:
+            self._finisher.finish(index)
+
+    def discard(self, index: int) -> None:
+        shutil.rmtree(step_folder(self._folder.path, index), ignore_errors=True)
+
+    def fail(self, error: Exception) -> None:
+        """Our own fault: stop capturing, and leave the job alone unless `capture.strict` is set."""
+        if self.stopped:
+            return
+        self.stopped = True
+        message = f"the capture was stopped by {describe_error(error)}"
+        if self.step is not None:
+            self.step.tape.active = False
+            with contextlib.suppress(Exception):
+                self.step.abandon(message)
+        if self.config.capture.strict:
+            self._remember(message)
+            raise GradcaptureError(f"rank {self.rank}: {message} (capture.strict is set)") from error
+        self.warn(f"{message}. Training goes on; capture.strict=true raises the error instead")
+
+    def _remember(self, note: str) -> bool:
+        new = note not in self._folder.info.notes
+        if new:
+            self._update(notes=[*self._folder.info.notes, note])
+        return new
+
+    def _update(self, **fields: Any) -> None:
+        with self._manifest_lock, contextlib.suppress(OSError):  # a step's failure to write has been reported
+            for name, value in fields.items():
+                setattr(self._folder.info, name, value)
+            self._folder.write_manifest()
+
+    def warn(self, message: str) -> None:
+        if self._remember(message):
+            try:
+                warnings.warn(f"gradcapture, rank {self.rank}: {message}", GradcaptureWarning, stacklevel=1)
+            except GradcaptureWarning:  # the job runs with warnings as errors
+                say(f"rank {self.rank}: {message}")
+
+    def note(self, message: str, every_rank: bool = False) -> None:
+        if self._remember(message) and (every_rank or self.rank == self.ranks[0]):
+            say(f"rank {self.rank}: {message}" if every_rank else message)
+
+    def seal(self) -> None:
+        """No more steps will come. The files are finished, and sent to wandb, while training goes on."""
+        if self._sealing is None:
+            self._sealing = threading.Thread(target=self._seal, name="gradcapture", daemon=True)
+            self._sealing.start()
+
+    def _seal(self) -> None:
+        for note in self._finisher.close():
+            self.note(note, every_rank=True)
+        self._update(sealed=True)
+        if self._publisher is not None:
+            self._publisher.start()
+
+    def close(self, error: str | None) -> None:
+        if self.closed:
+            return
+        self.stopped = self.closed = True
+        self._update(outcome="finished" if error is None else "failed", error=error)
+        if self._sealing is None:
+            self._seal()
+        else:
+            self._sealing.join()
+        self._folder.close()
+        if self._publisher is not None:
+            self._publisher.close()

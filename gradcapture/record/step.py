@@ -1,0 +1,238 @@
+"""One captured step: puts the recorder's parts in place, takes the job's events, and leaves nothing behind."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from gradcapture import marker
+from gradcapture.record import torch_private
+from gradcapture.record.collectives import Collectives
+from gradcapture.record.fingerprint import forget_tables
+from gradcapture.record.functions import Functions
+from gradcapture.record.gradients import Gradients
+from gradcapture.record.ledger import Ledger, optimizer_parameters
+from gradcapture.record.markers import Markers
+from gradcapture.record.mode import RecordingMode, tensors_in
+from gradcapture.record.models import Models, unwrapped
+from gradcapture.record.ops import Ops
+from gradcapture.record.patches import Patches
+from gradcapture.record.place import Backward, Origin
+from gradcapture.record.regions import Regions
+from gradcapture.record.tape import Tape
+from gradcapture.record.torch_sharded import forget_meshes
+from gradcapture.record.unseen import Unseen
+from gradcapture.record.waits import Waits
+from gradcapture.store import records
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+
+class Step:
+    """The watcher calls the event methods through `tape.guarded`."""
+
+    def __init__(self, tape: Tape, models: Models, rank: int) -> None:
+        self.tape, self._models = tape, models
+        self._patches = patches = Patches()
+        self.mode = RecordingMode(self)
+        self.ops = Ops(tape)
+        self._waits = Waits(tape, patches)
+        self.collectives = Collectives(tape, self.ops, self._waits, rank)
+        self._ledger = Ledger(tape, models)
+        self._gradients = Gradients(tape, self._ledger, patches)
+        self._markers = Markers(tape, self._waits, patches)
+        self.ops.observers += [part.before_op for part in (self._waits, self._markers, self._gradients)]
+        self.regions = Regions(tape, self.mode, self.ops, self._ledger)
+        self._unseen = Unseen(tape, self.mode, self.ops, patches)
+        Functions(tape, patches)
+        self.ops.followers.append(self._gradients.after_op)
+        self._calls: Counter[int] = Counter()
+        self._ddp = False
+        self._first_of_backward = 0
+        self._updated: set[Any] = set()
+        patches.wrap(*torch_private.MAKE_GRADS, self._watch_seed)
+        for name in ("then", "add_done_callback"):
+            patches.wrap(torch_private.Future, name, self._watch_callbacks)
+        marker.listeners.append(self._markers.log_tensor)
+        patches.on_restore(lambda: marker.listeners.remove(self._markers.log_tensor))
+
+    def start(self, module: nn.Module | None, optimizers: Sequence[Any]) -> None:
+        """`module` is the one whose call begins the step."""
+        held = [param for optimizer in optimizers for param in optimizer_parameters(optimizer)]
+        if module is not None:
+            self._models.adopt(module)
+        self._models.adopt_owners(held)
+        self._ledger.update()
+        self._ledger.add_loose(held)
+        self.tape.writer.flush()
+        torch_private.set_mode(self.mode, on=True)
+
+    def subclass_op(self, func: Any, args: tuple[Any, ...]) -> None:
+        tensors = tensors_in(args)
+        differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        self.tape.place.claim_nodes(func, differentiable and func is not torch.ops.aten.detach.default)
+        for tensor in tensors:
+            if hasattr(tensor, "placements"):
+                self.tape.value_of(tensor)
+
+    def label(self, name: str, args: tuple[Any, ...]) -> None:
+        labels = self.tape.place.thread.labels
+        if "enter" in name:
+            labels.append(args[0])
+        elif "exit" in name and labels:
+            labels.pop()
+
+    def enter_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], is_root: bool) -> bool:
+        ledger, place = self._ledger, self.tape.place
+        if is_root and ledger.is_new(module):
+            self._models.adopt(module)
+            ledger.update()
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            self._ddp = True
+            ledger.note_replicas(module)
+        path = ledger.paths.get(id(module)) or ledger.paths.get(id(unwrapped(module)))
+        if path is None:
+            place.push(forward=True)
+        else:
+            place.push(forward=True, model=path[0], module=path[1])
+        if is_root:
+            place.phase = "forward"
+            if torch.is_grad_enabled() or torch_private.in_function_forward():
+                place.microbatch = self._calls[id(module)]
+                self._calls[id(module)] += 1
+            self._markers.inputs(path and path[0], unwrapped(module), args, kwargs)
+        return True
+
+    def module_elsewhere(self, module: nn.Module) -> None:
+        if id(module) in self._ledger.paths or getattr(module, "_is_replica", False):
+            self.tape.gap("other_thread", "the model was called on another thread, whose ops are not in this graph")
+
+    def exit_module(self, result: Any, is_root: bool) -> None:
+        place = self.tape.place
+        if is_root:
+            self._markers.outputs(place.thread.scopes[-1].model, "output", result)
+            self.tape.writer.flush()
+        place.pop()
+
+    def enter_backward(self, roots: Sequence[Any], create_graph: bool) -> bool:
+        place = self.tape.place
+        if not place.backwards:
+            self._ledger.update()  # lazy modules have their parameters by now
+            self._gradients.before_backward()
+            self._first_of_backward = self.tape.writer.next_node
+            for root in roots:
+                if isinstance(root, torch.Tensor) and root.numel() == 1:
+                    self._markers.outputs(None, "loss", root)
+            self.tape.writer.flush()
+        place.claim_nodes(None, False)
+        place.backwards.append(Backward(create_graph, place.sources.here()))
+        place.push_fresh()
+        return True
+
+    def exit_backward(self, inputs: Sequence[Any], returned: Sequence[Any] | None, raised: bool) -> None:
+        place = self.tape.place
+        outermost = len(place.backwards) == 1
+        if outermost and self._ddp and not raised:
+            self._waits.infer(self._first_of_backward)  # DDP waits for its buckets before backward returns
+        place.pop()
+        place.backwards.pop()
+        if outermost and not raised:
+            place.phase = "other"
+            self._gradients.after_backward(inputs, returned)
+            self.tape.writer.flush()
+
+    def enter_optimizer(self, optimizer: Any) -> None:
+        self.tape.place.optimizing = not self.tape.place.backwards
+        self._ledger.add_loose(list(optimizer_parameters(optimizer)))
+        held = self._ledger.note_optimizer(optimizer, before=True)
+        self._updated.update(held)
+        # A fused optimizer under GradScaler unscales the gradients itself.
+        if getattr(optimizer, "grad_scale", None) is None:
+            self._gradients.apply(held or self._ledger.parameters)
+
+    def exit_optimizer(self, optimizer: Any) -> None:
+        place = self.tape.place
+        place.optimizing = False
+        if not place.backwards:
+            place.phase = "other"
+        self._gradients.apply(self._ledger.note_optimizer(optimizer, before=False))
+
+    def skipped_update(self, optimizer: Any) -> None:
+        self._updated.update(self._ledger.note_optimizer(optimizer, before=True))
+
+    def update_is_whole(self) -> bool:
+        """Whether the optimizers that have stepped cover every gradient, so that no more of the update is to come."""
+        return bool(self._updated) and self._gradients.received <= self._updated
+
+    def _watch_seed(self, original: Any) -> Any:
+        def make_grads(*args: Any, **kwargs: Any) -> Any:
+            self.tape.guarded(lambda: self.tape.place.push(phase="backward"))
+            try:
+                return original(*args, **kwargs)
+            finally:
+                self.tape.guarded(self.tape.place.pop)
+
+        return make_grads
+
+    def _watch_callbacks(self, original: Any) -> Any:
+        """A DDP comm hook's callback runs on the backend's thread, where no mode is on."""
+        tape = self.tape
+
+        def enter(origin: Origin) -> bool:
+            tape.place.push_fresh(origin=origin, phase=origin[1].phase)
+            return True
+
+        def register(future: Any, callback: Callable[[Any], Any]) -> Any:
+            origin = tape.guarded(tape.place.now)
+
+            def recorded(done: Any) -> Any:
+                if not tape.guarded(enter, origin):
+                    return callback(done)
+                try:
+                    with torch_private.switched(self.mode, on=True):
+                        return callback(done)
+                finally:
+                    tape.guarded(tape.place.pop)
+
+            return original(future, callback if origin is None else recorded)
+
+        return register
+
+    def seal(self) -> None:
+        """Put a whole step on disk. Recording may go on, and the step be sealed again."""
+        tape = self.tape
+        self._waits.infer()
+        self._waits.run_deferred(everything=True)
+        self._unseen.check_all(self._ledger.values())
+        self._gradients.apply(self._ledger.parameters)
+        self._ledger.finish()
+        tape.collect_stats()
+        if tape.saver:
+            tape.saver.flush()
+        tape.writer.add(records.End(replayable=tape.saver is not None and tape.saver.whole))
+        tape.writer.flush()
+
+    def abandon(self, reason: str) -> None:
+        """Put on disk what there is of a step that will not end."""
+        self.tape.gap("interrupted", reason)
+        self.tape.writer.flush()
+        self.tape.collect_stats()
+        self.tape.writer.add(records.End())
+        self.tape.writer.flush()
+
+    def close(self) -> None:
+        """Safe to call twice, and at any point."""
+        with self.tape.lock:
+            self.tape.active = False
+            self.mode.step = None
+        torch_private.set_mode(self.mode, on=False)
+        self._patches.restore()
+        self.tape.values.close()
+        self.tape.writer.close()
+        forget_tables()
+        forget_meshes()

@@ -1,0 +1,193 @@
+"""The private torch APIs that the recorder uses, each with its reason. See also `torch_sharded`, `torch_compiled`."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+F = TypeVar("F", bound=Callable[..., Any])
+_C: Any = torch._C
+_KEY = _C.DispatchKey
+
+# Sequence numbers are the only link from a running backward node to the forward op that made it.
+next_sequence_nr: Callable[[], int] = _C._autograd._get_sequence_nr
+current_autograd_node: Callable[[], Any] = _C._current_autograd_node
+
+# `Function.apply` ends in `super().apply`, so a method put on its base also sees `f = MyFunction.apply` taken earlier.
+FunctionBase: Any = torch.autograd.function._SingleLevelFunction
+c_function_apply: Any = _C._FunctionBase.__dict__["apply"]
+
+# Every backward pass goes through `Variable._execution_engine`, Megatron's direct calls included.
+Engine: Any = _C._ImperativeEngine
+ENGINE = torch.autograd.Variable, "_execution_engine"
+# Makes the gradient of the loss with respect to itself, before the engine starts.
+MAKE_GRADS = torch.autograd, "_make_grads"
+
+HigherOrderOperator: Any = torch._ops.HigherOrderOperator
+Future: Any = _C.Future
+
+
+def sequence_nr(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def function_class(ctx: Any) -> type:
+    return ctx._forward_cls
+
+
+def in_function_forward() -> bool:
+    """Autograd turns forward-mode gradients off inside `Function.forward`; `no_grad` does not."""
+    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def is_tracing() -> bool:
+    """A compiler, or DTensor's shape propagation, is running code on fake tensors: none of it is the job's work."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
+def has_own_dispatch(kind: type) -> bool:
+    """Whether a tensor subclass, such as DTensor, turns each op into other ops."""
+    return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl  # type: ignore[attr-defined]
+
+
+def identity(tensor: torch.Tensor) -> int:
+    """Tells tensors apart with no reference: a strong one keeps memory alive, a weak one breaks `swap_tensors`."""
+    return tensor._cdata
+
+
+def outside_transforms(tensor: torch.Tensor) -> torch.Tensor:
+    """The real tensor beneath `torch.func`'s wrappers."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+@contextlib.contextmanager
+def hidden() -> Iterator[None]:
+    """Run our own ops unseen by autograd and by every mode: selective checkpointing, for one, counts ops."""
+    with _C._DisableTorchDispatch(), _C.DisableTorchFunction(), _C._DisableFuncTorch(), torch.no_grad(), lazy_bits():
+        yield
+
+
+@contextlib.contextmanager
+def lazy_bits() -> Iterator[None]:
+    """Honour lazy conjugation and negation. Beneath a mode torch ignores them, so complex `pinv` comes out wrong."""
+    with _C._SetExcludeDispatchKeyGuard(_KEY.Conjugate, False), _C._SetExcludeDispatchKeyGuard(_KEY.Negative, False):
+        yield
+
+
+def _modes() -> list[TorchDispatchMode]:
+    stack = (_C._get_dispatch_stack_at(index) for index in range(_C._len_torch_dispatch_stack()))
+    return [mode for mode in stack if not hasattr(mode, "_mode_key")]
+
+
+def _replace_modes(modes: list[TorchDispatchMode]) -> None:
+    for _ in _modes():
+        _C._pop_torch_dispatch_stack(None)
+    for mode in modes:
+        _C._push_on_torch_dispatch_stack(mode)
+
+
+def mode_is_on(mode: TorchDispatchMode) -> bool:
+    return mode in _modes()
+
+
+def set_mode(mode: TorchDispatchMode, on: bool) -> bool:
+    """Put a mode beneath this thread's others, or take it out: their `with` blocks need not nest with ours.
+
+    Returns whether it was on before.
+    """
+    modes = _modes()
+    if (mode in modes) != on:
+        _replace_modes([mode, *modes] if on else [other for other in modes if other is not mode])
+    return mode in modes
+
+
+@contextlib.contextmanager
+def switched(mode: TorchDispatchMode, on: bool) -> Iterator[None]:
+    before = set_mode(mode, on)
+    try:
+        yield
+    finally:
+        set_mode(mode, before)
+
+
+def repair_dispatch_keys() -> None:
+    """Leaving `inference_mode` restores the dispatch keys of its start, whatever modes came or went since."""
+    for key in (_KEY.Python, _KEY.PythonTLSSnapshot):
+        _C._dispatch_tls_set_dispatch_key_included(key, _C._len_torch_dispatch_stack() > 0)
+
+
+def _skip(function: F, callees: str) -> F:
+    frames = _C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, getattr(frames._FrameAction, callees))
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def never_compiled(function: F) -> F:
+    """Keep Dynamo off a function and all that it calls, without the cost of `torch.compiler.disable`."""
+    return _skip(function, "SKIP")
+
+
+def passes_through(function: F) -> F:
+    """Keep Dynamo off a wrapper's own frame, and leave it free to compile the code that is wrapped."""
+    return _skip(function, "DEFAULT")
+
+
+def annotations() -> dict[str, Any] | None:
+    """What `torch.fx.traceback.annotate` has set."""
+    return torch.fx.traceback.current_meta.get("custom")
+
+
+def keep_last(handle: Any) -> None:
+    """Move a hook to the end of its dict: only the last one can be removed while the hooks are running."""
+    hooks = handle.hooks_dict_ref()
+    if handle.id in hooks:
+        hooks.move_to_end(handle.id)
+
+
+def is_optimizer_frame(frame: Any) -> bool:
+    """Whether this is the wrapper that torch puts around every `Optimizer.step`."""
+    return frame.f_code.co_qualname.startswith("Optimizer.profile_hook_step")
+
+
+def own_state(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """A module's parameters, buffers and children, with duplicates, and past any override of `named_parameters`."""
+    return module._parameters, module._buffers, module._modules
+
+
+def script_class(argument: Any) -> str:
+    return argument._type().name()
+
+
+def process_group(argument: Any) -> Any:
+    """The group behind a collective's argument: c10d ops box it, and functional ones name it."""
+    if isinstance(argument, str):
+        return dist.distributed_c10d._resolve_process_group(argument)  # type: ignore[arg-type]
+    return dist.ProcessGroup.unbox(argument) if isinstance(argument, torch.ScriptObject) else argument
+
+
+def all_groups() -> dict[Any, list[int]]:
+    """The groups of this rank in order of creation, with their members."""
+    return {group: list(ranks) for group, ranks in dist.distributed_c10d._world.pg_group_ranks.items()}
+
+
+def default_store() -> Any:
+    """Lets ranks agree on a run id without a collective."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def loaded(module: str, name: str) -> Any:
+    """A class from a module that the job may not have imported. If it has not, nothing is an instance of it."""
+    return getattr(sys.modules.get(module), name, ())
