@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from gradcapture.execute.export import to_exported_program
     from gradcapture.execute.functional import functionalize
     from gradcapture.execute.fx import to_fx
-    from gradcapture.execute.replay import replay
+    from gradcapture.execute.together_entry import replay
     from gradcapture.passes.cost import cost
     from gradcapture.passes.select import select
     from gradcapture.passes.split import split
@@ -25,7 +25,7 @@ _LAZY = {
     "cost": "passes.cost",
     "functionalize": "execute.functional",
     "load": "store.folder",
-    "replay": "execute.replay",
+    "replay": "execute.together_entry",
     "select": "passes.select",
     "split": "passes.split",
     "to_exported_program": "execute.export",

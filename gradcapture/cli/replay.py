@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -10,7 +11,7 @@ from gradcapture.errors import ConfigError
 
 if TYPE_CHECKING:
     from gradcapture.execute.replay import Replay
-    from gradcapture.ir import Graph
+    from gradcapture.ir import Graph, Run
 
 
 def replay(
@@ -18,7 +19,10 @@ def replay(
     rank: Annotated[int | None, typer.Option(metavar="R", help="Default: every captured rank.")] = None,
     step: Annotated[int | None, typer.Option(metavar="S", help="Default: every captured step.")] = None,
     wrt: Annotated[
-        list[str] | None, typer.Option(metavar="GLOB", help="Only what these gradients need. May be repeated.")
+        list[str] | None,
+        typer.Option(
+            metavar="GLOB", help="Only what these gradients need, with all ranks run together. May be repeated."
+        ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
@@ -30,13 +34,10 @@ def replay(
     run = load(dir)
     if not run.steps:
         raise ConfigError(f"{dir} has no captured step; `gradcapture info` says why")
-    from gradcapture.execute.replay import replay_graph
-
+    run = select(run, wrt) if wrt else run
     reports = []
     for each in run.steps if step is None else [step]:
-        for graph in run.graphs(each) if rank is None else [run.graph(rank, each)]:
-            graph = select(graph, wrt) if wrt else graph
-            result = replay_graph(graph)
+        for graph, result in _replays(run, rank, each, together=bool(wrt)):
             reports.append(_report(graph, result))
             if not as_json:
                 print("\n".join(map(printable, _lines(graph, result))), flush=True)
@@ -45,6 +46,21 @@ def replay(
         print(json.dumps({"ok": ok, "replays": reports}, indent=2))
     if not ok:
         raise typer.Exit(1)
+
+
+def _replays(run: "Run", rank: int | None, step: int, together: bool) -> Iterator[tuple["Graph", "Replay"]]:
+    """A slice crosses ranks, so all of them run. `rank` then hides the others' results unless they are wrong."""
+    from gradcapture.execute.replay import replay_graph
+    from gradcapture.execute.together import replay_together
+
+    asked = run.graphs(step) if rank is None else [run.graph(rank, step)]
+    if together:
+        graphs = run.graphs(step)
+        for graph, result in zip(graphs, replay_together(graphs), strict=True):
+            if rank in (None, graph.rank) or not result.ok:
+                yield graph, result
+    else:
+        yield from ((graph, replay_graph(graph)) for graph in asked)
 
 
 def _report(graph: "Graph", result: "Replay") -> dict[str, Any]:

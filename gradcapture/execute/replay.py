@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 import torch
 
-from gradcapture.errors import GradcaptureError, GradcaptureWarning
+from gradcapture.errors import GradcaptureError
 from gradcapture.execute.compare import Standard, as_recorded, replacement_device, standard_for
 from gradcapture.execute.machine import Diverged, Machine
 from gradcapture.ir import Fingerprint, Graph, Node, Snapshot, Storage, Value
+from gradcapture.passes.part import gradient_scale
 from gradcapture.record.fingerprint import fingerprint
 
 
@@ -53,18 +53,6 @@ class Replay:
         return f"{self.mismatches[0]}{more}{first}"
 
 
-def replay(graph: Graph) -> Replay:
-    """Run a graph that was captured with `tensors=true`. Warns, and sets `.ok` to False, if it does not match.
-
-    >>> gradcapture.replay(graph)
-    <Replay of rank 0, step 2: 31 results match the recording bit for bit>
-    """
-    result = replay_graph(graph)
-    if not result.ok:
-        warnings.warn(f"replay does not match: {result.verdict()}", GradcaptureWarning, stacklevel=2)
-    return result
-
-
 def replay_graph(graph: Graph) -> Replay:
     with as_recorded(graph):
         replayer = Replayer(graph)
@@ -98,7 +86,7 @@ class Replayer:
         self.stopped = False
         self._checks = sorted(self._list_checks(), key=lambda check: check.snapshot.at)[::-1]
         self._differing: dict[Node, str] = {}
-        self._gradient_scale = max((g.stats.norm for g in graph.gradients.values() if g.stats), default=0.0)
+        self._gradient_scale = gradient_scale(graph)
         self._last_use = _last_uses(graph)
 
     def _list_checks(self) -> list[_Check]:
@@ -195,7 +183,7 @@ class Replayer:
         graph, result = self.graph, self.result
         if not self.stopped:
             self._check_named(float("inf"))
-        if not (graph.outputs or graph.gradients):  # nothing says what the results are, so every op's counts
+        if not (graph.outputs or graph.gradients or graph.selection):  # no result is named, so every op's counts
             result.compared += sum(1 for node in graph.nodes if node.stats)
             for node, difference in self._differing.items():
                 self._mismatch(f"the result of {node.describe()} differs: {difference}", node)

@@ -7,7 +7,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from msgspec import structs
 
@@ -20,7 +20,25 @@ from gradcapture.passes.windows import UNNUMBERED, Bytes, window
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Part(Graph):
+class Selection(Graph):
+    gradient_scale: float = 0.0
+    """That of the step from which it was cut."""
+
+    @classmethod
+    def of(cls, graph: Graph, **changes: Any) -> Self:
+        fields = {item.name: getattr(graph, item.name) for item in dataclasses.fields(Graph)}
+        return cls(**(fields | {"gradient_scale": gradient_scale(graph)} | changes))
+
+
+def gradient_scale(graph: Graph) -> float:
+    """The largest norm among a step's gradients. Beside it, one that should be zero shows as rounding noise."""
+    if isinstance(graph, Selection):
+        return graph.gradient_scale
+    return max((gradient.stats.norm for gradient in graph.gradients.values() if gradient.stats), default=0.0)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Part(Selection):
     """Some nodes of `whole`, under the same ids. Replay runs `whole` to get the inputs that no capture holds."""
 
     whole: Graph
@@ -89,8 +107,7 @@ def cut_out(pruned: Graph, goal: Goal, wanted: Collection[Snapshot], taken: Coll
     markers = {name: [moved[item] for item in items if item in moved] for name, items in pruned.markers.items()}
     tables["markers"] = {name: items for name, items in markers.items() if items}
     tables["inputs"] |= cutter.inputs
-    fields = {item.name: getattr(pruned, item.name) for item in dataclasses.fields(Graph)} | tables | {"nodes": nodes}
-    return relink(Part(**fields, whole=goal.graph, sources=cutter.sources))
+    return relink(Part.of(pruned, **tables, nodes=nodes, whole=goal.graph, sources=cutter.sources))
 
 
 class _Cutter:

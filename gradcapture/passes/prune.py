@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -12,6 +11,7 @@ from gradcapture.ir import Constant, Graph, Node, Snapshot, State, Storage, Valu
 from gradcapture.passes.collectives import Cut, Lanes, lanes_to_keep, narrow_collective, narrow_wait
 from gradcapture.passes.excerpts import Excerpts
 from gradcapture.passes.liveness import Exchange, Needs
+from gradcapture.passes.part import Selection
 from gradcapture.passes.registry import family
 from gradcapture.passes.targets import Targets
 from gradcapture.passes.windows import Bytes, contiguous_strides
@@ -53,7 +53,7 @@ def _prune(needs: Needs, targets: Targets, lanes: dict[Exchange, Lanes | None]) 
 
     markers = {name: [s for s in found if s in true and s in needs.passed] for name, found in graph.markers.items()}
     local = {name: s for name, s in passed(graph.local_gradients).items() if name in targets.gradients}
-    return dataclasses.replace(
+    return Selection.of(
         graph,
         nodes=nodes,
         parameters=states(graph.parameters),
@@ -116,6 +116,8 @@ def _launch(node: Node) -> int:
 def _with_makers(needs: Needs, working: dict[int, Node], wanted: Sequence[Value]) -> list[Node]:
     """Add the views and allocations that make the tensors of the working nodes."""
     filled = {value.storage for node in working.values() for value in node.writes}
+    read = (*wanted, *(value for node in working.values() for value in node.reads))
+    holding = filled | {part.storage for value in read for part in (value, *value.parts)}
     allocator = _allocators(needs.goal.graph)
     values = set(wanted)
     nodes = []
@@ -126,7 +128,8 @@ def _with_makers(needs: Needs, working: dict[int, Node], wanted: Sequence[Value]
                 continue
             made = set(node.outputs).difference(node.inputs)
             allocated = {value.storage for value in made if allocator.get(value.storage) is node}
-            if not (allocated & filled or any(value in values and value.storage not in allocated for value in made)):
+            viewed = {value.storage for value in made if value in values} - allocated
+            if not (allocated & filled or viewed & holding):
                 continue
         if family(node.op) in _FACTORIES and node.args[0].storage not in filled:
             node = _without_template(node)
