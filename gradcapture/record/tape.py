@@ -53,6 +53,8 @@ class Tape:
         self.lock = threading.RLock()
         self.active = True
         self.paused = False
+        self.busy = False
+        """The thread that holds the lock is running our code, not the job's."""
         self.op_stats = config.stats == "ops" or config.tensors
         """Replay needs every op's fingerprint to name the first one that differs."""
         self.named_stats = config.stats != "none" or config.tensors
@@ -71,11 +73,16 @@ class Tape:
         with self.lock:
             if not self.active or self.paused:
                 return None
+            if self.busy:
+                return action(*args)
+            self.busy = True
             try:
                 return action(*args)
             except Exception as error:
                 self.fail(error)
                 return None
+            finally:
+                self.busy = False
 
     def template(self, item: Any, values: list[Value], find: Callable[[torch.Tensor], Value]) -> Any:
         """An argument or result as a signature holds it. Its tensors are added to `values`."""

@@ -118,10 +118,11 @@ class Unseen:
 
         def export(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             result = original(tensor, *args, **kwargs)
-            if not torch.compiler.is_dynamo_compiling() and mode_is_on(self._mode) and not is_tracing():
-                # torch's own code asks for addresses all the time, only to compare them.
-                if not isinstance(result, int) or is_users(sys._getframe(1).f_code.co_filename):
-                    self._tape.guarded(exported, tensor)
+            if torch.compiler.is_dynamo_compiling() or self._tape.busy or is_tracing() or not mode_is_on(self._mode):
+                return result
+            # torch's own code asks for addresses all the time, only to compare them.
+            if not isinstance(result, int) or is_users(sys._getframe(1).f_code.co_filename):
+                self._tape.guarded(exported, tensor)
             return result
 
         return export
