@@ -24,8 +24,10 @@ class Goal:
     """The ids of nodes that are run by someone else."""
     given: Mapping[int, Sequence[Value]] = field(default_factory=dict)
     """By node id, the results that someone else provides. The node is still run for its other results."""
+    owed: Mapping[int, Mapping[Key, Sequence[Range]]] = field(default_factory=dict)
+    """By the id of a collective, what ranks that are not at hand are known to need of it."""
     alike: bool = True
-    """Ranks that are not at hand want the same parts of their shards as this one does."""
+    """Those ranks also need the same elements of their parcels as this one does of its own."""
 
 
 @dataclass(eq=False)
@@ -84,6 +86,9 @@ def trace(goals: Sequence[Goal]) -> list[Needs]:
         exchange = Exchange(match.nodes, carried, len(match.ranks) > 1 and not match.missing, receivers)
         for rank, node in match.nodes.items():
             needs[rank].exchanges[node.id] = exchange
+            if node.id not in needs[rank].goal.outside and not exchange.complete:
+                for key, elements in needs[rank].goal.owed.get(node.id, {}).items():
+                    exchange.demand[key].update(elements)
     _run_together([_Sweep(need).run() for need in needs.values()])
     return list(needs.values())
 

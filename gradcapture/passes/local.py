@@ -9,11 +9,9 @@ from collections.abc import Iterable
 from msgspec import structs
 
 from gradcapture.ir import Graph, Node, Snapshot, Storage, Value
-from gradcapture.passes.parcels import parcels
+from gradcapture.passes.parcels import REDUCING, parcels
 from gradcapture.passes.pieces import plan
 from gradcapture.passes.windows import Bytes, is_flat, parts_at
-
-_REDUCING = ("all_reduce", "reduce_scatter", "reduce")
 
 
 def local_gradients(graph: Graph, names: Iterable[str]) -> dict[str, Snapshot]:
@@ -51,7 +49,7 @@ class _History:
             source = self.source(node, value)
             if source is None:
                 break
-            reduces = node.collective is not None and node.collective.kind in _REDUCING
+            reduces = node.collective is not None and node.collective.kind in REDUCING
             if reduces or (found and node.phase != "backward"):
                 found = source, node.id
             value, at = source, node.id
@@ -69,7 +67,7 @@ class _History:
         wanted = Bytes([value])
         if node.collective:
             carried = parcels(node, self.graph.rank)
-            if carried is None or node.collective.kind not in _REDUCING:
+            if carried is None or node.collective.kind not in REDUCING:
                 return None
             (lane, _, _), part = next(item for item in carried.receives.items() if wanted.touches(item[1]))
             sent = next(item for key, item in carried.sends.items() if key[0] == lane)

@@ -13,6 +13,8 @@ from gradcapture.passes.windows import is_contiguous, narrowed, window
 Key = tuple[int, int, int]
 """Names a parcel within one collective: (which of the coalesced tensors, sender, receiver), by place in the group."""
 
+REDUCING = ("all_reduce", "reduce_scatter", "reduce")
+
 ANY = -1
 """As sender: all who send it, and their parts are reduced. As receiver: all who ask for it."""
 

@@ -79,7 +79,7 @@ def _communication(needs: Needs, lanes: dict[Exchange, Lanes | None]) -> dict[in
         exchange = needs.exchanges.get(node.id)
         if exchange and exchange.needed:
             kept[node.id] = node
-            if (chosen := lanes[exchange]) and (exchange.complete or needs.goal.alike):
+            if chosen := lanes[exchange]:
                 kept[node.id], cuts[node.id] = narrow_collective(node, chosen)
         elif node.wait and node.wait.collective in cuts:
             narrow = narrow_wait(node, cuts[node.wait.collective])

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Sequence
 from typing import overload
 
 from gradcapture.errors import ConfigError
-from gradcapture.ir import Graph, Run, Snapshot
-from gradcapture.passes.liveness import Goal, trace
+from gradcapture.ir import Graph, Run
+from gradcapture.passes.goals import goal_of
+from gradcapture.passes.liveness import trace
 from gradcapture.passes.local import local_gradients
 from gradcapture.passes.part import Part, cut_out, outside_backward
 from gradcapture.passes.prune import prune
 from gradcapture.passes.relink import relink
 from gradcapture.passes.targets import Names, Targets, no_match, patterns_of, resolve
-from gradcapture.passes.windows import is_contiguous, window
 
 
 @overload
@@ -100,30 +100,3 @@ def _targets(graph: Graph, names: Names, globs: Sequence[tuple[str, str]], local
         {name: graph.input_gradients[name] for name in keys("input")},
         {name: list(graph.markers[name]) for name in keys("marker")},
     )
-
-
-def goal_of(graph: Graph, targets: Targets, all_ranks: bool, outside: Iterable[int] = ()) -> Goal:
-    """Where ranks are missing, this one also computes what it must send for their shards of the same gradients."""
-    wanted, alike = list(targets.snapshots()), True
-    for name, gradient in () if all_ranks else targets.gradients.items():
-        if gradient.sharding and "FlatShard" in gradient.sharding.placements:
-            alike = False
-            wanted += [graph.local_gradients[name]] if name in graph.local_gradients else []
-        elif padded := _padded(graph, name, gradient):
-            wanted.append(padded)
-    return Goal(graph, wanted, set(outside), alike=alike)
-
-
-def _padded(graph: Graph, name: str, gradient: Snapshot) -> Snapshot | None:
-    """FSDP2 gives every rank as many rows as the first, and the last ranks use fewer. They still send them all."""
-    value, sharding, state = gradient.value, gradient.sharding, graph.parameters.get(name)
-    if not (sharding and state and state.gathered and value.shape and is_contiguous(value)):
-        return None
-    axes = [group for group, place in zip(sharding.groups, sharding.placements, strict=True) if "Shard" in place]
-    if not axes or not state.gathered[0].shape:
-        return None
-    whole = state.gathered[0]
-    size = -(-whole.shape[0] // len(axes[0])) * (whole.numel // max(whole.shape[0], 1))
-    if size <= value.numel or (value.offset + size) * value.itemsize > value.storage.nbytes:
-        return None
-    return Snapshot(name=name, value=window(value, (size,), (1,)), at=gradient.at)

@@ -9,10 +9,11 @@ from msgspec import Struct
 from gradcapture.errors import ConfigError
 from gradcapture.ir import Graph, Snapshot
 from gradcapture.ir.dataflow import Dataflow
+from gradcapture.passes.goals import goal_of
 from gradcapture.passes.liveness import trace
 from gradcapture.passes.part import Part, cut_out, outside_backward
 from gradcapture.passes.prune import prune
-from gradcapture.passes.select import goal_of, keep_only
+from gradcapture.passes.select import keep_only
 from gradcapture.passes.targets import Targets
 
 
