@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
 from msgspec import structs
@@ -11,7 +10,7 @@ from gradcapture.errors import ConfigError
 from gradcapture.execute.functional_aliases import entries, with_explicit_aliases
 from gradcapture.execute.functional_contents import Contents
 from gradcapture.execute.functional_copies import without_views
-from gradcapture.execute.functional_ops import is_random, layouts, out_of_place
+from gradcapture.execute.functional_ops import is_mutable, is_random, layouts, out_of_place, strides_are_known
 from gradcapture.execute.functional_results import UPDATED, with_results
 from gradcapture.execute.functional_rewriter import is_view, without
 from gradcapture.execute.functional_windows import inverse, is_dense, memory_order
@@ -62,6 +61,7 @@ class _Functionalizer(Contents):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
         self._received: dict[tuple[int | None, Value], Value] = {}
+        self._made_and_changed = _made_and_changed(graph)
         self._awaited = {(node.wait.collective, value) for node in graph.nodes if node.wait for value in node.writes}
 
     def node(self, node: Node) -> None:
@@ -73,6 +73,9 @@ class _Functionalizer(Contents):
                 self.append(node)
         elif node.collective or node.wait or (node.opaque and in_place):
             self._exchange(node, given)
+        elif any(value.parts for value in node.writes) and not node.opaque and is_mutable(node):
+            op, args, kwargs, _, _ = out_of_place(node)  # An in-place op gives a sparse tensor new parts anyway.
+            self.emit(op, map_values(args, self.value), node.result, map_values(kwargs, self.value))
         elif not in_place:
             self.keep(node)
         elif not self._overwrite(node):
@@ -125,10 +128,18 @@ class _Functionalizer(Contents):
         new = [self._result(value, shown[skipped + index] if shown else None) for index, value in enumerate(written)]
         queue = iter(new)
         results = [*kept, *(map_values(target, lambda _: next(queue)) for target in targets)]
-        random = {"rng": node.rng} if is_random(node) else {}
+        random = (
+            {"rng": node.rng, "saved": () if order and order != sorted(order) else node.saved}
+            if is_random(node)
+            else {}
+        )
         self.emit(op, args, results[0] if len(results) == 1 else results, kwargs, **random)
         for value, tensor in zip(written, new, strict=True):
             if value in node.writes:
+                if not strides_are_known(op, args) and not tensor.parts:
+                    tensor = self.arrange(
+                        tensor, value if is_dense(value) and tensor.shape == value.shape else tensor, copy=True
+                    )
                 if order:
                     tensor = self.permute(tensor, inverse(order))
                 elif tensor.numel == value.numel and tensor.shape != value.shape:  # FSDP's copies flatten.
@@ -181,23 +192,31 @@ class _Functionalizer(Contents):
             for snapshot in reversed(entries(graph))
             if not graph.dataflow.writers[snapshot]
         }
-        inputs = (root for root in self.written if root not in graph.dataflow.definer)
+        inputs = (root for root in (*self.written, *self.replaced) if root not in graph.dataflow.definer)
         for root in list(inputs):
             if root not in supplied:
                 supplied[root] = names[root]
                 self.name("externals", names[root], root, at=0)
             self.name("outputs", supplied[root] + UPDATED, self.value(root))
-        for name, snapshot in graph.inputs.items():  # An input that the step itself made, and later changed.
-            root = self.root(snapshot.value)
-            if root in self.written and snapshot.value not in supplied and _written_after(graph, snapshot):
-                self.name("outputs", name + UPDATED, self.value(snapshot.value))
+        for snapshot in self._made_and_changed:
+            self.name("outputs", snapshot.name + UPDATED, self.value(snapshot.value))
+
+    def snapshot(self, snapshot: Snapshot) -> Value:
+        """Where the step itself cut an input out of a larger tensor, later writes must start from that input."""
+        tensor = self.value(snapshot.value)
+        if snapshot in self._made_and_changed and snapshot.value in self.views and 0 not in snapshot.value.strides:
+            self.write(snapshot.value, tensor)
+        return tensor
 
 
-def _written_after(graph: Graph, snapshot: Snapshot) -> bool:
-    later = itertools.dropwhile(lambda node: node.id < snapshot.at, graph.nodes)
-    return any(
-        Bytes([snapshot.value]).touches(value)
-        for node in later
-        for value in node.writes
-        if value.storage is snapshot.value.storage
-    )
+def _made_and_changed(graph: Graph) -> list[Snapshot]:
+    """The inputs that the step makes, and writes to after it has given them to the model."""
+    made = sorted((item for item in graph.inputs.values() if graph.producers(item)), key=lambda item: item.at)
+    later, nodes, found = Bytes(), list(graph.nodes), []
+    for snapshot in reversed(made):
+        while nodes and nodes[-1].id >= snapshot.at:
+            for value in nodes.pop().writes:
+                later.add(value)
+        if later.touches(snapshot.value):
+            found.append(snapshot)
+    return found[::-1]

@@ -81,11 +81,14 @@ def _is_plumbing(node: Node) -> bool:
 
 def _prepared(node: Node) -> Node:
     """The node with its results given as arguments wherever it only fills them."""
-    if node.op == REGION_OUTPUT:
+    if node.op == REGION_OUTPUT and not node.opaque:
         (source,), (target,) = node.inputs, node.outputs
+        if source is target:
+            return structs.replace(node, op="aten.alias.default", reads=(), writes=(), stats=(), saved=())
         return structs.replace(node, op="aten.copy_.default", args=(target, source), reads=(source,), writes=(target,))
     if _stem(node) in _AS_VIEW:
-        return structs.replace(node, op=node.op.replace("_.", ".", 1), reads=(), writes=())
+        op = node.op.replace("_.", ".", 1)
+        return structs.replace(node, op=op.replace("transpose.default", "transpose.int"), reads=(), writes=())
     given = set(node.inputs)
     resized = {value.storage: value for value in node.writes if value not in given}
     if any(value.storage in resized for value in given) and not node.collective:  # `out=` of another shape
@@ -108,6 +111,7 @@ class _Aliases(WindowRewriter):
         self._uses: dict[Storage, _Use] = defaultdict(_Use)
         self._hosts: dict[Value, Value] = {}
         self._moved: dict[Value, Value] = {}
+        self._sparse: dict[tuple[object, ...], Value] = {}
         self._finished = False
         needed = self._survey()
         for storage, use in self._uses.items():
@@ -222,7 +226,7 @@ class _Aliases(WindowRewriter):
             self._copy_in(node)
             return
         made = {value for value in (*node.outputs, *node.writes) if value in self._uses[value.storage].seeds}
-        made -= set(node.inputs)
+        made = {value for value in made - set(node.inputs) if not value.parts}
         self.append(with_values(node, lambda value: value if value in made else self.value(value)))
         for value in made:
             self._start(self._uses[value.storage])
@@ -250,8 +254,13 @@ class _Aliases(WindowRewriter):
     def value(self, value: Value) -> Value:
         if value in self._moved:
             return self._moved[value]
+        if value.parts:  # The recorder meets a sparse tensor as a new value each time. Its parts tell which it is.
+            key = (value.shape, *((part.storage, part.offset, part.shape) for part in value.parts))
+            if value in self.graph.dataflow.definer:
+                self._sparse[key] = value
+            return self._sparse.setdefault(key, value)
         use = self._uses[value.storage]
-        if value.parts or (value not in use.loose and value not in use.seeds):
+        if value not in use.loose and value not in use.seeds:
             return value
         if value in use.seeds and not use.stage:
             return value

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from gradcapture.execute.functional_ops import CannotTransform
 from gradcapture.execute.functional_rewriter import span
 from gradcapture.execute.functional_windows import (
     WindowRewriter,
@@ -15,7 +16,7 @@ from gradcapture.execute.functional_windows import (
     is_dense,
     same_window,
 )
-from gradcapture.ir import Graph, Node, Value
+from gradcapture.ir import Graph, Node, Storage, Value
 from gradcapture.ir.ranges import RangeMap
 
 _SCATTERS = {
@@ -44,7 +45,9 @@ class Contents(WindowRewriter):
         self.views: dict[Value, Node] = {}
         self.written: dict[Value, RangeMap[_Piece]] = {}
         self._roots: dict[Value, Value] = {}
-        self._sparse: dict[Value, Value] = {}
+        self.replaced: dict[Value, Value] = {}
+        """The new contents of roots that have no pieces: sparse tensors, and inputs with gaps."""
+        self._changed: set[Storage] = set()
         self._derived: dict[tuple[_Piece, Value], Value] = {}
 
     def root(self, value: Value) -> Value:
@@ -57,20 +60,26 @@ class Contents(WindowRewriter):
                 self.views[value], self._roots[value] = node, self.root(source)
 
     def value(self, value: Value) -> Value:
-        if value in self._sparse:
-            return self._sparse[value]
+        if value in self.replaced:
+            return self.replaced[value]
+        if any(part.storage in self._changed for part in value.parts):
+            raise CannotTransform(
+                f"{self.origin.describe()} uses a sparse tensor whose values were changed in place; "
+                "to_fx runs the graph as it is"
+            )
         if self.root(value) not in self.written:
             return value
         with self.grad_mode(True):
             return self._derive(self._piece(value), value) if value.numel else self.full(value, 0)
 
     def write(self, value: Value, new: Value) -> None:
-        if value.layout != "strided":
-            self._sparse[value] = new
+        root = self.root(value)
+        if not is_dense(root):
+            self.replaced[root] = self.convert(new, root)
             return
         if not value.numel:
             return
-        root = self.root(value)
+        self._changed.add(value.storage)
         pieces = self.written.setdefault(root, RangeMap(_Piece(root, root)))
         new = self.convert(new, value)
         view = self.views.get(value)
@@ -123,14 +132,11 @@ class Contents(WindowRewriter):
         """Through the ops that the job itself used, as far as they start inside the piece."""
         chain = []
         while (piece, value) not in self._derived:
-            view = self.views.get(value)
-            simple = view is not None and view.result is value and view.args[0].dtype == value.dtype
-            if view and simple and value is not piece.place and contains(piece.place, view.args[0]):
-                if view.op == "aten.detach.default" or not same_window(piece.place, value):
-                    chain.append(view)
-                    value = view.args[0]
-                    continue
-            self._derived[piece, value] = self.window(piece.tensor, piece.place, value)
+            if self._is_step_within(piece, value):
+                chain.append(self.views[value])
+                value = chain[-1].args[0]
+            else:
+                self._derived[piece, value] = self.window(piece.tensor, piece.place, value)
         tensor = self._derived[piece, value]
         for view in reversed(chain):
             offset = tensor.offset + view.result.offset - view.args[0].offset
@@ -140,3 +146,11 @@ class Contents(WindowRewriter):
                 view.op, [tensor, *view.args[1:]], result, view.kwargs, **own
             )
         return tensor
+
+    def _is_step_within(self, piece: _Piece, value: Value) -> bool:
+        view = self.views.get(value)
+        if view is None or view.result is not value or value is piece.place:
+            return False
+        source = view.args[0]
+        needed = view.op == "aten.detach.default" or not same_window(piece.place, value)
+        return needed and source.dtype == value.dtype == piece.place.dtype and contains(piece.place, source)

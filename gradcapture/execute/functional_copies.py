@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 
 from msgspec import structs
 
@@ -20,10 +20,12 @@ _COPIES = {
     "aten.unsafe_split_with_sizes.default": "aten.split_with_sizes_copy.default",
     "aten.lift_fresh.default": "aten.lift_fresh_copy.default",
 }
+_RESHAPES = ("reshape", "reshape_as", "view_as", "flatten", "unflatten", "ravel")
 
 
 def without_views(graph: Graph) -> Graph:
-    return _Copier(graph).run()
+    """Other strides can change the last bits of a result, which the environment tells replay."""
+    return dataclasses.replace(_Copier(graph).run(), environment=graph.environment | {"views": "removed"})
 
 
 class _Copier(Rewriter):
@@ -51,14 +53,19 @@ class _Copier(Rewriter):
     def _copy(self, node: Node) -> None:
         namespace, name, overload = node.op.split(".")
         op = _COPIES.get(node.op, f"{namespace}.{name}_copy.{overload}")
-        with contextlib.suppress(UnsafeOperator):
+        args, kwargs = map_values(node.args, self.value), node.kwargs
+        try:
             find_operator(op)
-            args = map_values(node.args, self.value)
-            for value in node.outputs:
-                self._replace(value, self.fresh(value, value.shape, sharding=value.sharding))
-            self.emit(op, args, map_values(node.result, self.value), node.kwargs)
-            return
-        raise CannotTransform(f"torch has no copying form of {node.describe()}; leave out remove_views")
+        except UnsafeOperator:
+            # Under inference_mode, ops such as `flatten` and `to` are recorded whole, and may have returned a view.
+            if name not in _RESHAPES and node.result is not node.args[0]:
+                raise CannotTransform(
+                    f"torch has no copying form of {node.describe()}; leave out remove_views"
+                ) from None
+            op, args, kwargs = "aten.view_copy.default", (args[0], list(node.result.shape)), {}
+        for value in node.outputs:
+            self._replace(value, self.fresh(value, value.shape, sharding=value.sharding))
+        self.emit(op, args, map_values(node.result, self.value), kwargs)
 
     def _replace(self, old: Value, new: Value) -> None:
         self._new[old] = structs.replace(new, id=old.id) if old not in self.origin.inputs else new

@@ -13,6 +13,8 @@ from gradcapture.execute.functional_windows import factory_options
 from gradcapture.execute.fx_internals import schema
 from gradcapture.execute.operators import UnsafeOperator, find_operator, to_torch
 from gradcapture.ir import Constant, Node, Value
+from gradcapture.ir.value import values_in
+from gradcapture.passes.windows import is_contiguous
 
 _FACTORY = ("dtype", "layout", "device", "pin_memory")
 _SAME_WORK = {
@@ -21,6 +23,8 @@ _SAME_WORK = {
     # It updates the running statistics without saying so.
     "aten.native_batch_norm.default": "aten._native_batch_norm_legit.default",
 }
+_ACCUMULATING = ("sum", "nansum", "prod", "mean", "cumsum", "cumprod")
+"""These compute in the dtype of `out`, where others only convert their result to it."""
 _STEMS = {"__ilshift__": "__lshift__", "__irshift__": "__rshift__", "__iand__": "__and__", "__ior__": "__or__"}
 
 
@@ -46,8 +50,11 @@ def out_of_place(node: Node) -> OutOfPlace:
     if op is None:
         raise CannotTransform(f"torch has no out-of-place form of {node.describe()}; to_fx runs the graph as it is")
     targets = [given[p.name] for p in parameters if p.alias_info and p.alias_info.is_write]
-    args, kwargs = [], {}
-    own = {parameter.name for parameter in parameters}
+    if op.split(".")[1] in _ACCUMULATING and "out" in given and given.get("dtype") is None:
+        given["dtype"] = Constant("dtype", given["out"].dtype)
+    args: list[Any] = []
+    kwargs: dict[str, Any] = {}
+    own = {parameter.name: parameter for parameter in parameters}
     for index, parameter in enumerate(schema(find_operator(op)).arguments):
         if parameter.name not in own:  # A factory takes from `out` what it would otherwise be told.
             kwargs.update({key: item for key, item in factory_options(targets[0]).items() if key == parameter.name})
@@ -55,6 +62,8 @@ def out_of_place(node: Node) -> OutOfPlace:
             args.append(given[parameter.name])
         elif parameter.name in given:
             kwargs[parameter.name] = given[parameter.name]
+        elif not parameter.has_default_value():
+            kwargs[parameter.name] = own[parameter.name].default_value
     results = [node.result] if len(original.returns) == 1 else node.result or []
     kept = [result for result, spec in zip(results, original.returns, strict=False) if not spec.alias_info]
     return OutOfPlace(op, args, kwargs, kept, targets)
@@ -98,6 +107,16 @@ def layouts(op: str, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor] | 
         return flat(operator(*meta(args), **{key: meta(item) for key, item in kwargs.items()}))
     except (RuntimeError, AssertionError, TypeError, ValueError, IndexError):
         return None
+
+
+def strides_are_known(op: str, args: Any) -> bool:
+    """Meta kernels copy the strides of the real ones faithfully only for plain elementwise ops."""
+    elementwise = torch.Tag.pointwise in find_operator(op).tags and "masked_fill" not in op
+    return elementwise or op.startswith("aten._foreach_") or all(map(is_contiguous, values_in(args)))
+
+
+def is_mutable(node: Node) -> bool:
+    return bool(schema(find_operator(node.op)).is_mutable)
 
 
 def is_random(node: Node) -> bool:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 
 from gradcapture.execute.functional_rewriter import is_view
 from gradcapture.ir import Graph, Snapshot, Storage, Value
-from gradcapture.render.names import Names
+from gradcapture.passes import targets
 
 UPDATED = ".updated"
 """Ends the name of the output that holds an input's new contents."""
+
+_SIDE_RESULTS = re.compile("norm|dropout|attention|loss|pool")
+"""Kernels whose further results, such as a norm's mean, are kept alive only by autograd."""
 
 
 def results(graph: Graph) -> dict[str, Snapshot]:
@@ -18,11 +22,17 @@ def results(graph: Graph) -> dict[str, Snapshot]:
     for table in (graph.gradients, graph.local_gradients, graph.input_gradients):
         for name, snapshot in table.items():
             named.setdefault(f"{name}.grad", snapshot)
-    for name, occurrences in graph.markers.items():
-        if graph.selection and name.endswith(".grad"):
-            for snapshot in occurrences:
-                named.setdefault(name + (f"@{snapshot.occurrence}" if len(occurrences) > 1 else ""), snapshot)
+    known = targets.Names(graph)
+    for pattern in graph.selection:
+        kind, glob = targets.resolve(pattern, [known]) or ("", "")
+        for name in known.gradients(kind, glob) if kind == "marker" else ():
+            named |= _occurrences(name, graph.markers[name])
     return named
+
+
+def _occurrences(name: str, snapshots: list[Snapshot]) -> dict[str, Snapshot]:
+    """Numbered as the inputs of several calls are."""
+    return {name + (f"@{item.occurrence}" if item.occurrence else ""): item for item in snapshots}
 
 
 def with_results(graph: Graph) -> Graph:
@@ -34,9 +44,9 @@ def with_results(graph: Graph) -> Graph:
         return graph
     end = graph.nodes[-1].id + 1
     outputs = {
-        name + (f"@{snapshot.occurrence}" if snapshot.occurrence else ""): snapshot
-        for name, occurrences in graph.markers.items()
-        for snapshot in occurrences
+        name: snapshot
+        for marker, occurrences in graph.markers.items()
+        for name, snapshot in _occurrences(marker, occurrences).items()
         if graph.dataflow.writers[snapshot] or not snapshot.value.storage.external
     }
     if not outputs:
@@ -59,17 +69,13 @@ def _left_over(graph: Graph) -> list[Value]:
             if last.get(source.storage) is source and node.result is node.outputs[0] and not kept_by_autograd:
                 last[source.storage] = node.result
             continue
+        side_results = node.outputs[1:] if node.grad_enabled and _SIDE_RESULTS.search(node.op) else ()
         for value in node.writes:
-            whole = value
-            while whole in flow.definer and is_view(flow.definer[whole]) and value in node.inputs:
-                whole = flow.definer[whole].args[0]
-            last[value.storage] = whole
-    # Autograd keeps side results alive, such as a norm's mean. They are no outputs if the main result was used.
-    used = {
-        flow.allocator.get(value.storage) for node in graph.nodes for value in node.reads if value not in node.writes
-    }
-    new = [value for storage, value in last.items() if not storage.external and flow.allocator.get(storage) not in used]
+            while value in flow.definer and is_view(flow.definer[value]) and value.nbytes < value.storage.nbytes:
+                value = flow.definer[value].args[0]
+            if value not in side_results:
+                last[value.storage] = value
+    new = [value for storage, value in last.items() if not storage.external]
     alive = [value for value in new if value.storage.freed is None]
-    changed = Names(graph).bases
-    inputs = dict.fromkeys(changed.get(value, value) for storage, value in last.items() if storage.external)
-    return alive or list(inputs) or new[-1:] or graph.nodes[-1].outputs
+    inputs = [value for storage, value in last.items() if storage.external]
+    return alive or inputs or new[-1:] or graph.nodes[-1].outputs

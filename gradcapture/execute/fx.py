@@ -24,7 +24,7 @@ def to_fx(graph: Graph, decompositions: str | Table | None = None, *, guards: bo
     `module.meta["assumptions"]`.
 
     >>> module = gradcapture.to_fx(gradcapture.select(graph, "head.weight"))
-    >>> gradient = module(x, **model.state_dict())
+    >>> gradient = module(x, **model.state_dict())["head.weight.grad"]
     """
     require_graph(graph, "to_fx")
     check_decompositions(decompositions)

@@ -25,6 +25,7 @@ class Boundary(WindowRewriter):
         self._moved: dict[Value, Value] = {}
         self._active: dict[Storage, list[Value]] = defaultdict(list)
         self._named = {snapshot.value for snapshot in graph.inputs.values()}
+        self._written: set[Storage] = set()
         self._cuts, self._makers = self._find_cuts()
 
     def _find_cuts(self) -> tuple[list[tuple[int, Value]], set[Node]]:
@@ -48,25 +49,30 @@ class Boundary(WindowRewriter):
                 continue
             ready = producers[-1].id + 1
             is_output = outputs.get(value.storage, snapshot.at + 1) <= snapshot.at
-            whole = is_dense(value) and value.nbytes == value.storage.nbytes
-            if not is_output and value not in cuts and (whole or last_write.get(value.storage, -1) < ready):
+            if not is_output and value not in cuts:
                 cuts[value] = ready
                 makers.append(snapshot)
+                if last_write.get(value.storage, -1) >= ready:
+                    self._written.add(value.storage)
         order = sorted(((ready, value) for value, ready in cuts.items()), key=lambda cut: -cut[0])
         return order, set(graph.ancestors(makers))
 
     def _cut_until(self, moment: int) -> None:
         while self._cuts and self._cuts[-1][0] <= moment:
             _, value = self._cuts.pop()
+            shared = value.storage in self._written and self._active[value.storage]
             storage = self.new_storage(value.storage.nbytes, value.device, external=True)
-            self._moved[value] = structs.replace(value, storage=storage)
+            self._moved[value] = structs.replace(value, storage=self._moved[shared[0]].storage if shared else storage)
             self._active[value.storage].append(value)
 
     def value(self, value: Value) -> Value:
-        if value not in self._moved and value not in self._named:
+        """What lies within an input comes from that input. Memory that is still to be written stays in one piece."""
+        if value not in self._moved:
             for given in self._active.get(value.storage, ()):
-                if is_dense(given) and contains(given, value):
+                within = value not in self._named and is_dense(given) and contains(given, value)
+                if within or value.storage in self._written:
                     self._moved[value] = structs.replace(value, storage=self._moved[given].storage)
+                    break
         return self._moved.get(value, value)
 
     def snapshot(self, snapshot: Snapshot) -> Value:
@@ -82,6 +88,8 @@ class Boundary(WindowRewriter):
         elif node.collective or node.opaque:
             self._exchange(node)
         else:
+            if is_view(node) and any(value is node.result for _, value in self._cuts):
+                return  # The caller gives this view.
             if is_view(node) and self.value(node.args[0]) is not node.args[0]:
                 storage = self.value(node.args[0]).storage
                 for value in node.outputs:

@@ -77,6 +77,8 @@ def _arranged(result: Any, wanted: Any) -> Any:
         return [_arranged(part, own) for part, own in zip(result, wanted, strict=False)]
     if wanted is None or not wanted.numel():
         return None if wanted is None else result
+    if result is None or (result.shape, result.dtype) != (wanted.shape, wanted.dtype):
+        raise NotImplementedError  # Attention's gives the weights where the kernel gives their logsumexp.
     if all(n == 1 or a == b for n, a, b in zip(wanted.shape, wanted.stride(), result.stride(), strict=True)):
         return result
     order = sorted(range(wanted.dim()), key=lambda dim: -wanted.stride(dim))

@@ -27,6 +27,8 @@ class StepModule(fx.GraphModule):
             for device in {tensor.device.type for tensor in tensors}:
                 if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
                     stack.enter_context(torch.autocast(device, enabled=False))
+            if self.graph.find_nodes(op="call_function", target=torch.ops.aten.mkldnn_rnn_layer_backward.default):
+                stack.enter_context(torch.enable_grad())  # Or the forward kernel keeps no workspace for it.
             result = super().__call__(*tensors)
         originals = {}
         for slot, original, tensor in zip(slots, given, tensors, strict=True):
@@ -48,7 +50,7 @@ class StepModule(fx.GraphModule):
                 missing.append(name)
         if missing:
             raise ConfigError(
-                f"this graph also needs {listed(missing, 8)}; pass tensors by name, as in module(x, **model.state_dict())"
+                f"this graph also needs {listed(missing, 8)}; pass them by name, as in module(x, **model.state_dict())"
             )
         return given
 

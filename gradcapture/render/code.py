@@ -23,6 +23,7 @@ from gradcapture.render.statements import INDENT, WIDTH, Statements, commented, 
 _GROUPS = {
     "input": "inputs",
     "parameter": "parameters",
+    "gathered parameter": "whole parameters, which FSDP gathers",
     "buffer": "buffers",
     "optimizer state": "optimizer state",
     "": "from outside the step",
@@ -68,8 +69,9 @@ def _parameter(value: Value, excerpt: Excerpt) -> str:
         return f"{whole}: list,"
     role, name = names.roles.get(value, ("", whole))
     state = excerpt.graph.parameters.get(name) if role == "parameter" else None
+    maker = excerpt.graph.dataflow.definer.get(value)
     remarks = [
-        name if name != whole and value not in excerpt.graph.dataflow.definer else "",
+        _origin(maker, value, excerpt) if maker else name if name != whole else "",
         f"tied to {', '.join(state.aliases)}" if state and state.aliases else "",
         "frozen" if state and not state.trainable else "",
         sharding_text(value.sharding) if value.sharding else "",
@@ -77,6 +79,11 @@ def _parameter(value: Value, excerpt: Excerpt) -> str:
         f"on {value.device}" if value.device != excerpt.device else "",
     ]
     return commented(f"{whole}: {type_text(value)},", remarks)
+
+
+def _origin(maker: Node, value: Value, excerpt: Excerpt) -> str:
+    weight = excerpt.weights.get(value.storage)
+    return maker.module if weight is None or weight is value else f"a view of {excerpt.names[weight]}"
 
 
 def _amount(values: list[Value]) -> str:
@@ -101,7 +108,8 @@ class _Body:
         self._lines: list[str] = []
         self._open: list[Block] = []
         self._banner: str | None = None
-        self._heading: list[str] | None = None
+        self._heading: tuple[str, object] | None = None
+        self._quoted: object = None
         self._microbatches = any(node.microbatch for node in excerpt.graph.nodes)
         self._shown = {*excerpt.takes, *(value for node in excerpt.nodes for value in node.outputs)}
 
@@ -139,7 +147,7 @@ class _Body:
         if self._microbatches and item.phase in ("forward", "backward"):
             parts.append(f"micro-batch {item.microbatch}")
         if parts and ", ".join(parts) != self._banner:
-            self._banner, self._heading = ", ".join(parts), None
+            self._banner, self._heading, self._quoted = ", ".join(parts), None, None
             self._space()
             self._add([f"# ======== {self._banner} ".ljust(80, "=")])
         for block in blocks[kept:]:
@@ -176,27 +184,32 @@ class _Body:
         )
 
     def _head(self, item: Node | Snapshot) -> None:
-        what = [item.module]
+        """Say where the next statements come from, if that has changed. A line's text is not repeated at once."""
+        source = item.source
+        line = source and (source.file, source.line)
+        what, caller = [item.module], None
         if isinstance(item, Node):
             what += ["" if item.recompute else self._excerpt.differentiates(item), item.scope]
-        heading = [" | ".join(filter(None, what)), *self._source(item.source)]
-        if len(heading) > 1 and len(heading[0]) + len(heading[1]) < WIDTH - 12:
-            heading[:2] = [" | ".join(filter(None, heading[:2]))]
-        if heading != self._heading and not (isinstance(item, Snapshot) and self._continues(heading)):
-            self._heading = heading
+            caller = source.caller if source and item.collective else None
+        elif self._heading and self._heading[1] == line:
+            return
+        title = " | ".join(filter(None, what))
+        if (title, line) != self._heading:
+            self._heading = title, line
+            place = (
+                "" if source is None else self._excerpt.place(source) if line == self._quoted else self._quote(source)
+            )
+            self._quoted = line or self._quoted
+            lines = (
+                [title, place] if len(title) + len(place) > WIDTH - 12 else [" | ".join(filter(None, (title, place)))]
+            )
             self._space()
-            self._add(f"# {printable(line)}" for line in heading if line)
+            self._add(f"# {printable(text)}" for text in lines if text)
+        if caller:
+            self._add([f"# called from {printable(self._quote(caller))}"])
 
-    def _continues(self, heading: list[str]) -> bool:
-        """A marker on the line that is being shown needs no heading of its own."""
-        return bool(self._heading) and "".join(self._heading or ()).endswith(heading[-1].rpartition(" | ")[2])
-
-    def _source(self, source: Source | None) -> Iterator[str]:
-        prefix = ""
-        while source is not None:
-            text = f": {clipped(source.text.strip(), 160)}" if source.text else ""
-            yield f"{prefix}{self._excerpt.place(source)}{text}"
-            source, prefix = (None if prefix else source.caller), "  called from "
+    def _quote(self, source: Source) -> str:
+        return self._excerpt.place(source) + (f": {clipped(source.text.strip(), 160)}" if source.text else "")
 
     def _ending(self) -> Iterator[str]:
         excerpt, names = self._excerpt, self._names

@@ -9,7 +9,7 @@ from functools import cache, cached_property
 from pathlib import PurePosixPath
 
 from gradcapture.errors import ConfigError, nearest
-from gradcapture.ir import PHASES, Graph, Node, Snapshot, Source, Value
+from gradcapture.ir import PHASES, Graph, Node, Snapshot, Source, Storage, Value
 from gradcapture.render.names import Names
 from gradcapture.render.notation import collective_text, counted, listed, sharding_text, size_text, wait_text
 
@@ -84,6 +84,15 @@ class Excerpt:
             if value not in definer or not self.has(definer[value]):
                 found[value] = None
         return list(found)
+
+    @cached_property
+    def weights(self) -> dict[Storage, Value | None]:
+        """The parameter that a storage holds, or None if it holds several."""
+        found: dict[Storage, Value | None] = {}
+        for state in self.graph.parameters.values():
+            for value in (state.value, *state.gathered):
+                found[value.storage] = None if value.storage in found else value
+        return found
 
     def is_hidden_view(self, value: Value) -> bool:
         """A view that no op took, and that is best shown as a piece of its base."""

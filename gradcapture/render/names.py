@@ -116,6 +116,7 @@ class Names:
         """Values that no op made: tensors from outside, and views taken out of sight, such as DDP's of its buckets."""
         definer = graph.dataflow.definer
         values = dict.fromkeys(snapshot.value for snapshot in graph.snapshots())
+        values.update((value, None) for state in graph.parameters.values() for value in state.gathered)
         values.update((value, None) for node in graph.nodes for value in node.inputs)
         loose = [value for value in values if value not in definer and not value.parts]
         widest: dict[Storage, Value] = {}
@@ -124,7 +125,7 @@ class Names:
                 made = graph.dataflow.allocator[value.storage]
                 whole = (result for result in (*made.outputs, *made.writes) if result.storage is value.storage)
                 widest.setdefault(value.storage, next(whole, value))
-            elif _span(value) > _span(widest.setdefault(value.storage, value)):
+            elif _span(value) > _span(widest.setdefault(value.storage, value)):  # Named values come first.
                 widest[value.storage] = value
         for value in loose:
             base = widest[value.storage]

@@ -14,6 +14,11 @@ from gradcapture.render.notation import constant_text, listed, op_text, printabl
 
 WIDTH = 120
 INDENT = "    "
+_DEFAULTS = {
+    "pin_memory": False,
+    "layout": Constant("layout", "strided"),
+    "memory_format": Constant("memory_format", "preserve_format"),
+}
 
 
 def literal(item: Any, names: Names) -> str:
@@ -30,6 +35,11 @@ def literal(item: Any, names: Names) -> str:
     if isinstance(item, dict):
         return "{" + ", ".join(f"{literal(key, names)}: {literal(part, names)}" for key, part in item.items()) + "}"
     return repr(item)
+
+
+def worth_showing(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Without the defaults that torch's factories spell out."""
+    return {key: item for key, item in kwargs.items() if key not in _DEFAULTS or _DEFAULTS[key] != item}
 
 
 def filled(parts: Iterable[str], width: int) -> list[str]:
@@ -58,7 +68,7 @@ class Statements:
     def lines(self, node: Node, width: int) -> list[str]:
         before = self.declare(node.inputs)
         arguments = [self._argument(item, node, before, width) for item in node.args]
-        for key, item in node.kwargs.items():
+        for key, item in worth_showing(node.kwargs).items():
             first, *rest = self._argument(item, node, before, width)
             arguments.append([f"{op_text(key).replace('.', '_')}={first}", *rest])
         target, types, after = self._target(node)
@@ -89,8 +99,10 @@ class Statements:
         if all(isinstance(part, Value) for part in item):
             if tuple(item) not in self._lists:
                 name = self._lists[tuple(item)] = self._list_name(item, node)
+                line = f"{name} = {literal(item, self._names)}"
                 parts = filled((self._names[value] for value in item), width - len(INDENT))
-                before += [f"{name} = [  # {len(item)} tensors", *(INDENT + text for text in parts), "]"]
+                wrapped = [f"{name} = [  # {len(item)} tensors", *(INDENT + text for text in parts), "]"]
+                before += [line] if len(line) <= width else wrapped
             return [self._lists[tuple(item)]]
         text = literal(item, self._names)
         if len(text) <= width - 2 * len(INDENT):

@@ -7,7 +7,7 @@ from gradcapture.render.blocks import timeline
 from gradcapture.render.excerpt import Excerpt
 from gradcapture.render.names import LONG_LIST, Names
 from gradcapture.render.notation import listed, op_text, printable, quoted, stats_text, type_text
-from gradcapture.render.statements import literal
+from gradcapture.render.statements import literal, worth_showing
 
 _COLUMNS = ("node", "phase", "module", "source", "op", "result", "arguments", "notes")
 _WIDEST = 48
@@ -41,7 +41,7 @@ def _row(item: Node | Snapshot, inside: list[str], excerpt: Excerpt) -> tuple[st
         return "", *where, "log_tensor", type_text(item.value), arguments, _joined([*inside, stats_text(item)])
     results = [f"{names[value]}: {type_text(value)}" for value in item.outputs or item.writes]
     parts = [_short(part, names) for part in item.args]
-    parts += [f"{key}={_short(part, names)}" for key, part in item.kwargs.items()]
+    parts += [f"{key}={_short(part, names)}" for key, part in worth_showing(item.kwargs).items()]
     notes = _joined([*inside, excerpt.differentiates(item), *excerpt.remarks(item)])
     return str(item.id), *where, op_text(item.op), listed(results, 3), ", ".join(parts), notes
 
