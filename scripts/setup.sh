@@ -14,7 +14,10 @@ if [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && "$venv/bin/python" -c '' 2>/d
   exit 0
 fi
 
-# pip's own script stops working when the environment is moved, or was never finished.
+# Other tools make environments without pip. Add it, and keep what is there.
+[[ -e $venv/bin/pip ]] || "$venv/bin/python" -m ensurepip --default-pip >/dev/null 2>&1 || true
+
+# If pip's script still does not work here, the environment is missing, broken or moved.
 if ! "$venv/bin/pip" --version 2>/dev/null | grep -qF "$venv/"; then
   python=
   for candidate in ${PYTHON:+"$PYTHON"} python3 python3.13 python3.12 python3.11; do

@@ -1,12 +1,10 @@
 """The list of commands, for typer."""
 
-import importlib
-import importlib.util
 from typing import Annotated
 
 import typer
 
-from gradcapture.cli import run
+from gradcapture.cli import info, launch, replay, run, show
 from gradcapture.version import __version__
 
 app = typer.Typer(
@@ -39,6 +37,5 @@ def _run() -> None:
     raise typer.BadParameter("`run` must be the first argument")
 
 
-for _name in ("launch", "info", "show", "replay"):
-    if importlib.util.find_spec(f"gradcapture.cli.{_name}"):
-        app.command(_name)(getattr(importlib.import_module(f"gradcapture.cli.{_name}"), _name))
+for _command in (launch.launch, info.info, show.show, replay.replay):
+    app.command()(_command)

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping
-from functools import cache
 from typing import Any, TypeVar, get_type_hints
 
 from gradcapture.config.schema import CaptureConfig, Config, LaunchConfig, WandbConfig
@@ -15,10 +14,9 @@ C = TypeVar("C", bound=Config)
 SECTIONS = ("capture", "wandb")
 
 
-@cache
 def keys_of(schema: type) -> dict[str, Any]:
     """The type of each setting, by dotted key."""
-    keys = {}
+    keys: dict[str, Any] = {}
     for name, kind in get_type_hints(schema).items():
         if isinstance(kind, type) and dataclasses.is_dataclass(kind):
             keys |= {f"{name}.{key}": inner for key, inner in keys_of(kind).items()}

@@ -45,7 +45,7 @@ class Job:
         return _wait(subprocess.Popen(command, env=environment))
 
     def report(self, folder: Path, status: int, *, briefly: bool) -> None:
-        """Say where the capture is, and which commands to try on it."""
+        """Say how the job ended, and which commands to try on it."""
         from gradcapture.store.folder import load
 
         shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
@@ -57,17 +57,20 @@ class Job:
         if not has_steps:
             say(f"the job {ending}, and no step was captured.")
             return
-        print(f"The job {ending}. Its capture is in {shown}", flush=True)
         if briefly:
+            say(f"the job {ending}.")
             return
-        hints = [("info", "", "ranks, steps, collectives and gaps"), ("show", "--phase backward", "as code")]
+        hints = [
+            ("info", "", "ranks, steps, collectives and gaps"),
+            ("show", "--phase backward", "the backward pass, as code"),
+        ]
         if self.is_demo:
             # Rank 0 holds the first block under every plan.
             hints += [("show", "--wrt blocks.0.attn.query.weight", "what one gradient needs")]
         if self.config.capture.tensors:
             hints += [("replay", "", "run the graphs again, and compare")]
         commands = [f"{_program()} {name} {shlex.quote(str(shown))} {flags}" for name, flags, _ in hints]
-        print("\nLook at it with:")
+        print(f"\nThe job {ending}. To look at its capture:")
         for command, (_, _, purpose) in zip(commands, hints, strict=True):
             print(f"  {command.ljust(max(map(len, commands)))}  # {purpose}")
         for readable in sorted(shown.glob("rank*/step*/backward.py"))[:1]:

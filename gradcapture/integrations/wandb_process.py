@@ -7,11 +7,26 @@ import sys
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from gradcapture.config import WandbConfig
 from gradcapture.errors import GradcaptureError
 
 CONNECT_SECONDS = 30.0
+
+DISCREET: dict[str, Any] = {
+    # Our run says nothing about the machine, the checkout or the console.
+    "silent": True,
+    "console": "off",
+    "host": "gradcapture",
+    "disable_git": True,
+    "disable_code": True,
+    "save_code": False,
+    "x_disable_stats": True,
+    "x_disable_meta": True,
+    "x_disable_machine_info": True,
+    "x_save_requirements": False,
+}
 
 _JOB_ONLY = (
     # These describe the job's own run. Ours would take over its id, or join its sweep as one more trial.
@@ -63,19 +78,7 @@ def _publish(config: WandbConfig, folder: Path, ranks: list[int]) -> str:
     from gradcapture.integrations.wandb_artifact import log_capture
     from gradcapture.store.folder import load
 
-    settings = wandb.Settings(
-        silent=True,
-        console="off",
-        host="gradcapture",
-        disable_git=True,
-        disable_code=True,
-        save_code=False,
-        x_disable_stats=True,
-        x_disable_meta=True,
-        x_disable_machine_info=True,
-        x_save_requirements=False,
-        init_timeout=float(os.environ.get("WANDB_INIT_TIMEOUT", CONNECT_SECONDS)),
-    )
+    timeout = float(os.environ.get("WANDB_INIT_TIMEOUT", CONNECT_SECONDS))
     with wandb.init(
         project=config.project or os.environ.get("WANDB_PROJECT") or "gradcapture",
         entity=config.entity,
@@ -83,7 +86,7 @@ def _publish(config: WandbConfig, folder: Path, ranks: list[int]) -> str:
         group=config.group,
         job_type="capture",
         config=load(folder / f"rank{ranks[0]}").config,
-        settings=settings,
+        settings=wandb.Settings(init_timeout=timeout, **DISCREET),
     ) as run:
         return log_capture(run, folder, ranks)
 
