@@ -10,6 +10,7 @@ from functools import cached_property
 from msgspec import Struct
 
 from gradcapture.ir.dataflow import Dataflow
+from gradcapture.ir.descriptors import TANGENT, Descriptors, describe
 from gradcapture.ir.named import Snapshot, State
 from gradcapture.ir.node import FunctionCall, Node, Region
 
@@ -40,12 +41,17 @@ class Graph:
     global_step: int | None = None
     """The trainer's own step number, where known."""
     origin: str = "recorded"
+    """"traced" comes from `trace`, and "compiled" from the `torch.compile` backend."""
     threads: int = 1
     """The size of torch's CPU thread pool, on which some results depend."""
     environment: dict[str, str] = field(default_factory=dict)
     """What else decides the bits of a result: the torch build, the CPU's instruction set, precision flags."""
     selection: tuple[str, ...] = ()
     """The patterns that `select` was given; empty for a whole step."""
+    fragment: str = ""
+    """For a compiled fragment, where it starts: "forward (train.py:12)". `step` then numbers the fragments."""
+    symbols: dict[str, int] = field(default_factory=dict)
+    """The sizes that the compiler left open, with the values for which shapes and arguments are given."""
 
     parameters: dict[str, State] = field(default_factory=dict)
     buffers: dict[str, State] = field(default_factory=dict)
@@ -77,6 +83,28 @@ class Graph:
     def complete(self) -> bool:
         """The step ran to its end and nothing is known to be missing."""
         return not self.gaps
+
+    @property
+    def tangents(self) -> dict[str, Snapshot]:
+        """In a joint graph, the gradient that backward is given for each output. They are among `externals`."""
+        return {name.removesuffix(TANGENT): item for name, item in self.externals.items() if name.endswith(TANGENT)}
+
+    def parameter_pairs(self) -> dict[str, tuple[State, Snapshot | None]]:
+        """Each parameter with its gradient, if it gets one."""
+        return {name: (item, self.gradients.get(name)) for name, item in self.parameters.items()}
+
+    def input_pairs(self) -> dict[str, tuple[Snapshot, Snapshot | None]]:
+        """Each input with its gradient, if it gets one."""
+        return {name: (item, self.input_gradients.get(name)) for name, item in self.inputs.items()}
+
+    def output_pairs(self) -> dict[str, tuple[Snapshot, Snapshot | None]]:
+        """Each output with its tangent, if backward starts from it."""
+        tangents = self.tangents
+        return {name: (item, tangents.get(name)) for name, item in self.outputs.items()}
+
+    def descriptors(self) -> Descriptors:
+        """What each of the graph's inputs and outputs is."""
+        return describe(self)
 
     def snapshots(self) -> Iterator[Snapshot]:
         """Every named tensor."""

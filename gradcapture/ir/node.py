@@ -17,6 +17,8 @@ WAIT = "gradcapture.wait"
 """`wait([tensors])`: the job waited for a c10d collective, which has now delivered these tensors."""
 UNSEEN_WRITE = "gradcapture.unseen_write"
 """`unseen_write(tensor)`: something other than a torch op changed the tensor."""
+UNINITIALISED = "gradcapture.uninitialised"
+"""`uninitialised(tensor)`: torch computes with whatever `empty` left in the tensor, as in a pipeline's dry run."""
 REGION_OUTPUT = "gradcapture.region_output"
 """`y = region_output(x)`: a compiled region hands over `x` as `y`, a copy in the layout that the compiler chose."""
 
@@ -149,6 +151,8 @@ class Node(Struct, eq=False, kw_only=True):
     """Keys in `graph.saved`, one for each of `writes`, where replay may be unable to compute them."""
     rng: str | None = None
     """The key in `graph.saved` of the generator state with which a random op began."""
+    symbolic: dict[str, str] = {}
+    """By name, the arguments that depend on `Graph.symbols`: {"size": "[2*s0, 4]"}. `args` has their numbers."""
 
     @property
     def function(self) -> str | None:

@@ -65,6 +65,8 @@ class Value(Struct, eq=False):
     neg: bool = False
     sharding: Sharding | None = None
     """Set on the local tensor of a DTensor and on FSDP shards."""
+    symbolic: tuple[str, ...] = ()
+    """Where the compiler left a size open, the shape in terms of `Graph.symbols`: ("2*s0", "4")."""
 
     @property
     def device(self) -> str:

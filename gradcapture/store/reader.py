@@ -10,6 +10,7 @@ from typing import Any
 
 from gradcapture.errors import FormatError
 from gradcapture.ir import Constant, Fingerprint, FunctionCall, Gap, Graph, Node, Region, Snapshot, Source, State
+from gradcapture.ir.ranges import hull
 from gradcapture.ir.value import Storage, Value
 from gradcapture.passes.excerpts import Excerpts
 from gradcapture.store import records
@@ -140,8 +141,11 @@ class _Reader:
             raise ValueError(f"value {id} has shape {t.shape} and strides {t.strides}")
         storage = self.storages[self.last_storage if record.storage == NEXT else record.storage]
         parts = tuple(self.values[part] for part in record.parts)
+        if not parts and 0 not in t.shape:  # FSDP empties its storages between uses, and `resize_` grows one
+            storage.nbytes = max(storage.nbytes, hull(t.shape, t.strides, record.offset, t.itemsize)[1])
         place = t.shape, t.strides, record.offset, storage
         self.values[id] = Value(id, t.dtype, t.itemsize, *place, t.requires_grad, t.layout, parts, t.conj, t.neg)
+        self.values[id].symbolic = t.symbolic
 
     def call(self, record: records.CallRecord) -> None:
         parent = None if record.parent is None else self.calls[record.parent]
@@ -213,6 +217,7 @@ class _Reader:
             sent=tuple(map(self.stats.get, detail.sent)),
             saved=detail.saved,
             rng=detail.rng,
+            symbolic=detail.symbolic,
             **place,
         )
 

@@ -47,6 +47,8 @@ class Header(Record, tag=0):
     threads: int = 1
     environment: dict[str, str] = {}
     selection: tuple[str, ...] = ()
+    fragment: str = ""
+    symbols: dict[str, int] = {}
 
 
 class SourceRecord(Record, tag=1, frozen=True):
@@ -97,6 +99,7 @@ class TypeRecord(Record, tag=4, frozen=True):
     layout: str = "strided"
     conj: bool = False
     neg: bool = False
+    symbolic: tuple[str, ...] = ()
 
 
 class StorageRecord(Record, tag=5):
@@ -125,6 +128,7 @@ class Detail(Struct, omit_defaults=True):
     sent: tuple[int | None, ...] = ()
     saved: tuple[str | None, ...] = ()
     rng: str | None = None
+    symbolic: dict[str, str] = {}
 
 
 class NodeRecord(Record, tag=7):

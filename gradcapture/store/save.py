@@ -17,10 +17,7 @@ _RECORDS_PER_CHUNK = 20_000
 def save_graph(graph: Graph, path: Path) -> None:
     """Write `graph` to `path`, atomically. Its saved tensors stay where they are, in `tensors/` beside the file."""
     partial = path.with_name(path.name + ".part")
-    identity = graph.rank, graph.world_size, graph.step, graph.global_step
-    writer = GraphWriter(
-        partial, records.Header(*identity, graph.origin, graph.threads, graph.environment, graph.selection)
-    )
+    writer = GraphWriter(partial, records.Header(*(getattr(graph, name) for name in records.Header.__struct_fields__)))
     try:
         _Saver(writer).graph(graph)
     finally:
@@ -129,6 +126,7 @@ class _Saver:
         )
         stats, sent = tuple(map(self.stats, node.stats)), tuple(map(self.stats, node.sent))
         detail = records.Detail(node.collective, node.wait, node.finished, stats, sent, node.saved, node.rng)
+        detail.symbolic = node.symbolic
         signature = records.Signature(node.op, args, kwargs, result, reads, writes, node.opaque)
         self.writer.node(signature, context, values, node.forward, detail, node.id)
 

@@ -56,7 +56,7 @@ class GraphWriter:
 
     def value(self, v: Value) -> None:
         """Declare a value, after its storage and its parts."""
-        type = TypeRecord(v.dtype, v.itemsize, v.shape, v.strides, v.requires_grad, v.layout, v.conj, v.neg)
+        type = TypeRecord(v.dtype, v.itemsize, v.shape, v.strides, v.requires_grad, v.layout, v.conj, v.neg, v.symbolic)
         id = NEXT if v.id == self._next_value else v.id
         self._next_value = max(self._next_value, v.id + 1)
         storage = NEXT if v.storage is self._last_storage else v.storage.id
