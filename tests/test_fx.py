@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 from msgspec import structs
+from test_render import blocks, text
 from torch import nn
 from torch.nn import functional as F
 
@@ -156,7 +157,11 @@ def test_nodes_carry_shapes_and_source_lines():
     module = to_fx(record_call(model, torch.randn(2, 4)))
     assert isinstance(module, torch.fx.GraphModule)
     module.graph.lint()
-    assert [node.target for node in module.graph.find_nodes(op="placeholder")] == ["input", "t_0_weight", "t_0_bias"]
+    assert [node.target for node in module.graph.find_nodes(op="placeholder")] == [
+        "input",
+        "layer_0_weight",
+        "layer_0_bias",
+    ]
     (tanh,) = module.graph.find_nodes(op="call_function", target=aten.tanh.default)
     assert (tanh.meta["val"].shape, tanh.meta["val"].dtype) == ((2, 8), torch.float32)
     assert __file__ in tanh.meta["stack_trace"]
@@ -370,14 +375,18 @@ def test_a_table_of_ones_own():
         to_fx(graph, "core")
 
 
-@BOTH
-def test_a_compiled_region_runs_as_its_inner_graph(form):
+def test_a_compiled_region_is_shown_and_runs_as_its_inner_graph():
     model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2))
-    compiled, x = torch.compile(model, backend="aot_eager"), torch.randn(3, 4)
-    module = to_fx(form(record(compiled, lambda: compiled(x).square().sum().backward())))
+    compiled, x = torch.compile(model), torch.randn(3, 4)
+    graph = record(compiled, lambda: compiled(x).square().sum().backward())
+    forward, backward = (ops for path, ops in blocks(text(graph)) if path == ("compiled",))
+    assert "aten.tanh" in forward
+    assert "aten.mm" in backward
+
     x = torch.randn(3, 4)
     (expected,) = torch.autograd.grad(model(x).square().sum(), model[0].weight)
-    torch.testing.assert_close(module(x, **model.state_dict())["0.weight.grad"], expected)
+    for form in (graph, functionalize(graph)):
+        torch.testing.assert_close(to_fx(form)(x, **model.state_dict())["0.weight.grad"], expected)
 
 
 def test_the_users_own_op_is_not_run_but_named():

@@ -11,10 +11,11 @@ from gradcapture.execute.functional_aliases import entries, with_explicit_aliase
 from gradcapture.execute.functional_contents import Contents
 from gradcapture.execute.functional_copies import without_views
 from gradcapture.execute.functional_ops import is_mutable, is_random, layouts, out_of_place, strides_are_known
-from gradcapture.execute.functional_results import UPDATED, with_results
+from gradcapture.execute.functional_results import with_results
 from gradcapture.execute.functional_rewriter import is_view, without
 from gradcapture.execute.functional_windows import inverse, is_dense, memory_order
 from gradcapture.ir import Graph, Node, Snapshot, Value
+from gradcapture.ir.descriptors import UPDATED
 from gradcapture.ir.node import WAIT
 from gradcapture.ir.value import map_values, values_in
 from gradcapture.passes.relink import relink

@@ -9,9 +9,6 @@ from gradcapture.execute.functional_rewriter import is_view
 from gradcapture.ir import Graph, Snapshot, Storage, Value
 from gradcapture.passes import targets
 
-UPDATED = ".updated"
-"""Ends the name of the output that holds an input's new contents."""
-
 _SIDE_RESULTS = re.compile("norm|dropout|attention|loss|pool")
 """Kernels whose further results, such as a norm's mean, are kept alive only by autograd."""
 

@@ -19,6 +19,7 @@ from gradcapture.passes.windows import contiguous_strides
 _NOT_INHERITED: dict[str, Any] = {
     **dict.fromkeys(("collective", "wait", "rng")),
     **dict.fromkeys(("stats", "sent", "saved"), ()),
+    "symbolic": {},
     "opaque": False,
     "finished": True,
 }
@@ -106,7 +107,7 @@ class Rewriter:
         self.origin = origin
 
     def emit_view(self, op: str, source: Value, *args: Any, **layout: Any) -> Value:
-        view = structs.replace(source, id=next(self._value_ids), sharding=None, **layout)
+        view = structs.replace(source, id=next(self._value_ids), sharding=None, symbolic=(), **layout)
         return self.emit(op, (source, *args), view, reads=(), writes=())
 
     def emit_copy(self, target: Value, source: Value) -> None:
@@ -115,7 +116,12 @@ class Rewriter:
     def fresh(self, like: Value, shape: Sequence[int] | None = None, **changes: Any) -> Value:
         """A value on a storage of its own. With a `shape` it is contiguous; otherwise it has the same strides."""
         if shape is not None:
-            changes = {"shape": tuple(shape), "strides": contiguous_strides(shape), "sharding": None} | changes
+            changes = {
+                "shape": tuple(shape),
+                "strides": contiguous_strides(shape),
+                "sharding": None,
+                "symbolic": (),
+            } | changes
         plain = {"offset": 0, "conj": False, "neg": False, "parts": tuple(map(self.fresh, like.parts))}
         value = structs.replace(like, id=next(self._value_ids), **(plain | changes))
         value.storage = self.new_storage(0 if value.parts else span(value)[1], like.device)

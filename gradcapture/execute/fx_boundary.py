@@ -14,6 +14,7 @@ from gradcapture.execute.functional_aliases import RECEIVED
 from gradcapture.execute.functional_rewriter import is_view
 from gradcapture.execute.functional_windows import WindowRewriter, contains, is_dense
 from gradcapture.ir import Graph, Node, Snapshot, Storage, Value
+from gradcapture.ir.node import UNINITIALISED
 from gradcapture.render.notation import op_stem
 
 
@@ -81,7 +82,7 @@ class Boundary(WindowRewriter):
 
     def node(self, node: Node) -> None:
         self._cut_until(node.id)
-        if not node.finished:
+        if not node.finished or node.op == UNINITIALISED:
             return
         if node.wait:
             self._wait(node)

@@ -189,8 +189,11 @@ class Builder:
         if tracked or not self._is_tracked(tensor):
             return tensor
         if tensor not in self._detached:
-            self._detached[tensor] = self._call(aten.detach.default, tensor)
-            self._detached[tensor].meta["val"] = tensor.meta["val"]
+            made = self.graph.create_node(
+                "call_function", aten.detach.default, (tensor,), name=f"{tensor.name}_detached"
+            )
+            made.meta = self._meta | {"val": tensor.meta["val"]}
+            self._detached[tensor] = made
         return self._detached[tensor]
 
 

@@ -10,12 +10,13 @@ import torch
 from gradcapture.execute.functional import functionalize
 from gradcapture.execute.functional_aliases import LITERAL, entries, with_explicit_aliases
 from gradcapture.execute.functional_ops import is_random
-from gradcapture.execute.functional_results import UPDATED, results, with_results
+from gradcapture.execute.functional_results import results, with_results
 from gradcapture.execute.functional_rewriter import span
 from gradcapture.execute.fx_boundary import MAKES_INPUT, Boundary
 from gradcapture.execute.fx_guards import has_data_dependent_shape, python_read_text, reads_into_python
 from gradcapture.execute.operators import to_torch
 from gradcapture.ir import Constant, Graph, Node, Snapshot, State, Value
+from gradcapture.ir.descriptors import UPDATED
 from gradcapture.passes.relink import all_values
 from gradcapture.passes.windows import Bytes
 from gradcapture.render.names import Names

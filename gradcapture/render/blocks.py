@@ -28,7 +28,7 @@ def timeline(graph: Graph) -> Iterator[tuple[Node | Snapshot, tuple[Block, ...]]
             calls.append(call)
             call = call.parent
         inside = [_direction(item, call, blocks, started) for call in reversed(calls)]
-        if item.recompute:  # A reentrant checkpoint recomputes inside its backward; Functions run forward inside that.
+        if _recomputed(item):  # A Function's backward may recompute, and other Functions run forward inside that.
             depth = max((index + 1 for index, block in enumerate(inside) if block.kind == "backward"), default=0)
             inside.insert(depth, Block("recompute"))
         if isinstance(item, Node) and item.region:
@@ -36,6 +36,11 @@ def timeline(graph: Graph) -> Iterator[tuple[Node | Snapshot, tuple[Block, ...]]
         started.update(calls)
         blocks = tuple(inside)
         yield item, blocks
+
+
+def _recomputed(item: Node | Snapshot) -> bool:
+    """A gradient has the flag of the marker that it belongs to, and is itself computed only once."""
+    return item.recompute and not (isinstance(item, Snapshot) and item.name.endswith(".grad"))
 
 
 def _direction(
@@ -49,9 +54,9 @@ def _direction(
         return backward
     if isinstance(item, Node) and item.autograd == f"{call.name}Backward" and item.call is call:
         nested_in_itself = call.parent is not None and call.parent.name == call.name and call not in started
-        return forward if nested_in_itself or (item.recompute and forward in before) else backward
+        return forward if nested_in_itself or (_recomputed(item) and forward in before) else backward
     if forward in before and call.parent is not None:
         return forward
-    if item.recompute and item.call is call:
+    if _recomputed(item) and item.call is call:
         return forward
     return backward if call in started or call.parent is None else forward

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gradcapture.ir import Node, Snapshot, Value
+from gradcapture.ir import Node, Snapshot, Storage, Value
 from gradcapture.render.excerpt import Excerpt
 from gradcapture.render.notation import clipped, listed, op_text, printable, stats_text, type_text
 
@@ -40,7 +40,7 @@ class Drawing:
         self.boxes: list[Box] = []
         self.arrows: list[tuple[int, int]] = []
         self._excerpt = excerpt
-        self._index: dict[Node | Value, int] = {}
+        self._index: dict[Node | Value | None, int] = {}
         self._takes = set(excerpt.takes)
         for node in excerpt.nodes:
             sources = self._sources(node, node.inputs)
@@ -57,29 +57,33 @@ class Drawing:
         return len(self.boxes) - 1
 
     def _sources(self, item: Node | Snapshot, values: list[Value]) -> list[int]:
-        """The boxes that an item comes from. An arrow that only repeats the way through a view is left out."""
+        """The boxes that an item comes from: the op that made each tensor, or those that wrote it since."""
         excerpt, flow = self._excerpt, self._excerpt.graph.dataflow
-        producers = [node for node in excerpt.graph.producers(item) if node in self._index]
-        views = {value.storage: flow.definer[value].id for value in values if value in flow.definer}
-        direct = {flow.definer.get(value) for value in values}
-        latest = {value.storage: node.id for node in producers for value in node.writes}
-        found = []
-        for node in producers:
-            if node in direct:  # Unless all that it gave has been written since.
-                keep = any(latest.get(value.storage, -1) <= node.id for value in node.outputs) or not node.writes
-                keep = keep or node in flow.writers[item]
-            else:
-                keep = bool(node.collective) or any(views.get(value.storage, -1) < node.id for value in node.writes)
-            if keep:
-                found.append(self._index[node])
-        for value in values:
-            base = excerpt.names.bases[value] if excerpt.is_hidden_view(value) else value
-            if base in self._takes and value.storage not in latest:
-                if base not in self._index:
-                    name = excerpt.names.roles.get(base, ("", excerpt.names[base]))[1]
-                    self._index[base] = self._add(Box("tensor", [name, type_text(base)], printable(name), name))
-                found.append(self._index[base])
-        return list(dict.fromkeys(found))
+        writers: dict[Storage, dict[Node, list[Value]]] = {}
+        for node in sorted(filter(self._index.__contains__, flow.writers[item]), key=lambda node: node.id):
+            for value in node.writes:
+                writers.setdefault(value.storage, {}).setdefault(node, []).append(value)
+        found: list[Node | Value | None] = (
+            [excerpt.find(item.wait.collective)] if isinstance(item, Node) and item.wait else []
+        )
+        for value in dict.fromkeys(values):
+            maker = flow.definer.get(value)
+            origin = maker if maker in self._index else self._tensor(value)
+            earliest = maker.id if maker and origin is maker else -1
+            own = writers.get(value.storage, {})
+            since = [node for node in own if node.id >= earliest]
+            replaced = any(value in own[node] for node in since)
+            found += [*since, None if replaced else origin]
+        for source in found:
+            if isinstance(source, Value) and source not in self._index:
+                name = excerpt.names.roles.get(source, ("", excerpt.names[source]))[1]
+                self._index[source] = self._add(Box("tensor", [name, type_text(source)], printable(name), name))
+        return list(dict.fromkeys(self._index[source] for source in found if source in self._index))
+
+    def _tensor(self, value: Value) -> Node | Value | None:
+        """The tensor from elsewhere that a value is or lies in, or else the op that made what it lies in."""
+        base = self._excerpt.names.bases[value] if self._excerpt.is_hidden_view(value) else value
+        return base if base in self._takes else self._excerpt.graph.dataflow.definer.get(base)
 
     def _op(self, node: Node) -> Box:
         excerpt = self._excerpt

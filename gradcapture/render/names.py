@@ -81,13 +81,17 @@ class Names:
         return self._shared[key]
 
     def _name_buckets(self, graph: Graph) -> None:
+        """DDP's buckets and their pieces, by storage and place, which a selection keeps."""
         if not any("ddp" in state.attributes for state in graph.parameters.values()):
             return
-        for node in graph.nodes:
-            if node.collective and node.phase == "backward":
-                for value in node.reads:
-                    if value not in self._names and value.storage.external and len(value.shape) == 1:
-                        self._names[value] = self.fresh(f"bucket_{value.storage.id}")
+        backward = [node for node in graph.nodes if node.phase == "backward"]
+        reduced = {value.storage for node in backward if node.collective for value in node.reads}
+        for node in backward:
+            for value in (*node.inputs, *node.outputs):
+                if value.storage in reduced and value.storage.external and value not in self._names:
+                    piece = "" if _span(value) == value.storage.nbytes else f"_at_{value.offset}"
+                    if value not in graph.dataflow.definer:
+                        self._names[value] = self.fresh(f"bucket_{value.storage.id}{piece}")
 
     def _name_results(self, node: Node, graph: Graph) -> None:
         results = node.result if isinstance(node.result, list | tuple) else [node.result]

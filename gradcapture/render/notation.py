@@ -36,7 +36,7 @@ def identifier(name: str) -> str:
         text = re.sub(r"\W+", "_", text, flags=0 if text.replace(".", "_").isidentifier() else re.ASCII)
     text = text.strip("_") or "tensor"
     if not text.isidentifier():
-        text = "t_" + re.sub(r"\W", "_", text, flags=re.ASCII)
+        text = "layer_" + re.sub(r"\W", "_", text, flags=re.ASCII)
     return f"{text}_" if keyword.iskeyword(text) else text
 
 

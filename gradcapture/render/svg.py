@@ -73,7 +73,7 @@ def _caption(excerpt: Excerpt, kinds: set[str]) -> Iterator[str]:
     for line in excerpt.summary():
         style = "gap" if line.startswith("INCOMPLETE") else style
         for part in textwrap.wrap(printable(line), 110):
-            yield f'<text class="{style}" y="10">{escape(part)}</text>'
+            yield f'<text class="{style}" x="{14 * line.startswith(" ")}" y="10">{escape(part)}</text>'
     legend, left = "", 0.0
     for kind, (fill, outline) in COLORS.items():
         if kind in kinds:
