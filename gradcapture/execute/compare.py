@@ -62,6 +62,8 @@ def standard_for(graph: Graph) -> Standard:
         reason = f"it was recorded with {', '.join(other)}"
     elif any(node.region and node.region.kind == "compiled" for node in graph.nodes):
         reason = "fused kernels ran in place of its compiled regions"
+    elif graph.environment.get("views") == "removed":
+        reason = "its views were replaced by copies"
     else:
         return Standard()
     return Standard(max(tolerance_for(graph), _TF32 if accelerated else 0), reason)

@@ -166,7 +166,8 @@ class Replayer:
             snapshot = check.snapshot
             scale = self._gradient_scale if check.is_gradient else 0.0
             try:
-                agrees = self._compare(check.label, snapshot, snapshot.value, snapshot.stats, scale)
+                blank = not (snapshot.value.storage.external or self.graph.dataflow.writers[snapshot])  # from `empty`
+                agrees = self._compare(check.label, snapshot, snapshot.value, None if blank else snapshot.stats, scale)
                 if check.into is not None:
                     check.into[snapshot.name] = self.machine.tensor(snapshot.value).clone()
             except Diverged as error:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import weakref
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from gradcapture.record import torch_private
 from gradcapture.record.effects import Effects
 from gradcapture.record.mode import tensors_in
 from gradcapture.record.ops import Op, Ops
-from gradcapture.record.sources import is_ours
+from gradcapture.record.sources import caller_file
 from gradcapture.record.tape import Tape, positions, reduce_op_name
 from gradcapture.record.waits import Flight, Waits
 from gradcapture.store.records import Detail
@@ -79,6 +79,7 @@ class Launch(Op):
     detail: Detail | None = None
     form: Form | None = None
     blocking: bool = False
+    sparse: weakref.ref[Any] | None = None
 
 
 class Collectives:
@@ -107,6 +108,7 @@ class Collectives:
             if form.kind == "broadcast" and effects.op.startswith("c10d."):
                 sends, receives = (sends, []) if collective.peer == self._rank else ([], receives)
             op.signature.reads, op.signature.writes = positions(op.values, sends), positions(op.values, receives)
+            op.sparse = next((weakref.ref(t) for t in tensors_in(named.get("tensors")) if t.is_sparse), None)
             op.blocking = named.get("async_op") is False
             for observe in self._ops.observers:
                 observe(op)
@@ -161,23 +163,16 @@ class Collectives:
         tape.place.recorded(op.func, op.id, op.where[1])
         if op.form is None:
             return self._waits.run_deferred()
-        flight = Flight(op.id, op.writes, op.where, functional=functional)
+        flight = Flight(op.id, op.writes, op.where, functional=functional, sparse=op.sparse)
         boxed = result[-1] if isinstance(result, tuple) else result
         work = dist.Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else None
         if op.effects.name in _BLOCKING or (op.blocking and work is None):
             self._waits.record(flight, observed=op.effects.name in _BLOCKING)
         else:
-            flight.unseen_wait = not functional and (work is None or not _called_from_python())
+            from_python = caller_file().endswith("distributed_c10d.py")  # so Python holds its Work
+            flight.unseen_wait = not functional and (work is None or not from_python)
             self._waits.launched(flight, work)
 
     def raised(self, op: Op) -> None:
         if not isinstance(op, Launch):
             self._ops.raised(op)
-
-
-def _called_from_python() -> bool:
-    """Whether `torch.distributed`'s own functions launched the op, so that Python holds its Work."""
-    frame: Any = sys._getframe()
-    while frame is not None and (is_ours(frame.f_code.co_filename) or frame.f_code.co_filename.endswith("_ops.py")):
-        frame = frame.f_back
-    return frame is not None and frame.f_code.co_filename.endswith("distributed_c10d.py")

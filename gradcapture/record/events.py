@@ -22,7 +22,7 @@ from gradcapture.record.models import has_parameters
 from gradcapture.record.patches import Patches
 from gradcapture.record.session import Session
 from gradcapture.record.step import Step
-from gradcapture.record.torch_compiled import watch_compiled_calls
+from gradcapture.record.torch_compiled import updates_parameters, watch_compiled_calls
 from gradcapture.record.torch_private import is_tracing, never_compiled, passes_through
 
 _is_compiling = torch.compiler.is_dynamo_compiling
@@ -44,7 +44,7 @@ class Events:
         self._session, self._listener = session, listener
         self._patches = Patches()
         self._thread: int | None = None
-        self._inside = 0
+        self.inside = 0
         """How many model calls and backward passes the training thread is in."""
         self._scaling = False
         self._in_update = False
@@ -104,14 +104,14 @@ class Events:
             return False
         if not self._in_update:  # a closure's forward passes belong to the update
             self._tell("forward", module)
-        self._inside += 1
+        self.inside += 1
         return True
 
     def _watch_module(self, original: Any) -> Any:
         def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if _is_compiling() or (self._inside and self._session.step is None):
+            if _is_compiling() or (self.inside and self._session.step is None):
                 return original(module, *args, **kwargs)
-            is_root = not self._inside and self._enter_root(module)
+            is_root = not self.inside and self._enter_root(module)
             step = result = None
             try:
                 step = self._step(module)
@@ -120,7 +120,7 @@ class Events:
                 result = original(module, *args, **kwargs)
                 return result
             finally:
-                self._inside -= is_root
+                self.inside -= is_root
                 if step is not None:
                     step.tape.guarded(step.exit_module, result, is_root)
 
@@ -135,19 +135,19 @@ class Events:
                 names = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs")
                 named = {**dict(zip(names, args, strict=False)), **kwargs}
                 counted = events.is_training_thread()
-                if counted and not events._inside:
+                if counted and not events.inside:
                     events._tell("backward")
                 step = events._step()
                 if step and not step.tape.guarded(step.enter_backward, named["tensors"], named["create_graph"]):
                     step = None
-                events._inside += counted
+                events.inside += counted
                 result, raised = None, True
                 try:
                     result = original.run_backward(*args, **kwargs)
                     raised = False
                     return result
                 finally:
-                    events._inside -= counted
+                    events.inside -= counted
                     if step is not None:
                         step.tape.guarded(step.exit_backward, named.get("inputs") or (), result, raised)
 
@@ -155,16 +155,25 @@ class Events:
 
     def _watch_compiled(self, original: Any) -> Any:
         def __call__(region: Any, inputs: list[Any]) -> Any:
-            if not self._inside and not self._in_update and torch_private.in_function_forward():
+            if not self.inside and not self._in_update and torch_private.in_function_forward():
                 self._tell("forward", None)  # a compiled function, whose module calls were traced away
+            # A compiled optimizer step has had its hooks traced away too.
+            updates = not self.inside and not self._in_update and updates_parameters(region, inputs)
             step = self._step()
-            return original(region, inputs) if step is None else step.regions.compiled(region, inputs, original)
+            if step is not None and updates:
+                step.tape.guarded(step.enter_compiled_update)
+            outputs = original(region, inputs) if step is None else step.regions.compiled(region, inputs, original)
+            if updates:
+                if step is not None:
+                    step.tape.guarded(step.exit_compiled_update)
+                self._tell("after_update", False)
+            return outputs
 
         return __call__
 
     def _watch_exchange(self, original: Any) -> Any:
         def exchange(*args: Any, **kwargs: Any) -> Any:
-            if not _is_compiling() and not self._inside and not self._in_update and torch.is_grad_enabled():
+            if not _is_compiling() and not self.inside and not self._in_update and torch.is_grad_enabled():
                 self._tell("exchange")
             return original(*args, **kwargs)
 
@@ -207,7 +216,7 @@ class Events:
             step.tape.guarded(step.exit_optimizer, optimizer)
         if self.is_training_thread():
             self._in_update = False
-        self._tell("after_update", not self._inside and not self._scaling)
+        self._tell("after_update", not self.inside and not self._scaling)
 
     def _watch_scaler_step(self, original: Any) -> Any:
         """After an overflow the scaler skips the optimizer, and the user still counts a step."""
@@ -229,7 +238,7 @@ class Events:
             result = original(*args, **kwargs)
             if not _is_compiling() and self._scaling:
                 self._scaling = False
-                self._tell("after_update", not self._inside)
+                self._tell("after_update", not self.inside)
             return result
 
         return update

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,7 @@ from torch import nn
 
 from gradcapture.ir import Sharding, Storage, Value
 from gradcapture.record.models import Models, join, parameters, variable_names, walk
+from gradcapture.record.ops import Op
 from gradcapture.record.tape import Tape
 from gradcapture.record.torch_private import own_state
 from gradcapture.record.torch_sharded import Fsdp1Parameter, Fsdp2Parameter, sharded_parameters, tied_to_flat, unwrap
@@ -70,6 +72,9 @@ class Ledger:
         self._entries: dict[tuple[Table, int | None, str], Entry] = {}
         self._by_holder: dict[int, list[Entry]] = {}
         self._optimizers: dict[int, str] = {}
+        self._considered: set[Storage] = set()
+        self.held: set[int] = set()
+        """The ids of the tensors that the job's optimizers hold."""
         self.parameters: list[Entry] = []
         self.parameter_storages: set[Storage] = set()
 
@@ -167,22 +172,22 @@ class Ledger:
     def is_new(self, module: nn.Module) -> bool:
         return id(module) not in self.paths and any(not self.entries_of(param) for param in parameters(module))
 
+    def before_op(self, op: Op) -> None:
+        """A trainable tensor that the forward pass uses is a parameter, even if it belongs to no module."""
+        if op.leaves and op.where[1].phase == "forward":
+            self.add_loose([leaf for leaf in op.leaves if self._tape.value_of(leaf).storage not in self._considered])
+        op.leaves = None
+
     def add_loose(self, tensors: list[torch.Tensor]) -> None:
-        """Name trainable tensors that belong to no module after the user's variables."""
-        loose = [tensor for tensor in tensors if not self.entries_of(tensor)]
-        names = variable_names() if loose else {}
-        for tensor in loose:
+        """Name tensors after the user's variables."""
+        names = variable_names() if tensors else {}
+        for tensor in tensors:
+            self._considered.add(self._tape.value_of(tensor).storage)
             name = names.get(id(tensor))
-            # Master copies and ZeRO's flat views are the optimizer's business, not further parameters.
-            if name is not None or not self._models.alive():
-                taken = name is None or ("parameters", None, name) in self._entries
-                self._add(
-                    "parameters",
-                    None,
-                    "",
-                    f"param{len(self.parameters)}" if taken else str(name),
-                    Plain({0: tensor}, 0),
-                )
+            if not self.entries_of(tensor) and (name is not None or id(tensor) in self.held):
+                if name is None or ("parameters", None, name) in self._entries:
+                    name = f"param{len(self.parameters)}"
+                self._add("parameters", None, "", name, Plain({0: tensor}, 0))
 
     def note_optimizer(self, optimizer: torch.optim.Optimizer, before: bool) -> list[Entry]:
         """Name an optimizer's state. Returns the entries of its parameters."""
@@ -198,7 +203,9 @@ class Ledger:
             state = getattr(optimizer, "optim", optimizer).state.get(param, {})  # ZeRO has an inner optimizer
             for key in [key for key, item in state.items() if isinstance(item, torch.Tensor)] if entries else ():
                 model, owner = entries[0].traits.model, entries[0].traits.name
-                owner = join(entries[0].context.module, "_flat_param") if len(entries) > 1 else owner
+                if len(entries) > 1:
+                    unit = os.path.commonprefix([entry.context.module.split(".") for entry in entries])
+                    owner = join(".".join(unit), "_flat_param")
                 self._add("optimizer_state", model, "", f"{owner}.{key}", Plain(state, key), before)
         return held
 

@@ -32,6 +32,8 @@ class Op(Struct):
     """The `id` of each tensor argument, to recognise those that come back as results."""
     where: Origin
     rng: str | None = None
+    leaves: list[torch.Tensor] | None = None
+    """Trainable arguments from outside the step that have no name. Dropped before the op runs."""
 
     @property
     def reads(self) -> list[Value]:
@@ -54,6 +56,7 @@ class Ops:
         tape = self._tape
         values: list[Value] = []
         identities: list[int] = []
+        leaves: list[torch.Tensor] = []
         signature = Signature(effects.op, [], {}, None, [], [], effects.opaque)
         access = effects.access_for(args)
         differentiable = False
@@ -63,7 +66,10 @@ class Ops:
             differentiable = differentiable or tensor.requires_grad
             identities.extend([0] * (len(values) - len(identities)))  # a storage argument has no tensor
             identities.append(id(tensor))
-            return tape.values.find(tensor)
+            value = tape.values.find(tensor)
+            if tensor.requires_grad and value.storage.external and value.storage not in tape.named and tensor.is_leaf:
+                leaves.append(tensor)
+            return value
 
         def take(name: str, argument: Any) -> Any:
             first = len(values)
@@ -84,7 +90,7 @@ class Ops:
         if differentiable and place.phase == "other" and not place.backwards:
             place.phase = "forward"  # a second loss, computed after the first one's backward
         device = values[0].device if values else str(kwargs.get("device") or "cpu")
-        return Op(func, effects, signature, values, identities, place.now(effects.communicates, device))
+        return Op(func, effects, signature, values, identities, place.now(effects.communicates, device), None, leaves)
 
     def before(self, func: Any, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
         op, tape = self.describe(func, effects, args, kwargs), self._tape
@@ -154,10 +160,11 @@ class Ops:
         tape = self._tape
         self.take_result(op, result)
         detail = None
-        if tape.op_stats and op.signature.writes:
+        if op.signature.writes and (tape.op_stats or (op.effects.random and tape.named_stats)):
             # Random numbers are saved where replay on the CPU could not draw them again.
             writes = op.writes
             detail = tape.results(writes, save=op.effects.opaque or (op.effects.random and writes[0].device != "cpu"))
+            detail.stats = detail.stats or tuple(map(tape.stats, writes))
             detail.rng = op.rng
         tape.place.recorded(op.func, tape.append(op.signature, op.values, op.where, detail), op.where[1])
         for follow in self.followers:

@@ -13,6 +13,7 @@ import sys
 import threading
 import warnings
 import weakref
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from types import CodeType
@@ -31,6 +32,7 @@ from gradcapture.record.saving import Allowance, Saver
 from gradcapture.record.sources import Sources, encodable
 from gradcapture.record.step import Step
 from gradcapture.record.tape import Tape
+from gradcapture.record.torch_private import hidden
 from gradcapture.record.values import ValueTable
 from gradcapture.store.background import BackgroundFinisher, Finisher
 from gradcapture.store.folder import GRAPH, RankFolder, step_folder
@@ -121,7 +123,9 @@ class Session:
         folder = step_folder(self._folder.path, index)
         shutil.rmtree(folder, ignore_errors=True)  # a pass that turned out not to be training
         folder.mkdir()
-        header = Header(self.rank, info.world_size, index, threads=torch.get_num_threads(), environment=environment())
+        with hidden():
+            settings = {**environment(), "random_state": f"{zlib.crc32(torch.get_rng_state().numpy()):08x}"}
+        header = Header(self.rank, info.world_size, index, threads=torch.get_num_threads(), environment=settings)
         writer = GraphWriter(folder / GRAPH, header)
         values, saver = ValueTable(writer), None
         if capture.tensors:

@@ -41,23 +41,25 @@ class Step:
         self._patches = patches = Patches()
         self.mode = RecordingMode(self)
         self.ops = Ops(tape)
-        self._waits = Waits(tape, patches)
+        self._waits = Waits(tape, self.mode, patches)
         self.collectives = Collectives(tape, self.ops, self._waits, rank)
         self._ledger = Ledger(tape, models)
         self._gradients = Gradients(tape, self._ledger, patches)
         self._markers = Markers(tape, self._waits, patches)
-        self.ops.observers += [part.before_op for part in (self._waits, self._markers, self._gradients)]
+        self.ops.observers += [part.before_op for part in (self._waits, self._ledger, self._markers, self._gradients)]
         self.regions = Regions(tape, self.mode, self.ops, self._ledger)
         self._unseen = Unseen(tape, self.mode, self.ops, patches)
         Functions(tape, patches)
         self.ops.followers.append(self._gradients.after_op)
         self._calls: Counter[int] = Counter()
+        self._chunk: int | None = None
         self._ddp = False
         self._first_of_backward = 0
         self._updated: set[Any] = set()
         patches.wrap(*torch_private.MAKE_GRADS, self._watch_seed)
         for name in ("then", "add_done_callback"):
             patches.wrap(torch_private.Future, name, self._watch_callbacks)
+        patches.when_imported(torch_private.PIPELINE_STAGES, lambda module: self._watch_pipeline(module.PipelineStage))
         marker.listeners.append(self._markers.log_tensor)
         patches.on_restore(lambda: marker.listeners.remove(self._markers.log_tensor))
 
@@ -68,7 +70,7 @@ class Step:
             self._models.adopt(module)
         self._models.adopt_owners(held)
         self._ledger.update()
-        self._ledger.add_loose(held)
+        self._ledger.held.update(map(id, held))
         self.tape.writer.flush()
         torch_private.set_mode(self.mode, on=True)
 
@@ -103,7 +105,7 @@ class Step:
         if is_root:
             place.phase = "forward"
             if torch.is_grad_enabled() or torch_private.in_function_forward():
-                place.microbatch = self._calls[id(module)]
+                place.microbatch = self._calls[id(module)] if self._chunk is None else self._chunk
                 self._calls[id(module)] += 1
             self._markers.inputs(path and path[0], unwrapped(module), args, kwargs)
         return True
@@ -148,7 +150,8 @@ class Step:
 
     def enter_optimizer(self, optimizer: Any) -> None:
         self.tape.place.optimizing = not self.tape.place.backwards
-        self._ledger.add_loose(list(optimizer_parameters(optimizer)))
+        if not self._ledger.parameters:  # the forward pass was missed
+            self._ledger.add_loose(list(optimizer_parameters(optimizer)))
         held = self._ledger.note_optimizer(optimizer, before=True)
         self._updated.update(held)
         # A fused optimizer under GradScaler unscales the gradients itself.
@@ -169,8 +172,29 @@ class Step:
         """Whether the optimizers that have stepped cover every gradient, so that no more of the update is to come."""
         return bool(self._updated) and self._gradients.received <= self._updated
 
+    def enter_compiled_update(self) -> None:
+        self.tape.place.optimizing = True
+        self._gradients.apply(self._ledger.parameters)
+
+    def exit_compiled_update(self) -> None:
+        self.tape.place.optimizing = False
+
+    def _watch_pipeline(self, stage: type) -> None:
+        """A schedule has its own numbers for micro-batches, and its first step begins with a dry run."""
+
+        def watch(original: Any) -> Any:
+            def forward_one_chunk(stage: Any, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
+                self._chunk = fwd_chunk_id
+                return original(stage, fwd_chunk_id, *args, **kwargs)
+
+            return forward_one_chunk
+
+        self._patches.wrap(stage.__base__, "forward_one_chunk", watch)
+
     def _watch_seed(self, original: Any) -> Any:
         def make_grads(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():
+                return original(*args, **kwargs)
             self.tape.guarded(lambda: self.tape.place.push(phase="backward"))
             try:
                 return original(*args, **kwargs)

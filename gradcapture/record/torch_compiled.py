@@ -66,6 +66,10 @@ def mutated_inputs(compiled: Any, inputs: Sequence[Any]) -> list[Any]:
     return [inputs[index] for index in compiled.mutated_input_idxs]
 
 
+def updates_parameters(compiled: Any, inputs: Sequence[Any]) -> bool:
+    return any(isinstance(each, torch.nn.Parameter) for each in mutated_inputs(compiled, inputs))
+
+
 def stand_ins(inputs: Sequence[Any]) -> tuple[Any, list[Any]]:
     """A fake-tensor mode, and fake tensors that share storages as the real inputs do."""
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode

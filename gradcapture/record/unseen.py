@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from gradcapture.ir import Storage, Value
-from gradcapture.ir.node import UNSEEN_WRITE
+from gradcapture.ir.node import UNINITIALISED, UNSEEN_WRITE
 from gradcapture.record import opaque
 from gradcapture.record.mode import RecordingMode
 from gradcapture.record.ops import Op, Ops
 from gradcapture.record.patches import Patches
-from gradcapture.record.sources import is_users
+from gradcapture.record.sources import caller_file, is_users
 from gradcapture.record.tape import Tape
 from gradcapture.record.torch_private import has_own_dispatch, hidden, is_tracing, mode_is_on, switched
 from gradcapture.record.triton_kernels import written_arguments
@@ -30,8 +30,9 @@ _FILLS_IN = ("scatter", "index_put", "index_copy", "index_fill", "masked_fill", 
 class Unseen:
     def __init__(self, tape: Tape, mode: RecordingMode, ops: Ops, patches: Patches) -> None:
         self._tape, self._mode = tape, mode
-        self._blank: set[Storage] = set()
-        """From `empty`, or copies of such. If an op computes with one that no op wrote, something else did."""
+        self._blank: dict[Storage, bool] = {}
+        """From `empty`, or copies of such. If an op computes with one that no op wrote, something else did,
+        unless torch itself made it (True)."""
         self._watched: dict[Storage, tuple[int | None, int | None]] = {}
         """Memory that numpy or a raw pointer can reach: its last writer and its checksum, when last looked at."""
         ops.observers.append(self._before_op)
@@ -71,9 +72,11 @@ class Unseen:
     def _report(self, value: Value, how: str) -> None:
         tape, storage = self._tape, value.storage
         whole = tape.values.window(value, -value.offset, (storage.nbytes // value.itemsize,))
-        where = None, tape.place.now()[1]
-        id = tape.append_plain(UNSEEN_WRITE, [whole], [], [whole], where, tape.results([whole], save=True), opaque=True)
-        tape.gap("unseen_write", f"something other than a torch op wrote to a tensor, {how}", id)
+        op = UNINITIALISED if self._blank.pop(storage, False) and storage not in self._watched else UNSEEN_WRITE
+        where, detail = (None, tape.place.now()[1]), tape.results([whole], save=True)
+        id = tape.append_plain(op, [whole], [], [whole], where, detail, opaque=True)
+        if op == UNSEEN_WRITE:
+            tape.gap("unseen_write", f"something other than a torch op wrote to a tensor, {how}", id)
         if storage in self._watched:
             self._watch(value)
 
@@ -92,13 +95,13 @@ class Unseen:
 
     def _after_op(self, op: Op) -> None:
         if op.effects.uninitialised:
-            self._blank.add(op.values[-1].storage)
+            self._blank[op.values[-1].storage] = not is_users(caller_file())
         elif op.effects.name == "lift_fresh" and op.values[0].layout == "strided":
             memory = self._tape.values.memory(op.values[0].storage)
             if memory is not None and not memory.resizable():  # `torch.from_numpy`
                 self._watch(op.values[0])
         elif op.effects.name in _COPIES and self._blank and op.reads and all(map(self._is_blank, op.reads)):
-            self._blank.add(op.values[-1].storage)
+            self._blank[op.values[-1].storage] = self._blank[op.reads[0].storage]
             self._tape.written.pop(op.values[-1].storage, None)
         for value in op.writes if self._watched else ():
             if value.storage in self._watched:

@@ -82,7 +82,7 @@ class ValueTable:
             for part in inner:
                 new = made and self.storage_of(part) is None
                 parts.append(self.find(part, new))
-            shape, key = tuple(tensor.shape), (layout, tensor.shape, *parts)
+            shape, key = tuple(tensor.shape), (layout, tensor.shape, *((p.storage, p.offset, p.shape) for p in parts))
             if key not in self._sparse or made:
                 storage = self._storage(0, device, not made and self.storages > first_new)
                 value = Value(self._values, dtype, tensor.itemsize, shape, (0,) * len(shape), 0, storage)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from threading import get_ident
 from typing import Any
 
 import torch.distributed as dist
@@ -15,10 +16,12 @@ import torch.distributed as dist
 from gradcapture.ir import Storage, Value, Wait
 from gradcapture.ir.node import WAIT
 from gradcapture.ir.ranges import hull
+from gradcapture.record.mode import RecordingMode
 from gradcapture.record.ops import Op
 from gradcapture.record.patches import Patches
 from gradcapture.record.place import Origin
 from gradcapture.record.tape import Tape
+from gradcapture.record.torch_private import switched
 from gradcapture.store.records import Detail
 
 
@@ -30,6 +33,8 @@ class Flight:
     functional: bool = False
     unseen_wait: bool = False
     """It will be waited for in C++ or through a future, so the wait has to be inferred."""
+    sparse: weakref.ref[Any] | None = None
+    """A sparse tensor that it reduces. The backend gives it new index and value tensors, out of sight."""
 
 
 def _overlap(a: Value, b: Value) -> bool:
@@ -38,13 +43,13 @@ def _overlap(a: Value, b: Value) -> bool:
 
 
 class Waits:
-    def __init__(self, tape: Tape, patches: Patches) -> None:
-        self._tape = tape
+    def __init__(self, tape: Tape, mode: RecordingMode, patches: Patches) -> None:
+        self._tape, self._mode = tape, mode
         self._flights: dict[Flight, None] = {}
         self._by_storage: dict[Storage, list[Flight]] = {}
         self._by_work: weakref.WeakKeyDictionary[Any, Flight] = weakref.WeakKeyDictionary()
-        self._newest_work: Any = None
-        """Held until the next op, so that the caller is handed this same Python object. It holds tensors."""
+        self._newest_work: dict[int, Any] = {}
+        """Held until its thread's next op, so that the caller is handed this same Python object. It holds tensors."""
         self._deferred: list[tuple[Value, Callable[[], None]]] = []
         tape.in_flight = lambda value: bool(self._by_storage and self._covering(value))
         if dist.is_available():
@@ -61,7 +66,7 @@ class Waits:
         for storage in {value.storage for value in flight.receives}:
             self._by_storage.setdefault(storage, []).append(flight)
         if work is not None:
-            self._by_work[work], self._newest_work = flight, work
+            self._by_work[work], self._newest_work[get_ident()] = flight, work
 
     def _forget(self, flight: Flight, storages: set[Storage]) -> None:
         for storage in storages:
@@ -83,29 +88,27 @@ class Waits:
         """Add the wait node of a c10d collective, whose results are now safe to read."""
         self._flights.pop(flight, None)
         self._forget(flight, {value.storage for value in flight.receives})
-        detail = self._tape.results(flight.receives, save=True)
+        tape, sparse = self._tape, flight.sparse and flight.sparse()
+        writes = flight.receives if sparse is None else [tape.value_of(sparse)]
+        detail = tape.results(writes, save=True)
         detail.wait = Wait(flight.node, observed)
-        self._append(flight, where or self._inferred_place(flight), detail, id)
+        tape.append_plain(WAIT, [flight.receives], flight.receives, writes, where or flight.where, detail, id=id)
         self.run_deferred()
 
-    def _append(self, flight: Flight, where: Origin, detail: Detail, id: int | None = None) -> int:
-        return self._tape.append_plain(WAIT, [flight.receives], flight.receives, flight.receives, where, detail, id=id)
-
-    def _inferred_place(self, flight: Flight) -> Origin:
-        now = self._tape.place.now()
-        return (None, flight.where[1]) if now[1].phase != flight.where[1].phase else now
-
     def before_op(self, op: Op) -> None:
-        self._newest_work = None
+        self._newest_work.pop(get_ident(), None)
         if self._by_storage and not op.effects.view:
+            for flight in [each for each in self._flights if each.sparse and each.unseen_wait]:
+                if flight.sparse and id(flight.sparse()) in op.identities:
+                    self.record(flight, False, (None, op.where[1]))
             for value in (*op.reads, *op.writes):
                 for flight in self._covering(value):
                     if flight.unseen_wait:
-                        self.record(flight, observed=False)
+                        self.record(flight, False, (None, op.where[1]))
 
     def infer(self, since: int = 0) -> None:
         """The job is past the unseen waits of the collectives from node `since` on."""
-        self._newest_work = None
+        self._newest_work.pop(get_ident(), None)
         for flight in list(self._flights):
             if flight.unseen_wait and flight.node >= since:
                 self.record(flight, observed=False)
@@ -124,7 +127,7 @@ class Waits:
                 self._deferred.append((value, action))
 
     def _flight_of(self, work: Any) -> Flight | None:
-        self._newest_work = None
+        self._newest_work.pop(get_ident(), None)
         flight = self._by_work.get(work)
         return flight if flight in self._flights else None
 
@@ -134,14 +137,16 @@ class Waits:
             return None
         flight.unseen_wait = False
         where = self._tape.place.now(with_callers=True)
-        id = self._append(flight, where, Detail(wait=Wait(flight.node, True), finished=False))
+        detail, tensors = Detail(wait=Wait(flight.node, True), finished=False), flight.receives
+        id = self._tape.append_plain(WAIT, [tensors], tensors, tensors, where, detail)
         self._tape.writer.flush()
         return flight, where, id
 
     def _watch_wait(self, original: Any) -> Any:
         def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
             entered = self._tape.guarded(self._enter_wait, work)
-            result = original(work, *args, **kwargs)
+            with switched(self._mode, on=False):  # gloo finishes some collectives here, with ops of its own
+                result = original(work, *args, **kwargs)
             if entered is not None:
                 self._tape.guarded(self.record, entered[0], True, *entered[1:])
             return result

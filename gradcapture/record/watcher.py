@@ -27,6 +27,7 @@ class Progress:
     backward: bool = False
     updated: bool = False
     roots: set[int] = field(default_factory=set)
+    optimizers: set[int] = field(default_factory=set)
 
     @property
     def trained(self) -> bool:
@@ -42,6 +43,7 @@ class Watcher:
         if optimizers is None and not count_to_the_end:
             optimizers = [item for item in gc.get_objects() if issubclass(type(item), torch.optim.Optimizer)]
         self._optimizers.update(dict.fromkeys(optimizers or ()))
+        self._had_optimizer = bool(optimizers)
         self._count_to_the_end = count_to_the_end
         self._trained: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self.index = 0
@@ -150,7 +152,7 @@ class Watcher:
     def optimizer_made(self, optimizer: Any) -> None:
         if self._given:
             return
-        self._optimizers[optimizer] = None
+        self._optimizers[optimizer], self._had_optimizer = None, True
         if self._open is None and self.index == 0 and not any_model_in_sight():
             self._blind = not any(isinstance(p, nn.Parameter) for p in optimizer_parameters(optimizer))
             if self._blind:
@@ -161,8 +163,12 @@ class Watcher:
         if self._ours:
             self._optimizers[optimizer] = None
             # An optimizer with a closure runs the forward pass itself. One with nothing to apply is no step.
+            if self._open and id(optimizer) in self._open.optimizers and self._is_over() and not self._events.inside:
+                self._end()
             if self._open is None and not self._detached:
                 self._begin(None)
+            if self._open is not None:
+                self._open.optimizers.add(id(optimizer))
 
     def after_update(self, may_end: bool) -> None:
         progress, step = self._open, self._session.step
@@ -242,7 +248,7 @@ class Watcher:
                 )
             return
         if not self._ever_updated:
-            rule = "all its work counts as one step" if self._optimizers else "each backward pass counts as a step"
+            rule = "all its work counts as one step" if self._had_optimizer else "each backward pass counts as a step"
             if not self._manual:
                 note(f"no optimizer stepped, so {rule}")
         missing = [step for step in steps if step >= self.index] if steps != "all" else []
