@@ -16,7 +16,7 @@ from gradcapture.config import Config, resolve
 from gradcapture.errors import ConfigError, GradcaptureError
 from gradcapture.ir import Graph
 from gradcapture.record.events import Events
-from gradcapture.record.models import Models
+from gradcapture.record.models import Models, has_parameters, unwrapped
 from gradcapture.record.session import Session, describe_error
 from gradcapture.record.watcher import Watcher
 from gradcapture.store.folder import load
@@ -26,6 +26,13 @@ ModelArgument = nn.Module | Mapping[str, nn.Module | torch.Tensor] | None
 
 class _OneStep:
     """In a block the user marks the step, so events move no boundary."""
+
+    def __init__(self, models: Models) -> None:
+        self._models = models
+
+    def is_model(self, module: nn.Module) -> bool:
+        roots = [unwrapped(root) for _, root, _ in self._models.alive()]
+        return has_parameters(module) or not roots or unwrapped(module) in roots
 
     def _ignore(self, *args: Any) -> None:
         pass
@@ -47,9 +54,9 @@ class Capture:
         if self._models is None:
             raise GradcaptureError("a capture block runs once; call gradcapture.capture() again for another")
         session = self._session = Session(self._config, self._models, background=False)
-        self._models = None
+        listener, self._models = _OneStep(self._models), None
         if not session.stopped:
-            self._events = Events(session, _OneStep())
+            self._events = Events(session, listener)
             self._events.bind_thread()
             try:
                 session.reached(0)
@@ -116,7 +123,9 @@ class Hook:
         self._session = session
         self._watcher = None if session.stopped else Watcher(session, optimizers, count_to_the_end=False)
         self._earlier_error = getattr(sys, "last_value", None)
-        atexit.register(self._at_exit)
+        if self._watcher is not None:
+            self._watcher.before_recording = self._close_first_at_exit
+        self._close_first_at_exit()
         if multiprocessing.parent_process() is not None:  # its workers skip atexit
             multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
 
@@ -138,6 +147,11 @@ class Hook:
         atexit.unregister(self._at_exit)
         if self._watcher is not None:
             self._watcher.close(error)
+
+    def _close_first_at_exit(self) -> None:
+        """Handlers run last in, first out, and the job's wandb run may have started after `attach`."""
+        atexit.unregister(self._at_exit)
+        atexit.register(self._at_exit)
 
     def _at_exit(self) -> None:
         error = sys.exception() or getattr(sys, "last_value", None)

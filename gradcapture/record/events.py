@@ -18,7 +18,6 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradcapture.record import torch_private
-from gradcapture.record.models import has_parameters
 from gradcapture.record.patches import Patches
 from gradcapture.record.session import Session
 from gradcapture.record.step import Step
@@ -31,6 +30,7 @@ _is_compiling = torch.compiler.is_dynamo_compiling
 class Listener(Protocol):
     """Hears of the outermost calls only, on the thread that trains."""
 
+    def is_model(self, module: nn.Module) -> bool: ...
     def forward(self, module: nn.Module | None) -> None: ...
     def backward(self) -> None: ...
     def exchange(self) -> None: ...
@@ -100,7 +100,7 @@ class Events:
 
     @never_compiled
     def _enter_root(self, module: nn.Module) -> bool:
-        if not self.is_training_thread() or not has_parameters(module):
+        if not self.is_training_thread() or not self._listener.is_model(module):
             return False
         if not self._in_update:  # a closure's forward passes belong to the update
             self._tell("forward", module)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -204,7 +204,8 @@ class Ledger:
             for key in [key for key, item in state.items() if isinstance(item, torch.Tensor)] if entries else ():
                 model, owner = entries[0].traits.model, entries[0].traits.name
                 if len(entries) > 1:
-                    unit = os.path.commonprefix([entry.context.module.split(".") for entry in entries])
+                    levels = zip(*(entry.context.module.split(".") for entry in entries), strict=False)
+                    unit = (level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
                     owner = join(".".join(unit), "_flat_param")
                 self._add("optimizer_state", model, "", f"{owner}.{key}", Plain(state, key), before)
         return held

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import nn
 from gradcapture.record import torch_private
 from gradcapture.record.events import Events
 from gradcapture.record.ledger import optimizer_parameters
-from gradcapture.record.models import any_model_in_sight, parameters
+from gradcapture.record.models import any_model_in_sight, has_parameters, parameters
 from gradcapture.record.session import Session, describe_error
 
 
@@ -53,6 +54,7 @@ class Watcher:
         self._blind = False
         """The job's forward passes go through no module that we can see, so each step starts when the last ends."""
         self._ours = True
+        self.before_recording: Callable[[], None] = lambda: None
         self._events = Events(session, self)
         session.settle = self._settle
 
@@ -63,6 +65,7 @@ class Watcher:
         if not session.stopped:
             session.reached(self.index)
             if self._capture.wants_step(self.index):
+                self.before_recording()
                 step = session.begin(self.index, self._events.engine_code)
                 step.tape.guarded(step.start, module, list(self._optimizers))
         return progress
@@ -102,6 +105,10 @@ class Watcher:
         if self._is_over():
             self._end()
         return self._open or (Progress() if self._detached else self._begin(module))
+
+    def is_model(self, module: nn.Module) -> bool:
+        """Losses and data transforms are modules too, and must not begin a step."""
+        return has_parameters(module)
 
     def forward(self, module: nn.Module | None) -> None:
         with_gradients = torch.is_grad_enabled() or torch_private.in_function_forward()
