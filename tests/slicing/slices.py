@@ -1,9 +1,11 @@
 """What the tests of selection share."""
 
+import dataclasses
 import tempfile
 from pathlib import Path
 
 import gradcapture
+from gradcapture.ir import Run
 from gradcapture.passes.validate import validate
 
 HERE = Path(__file__).parent
@@ -46,3 +48,17 @@ def dead_nodes(graph, wanted):
     """By the graph type's own edges, which share no code with selection."""
     alive = set(graph.ancestors(wanted))
     return [node for node in graph.nodes if node not in alive]
+
+
+def with_saved_bytes_changed(run, rank, choose):
+    """The same run, except that what `choose(graph)` held on one rank is now zero."""
+
+    def read(of, step, selected):
+        graph = run.graph(of, step)
+        if of != rank:
+            return graph
+        keys = [key for _, key in choose(graph).value.storage.saved]
+        assert keys
+        return dataclasses.replace(graph, saved={**graph.saved, **{key: bytes(len(graph.saved[key])) for key in keys}})
+
+    return Run(run.info, read, run.path)

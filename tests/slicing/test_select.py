@@ -257,6 +257,7 @@ def test_passes_do_not_import_torch(tmp_path):
         model(torch.randn(5, 4, requires_grad=True)).sum().backward()
     code = (
         "import sys, gradcapture as g; run = g.load('out');"
-        "print(g.cost(g.select(run, 'weight').graph()).flops, g.split(run.graph()).handed_bytes, 'torch' in sys.modules)"
+        "print(g.cost(g.select(run, 'weight').graph()).flops, g.split(run.graph()).handed_bytes);"
+        "print('torch' in sys.modules)"
     )
     assert python("-c", code, cwd=tmp_path).stdout.split() == ["120", "4", "False"]
