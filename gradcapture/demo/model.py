@@ -75,7 +75,8 @@ class Transformer(nn.Module):
         # A dict, so that a block keeps its number when others are taken out.
         self.blocks = nn.ModuleDict({str(index): Block(mlp()) for index in range(BLOCKS)})
         self.norm: nn.Module | None = nn.LayerNorm(WIDTH)
-        self.head: nn.Module | None = nn.Linear(WIDTH, VOCABULARY)
+        # With a bias its result would be a view, which FSDP warns about.
+        self.head: nn.Module | None = nn.Linear(WIDTH, VOCABULARY, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.embed is not None and self.position is not None:

@@ -30,7 +30,8 @@ _FOLDER_RESOLVER = "gradcapture.folder"
 def drive(arguments: list[str], *, multirun: bool) -> int:
     """Run the job, or each job of the sweep. Returns the highest exit status."""
     overrides = parse(LaunchConfig, arguments, sweeps=multirun)
-    if any(override.key_or_group == "capture.dir" and override.is_sweep_override() for override in overrides):
+    swept = [override.key_or_group for override in overrides if override.is_sweep_override()]
+    if "capture.dir" in swept:
         raise ConfigError("capture.dir cannot be swept. Give one folder, and each job gets a numbered folder in it.")
     keys = {override.key_or_group for override in overrides}
     if "capture.dir" in keys and keys & {"hydra.run.dir", "hydra.sweep.dir"}:
@@ -49,7 +50,8 @@ def drive(arguments: list[str], *, multirun: bool) -> int:
         context = HydraConfig.get()
         folder = Path(context.runtime.output_dir)
         if multirun:
-            say(f"job {context.job.num}: {context.job.override_dirname.replace(chr(39), '')}")
+            chosen = [line for line in context.overrides.task if line.partition("=")[0] in swept]
+            say(f"job {context.job.num}: {' '.join(chosen)}")
         try:
             _check_unused(folder)
             job = Job(settings_in(composed, overrides))

@@ -58,7 +58,8 @@ class Job:
             say(f"the job {ending}, and no step was captured.")
             return
         if briefly:
-            say(f"the job {ending}.")
+            if status:
+                say(f"the job {ending}.")
             return
         hints = [
             ("info", "", "ranks, steps, collectives and gaps"),
