@@ -15,16 +15,9 @@ from gradcapture.passes.windows import Bytes, is_flat, parts_at
 
 
 def local_gradients(graph: Graph, names: Iterable[str]) -> dict[str, Snapshot]:
-    """What the recorder saw autograd leave in `.grad`, or else the gradient's own tensor before its sync began."""
-    history = None
-    found = {}
-    for name in names:
-        if name in graph.local_gradients:
-            found[name] = graph.local_gradients[name]
-        else:
-            history = history or _History(graph)
-            found[name] = history.before_sync(graph.gradients[name])
-    return found
+    """What autograd left in `.grad`. If a hook had reduced that already, or it is kept elsewhere, look further back."""
+    history = _History(graph)
+    return {name: history.before_sync(graph.local_gradients.get(name) or graph.gradients[name]) for name in names}
 
 
 class _History:
@@ -49,9 +42,11 @@ class _History:
             source = self.source(node, value)
             if source is None:
                 break
-            reduces = node.collective is not None and node.collective.kind in REDUCING
-            if reduces or (found and node.phase != "backward"):
+            prepares = node.phase != "backward" or (source is value and node.call is None)
+            if node.collective or (found and prepares):
                 found = source, node.id
+            elif found:
+                break
             value, at = source, node.id
         if found is None:
             return gradient

@@ -86,6 +86,17 @@ def flattened():
     return model, step
 
 
+def hooked():
+    model = network()
+
+    def average(parameter):
+        dist.all_reduce(parameter.grad.div_(WORLD))
+
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(average)
+    return model, lambda: backward(model)
+
+
 def main_grad():
     model = network()
     sizes = [parameter.numel() for parameter in model.parameters()]
@@ -109,7 +120,7 @@ def main_grad():
 
 
 out = Path(sys.argv[1])
-for plan in (ddp, ddp_views, ddp_fp16, fsdp2, fsdp2_mixed, fsdp1, flattened, main_grad):
+for plan in (ddp, ddp_views, ddp_fp16, fsdp2, fsdp2_mixed, fsdp1, flattened, hooked, main_grad):
     model, step = plan()
     with gradcapture.capture(model, dir=str(out / plan.__name__), tensors=True, formats=[], strict=True):
         step()

@@ -20,9 +20,9 @@ def captured(tmp_path_factory):
     @functools.cache
     def capture(plan):
         folder = tmp_path_factory.mktemp(plan)
-        settings = ["capture.dir=out", "capture.steps=[1]", "capture.tensors=true", "capture.formats=[]"]
+        settings = ["capture.dir=out", "capture.steps=[2]", "capture.tensors=true", "capture.formats=[]"]
         settings += ["capture.strict=true", f"capture.wrt=[{CHOSEN}]"]
-        demo = ["-m", "gradcapture.demo", "--parallel", plan, "--steps", 2]
+        demo = ["-m", "gradcapture.demo", "--parallel", plan, "--steps", 3]
         torchrun("-m", "gradcapture", "run", *settings, *demo, cwd=folder)
         return gradcapture.load(folder / "out")
 
@@ -37,7 +37,7 @@ def recorded_gradient(graph, name):
 @pytest.mark.parametrize("plan", ["ddp", "fsdp", "tp", "pp", "moe"])
 def test_each_parameters_slice_replays_to_the_recorded_gradient(captured, plan):
     run = captured(plan)
-    graphs = run.graphs(1)
+    graphs = run.graphs(2)
     assert [result.tolerance for result in replay(run)] == [0, 0]
     names = {name: None for graph in graphs for name in graph.gradients}
     assert len(names) > 20
@@ -65,7 +65,7 @@ def test_a_change_on_the_other_rank_fails_the_joint_replay(captured, plan):
 def test_the_backward_part_alone_replays_across_ranks(captured, plan):
     run = captured(plan)
     small = select(run, CHOSEN, backward_only=True)
-    assert all(ops(graph, "forward") == [] for graph in small.graphs(1))
+    assert all(ops(graph, "forward") == [] for graph in small.graphs(2))
     assert torch.equal(replay(small).of(0).gradients[CHOSEN], recorded_gradient(run.graph(0), CHOSEN))
 
 
@@ -76,7 +76,7 @@ def test_a_slice_leaves_out_the_rest_of_its_bucket_or_group(captured, plan, kind
     name = "blocks.1.mlp.down.weight"
     nbytes = whole.gradients[name].value.nbytes * (2 if plan == "fsdp" else 1)
     assert max(size for found, size in collectives(whole) if found == kind) > 2 * nbytes
-    for graph in select(run, name).graphs(1):
+    for graph in select(run, name).graphs(2):
         assert [entry for entry in collectives(graph) if entry[0] != "all_gather"] == [(kind, nbytes)]
         assert ops(graph, "backward").count("mm") == 2  # through the head, and then this gradient
     saving = gradcapture.cost(whole) - gradcapture.cost(graph)
@@ -86,7 +86,7 @@ def test_a_slice_leaves_out_the_rest_of_its_bucket_or_group(captured, plan, kind
 def test_a_pipeline_slice_follows_the_sends_that_feed_it(captured):
     run = captured("pp")
     early, late = select(run, CHOSEN), select(run, "head.weight")
-    kinds = [[sorted(kind for kind, _ in collectives(graph)) for graph in cut.graphs(1)] for cut in (early, late)]
+    kinds = [[sorted(kind for kind, _ in collectives(graph)) for graph in cut.graphs(2)] for cut in (early, late)]
     assert kinds == [[["recv", "recv", "send", "send"]] * 2, [["send", "send"], ["recv", "recv"]]]
     assert ops(late.graph(0), "backward") == []
     assert not early.graph(1).gradients
@@ -106,7 +106,7 @@ def test_the_graphs_that_ranks_select_without_communication_fit_together(capture
     run = captured(plan)
     written = [run.graph(rank, selected=True) for rank in run.ranks]
     validate(*written)
-    assert [collectives(graph) for graph in written] == [collectives(graph) for graph in select(run, CHOSEN).graphs(1)]
+    assert [collectives(graph) for graph in written] == [collectives(graph) for graph in select(run, CHOSEN).graphs(2)]
     for graph in written:
         assert torch.equal(replay(graph).gradients[CHOSEN], recorded_gradient(run.graph(graph.rank), CHOSEN))
 

@@ -16,7 +16,7 @@ from gradcapture.passes.validate import InvalidGraph, validate
 
 MICROBATCHES = {"ddp_views": 2, "fsdp2_mixed": 2, "main_grad": 2}
 TOLERANCES = {"ddp_fp16": 1e-2, "fsdp2_mixed": 5e-2}
-PLANS = ["ddp", "ddp_views", "ddp_fp16", "fsdp2", "fsdp2_mixed", "fsdp1", "flattened", "main_grad"]
+PLANS = ["ddp", "ddp_views", "ddp_fp16", "fsdp2", "fsdp2_mixed", "fsdp1", "flattened", "hooked", "main_grad"]
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +65,7 @@ def test_parameters_that_lie_apart_in_a_buffer_share_one_collective(folder, plan
     replay(select(small, "4.bias").graph(1))
 
 
-@pytest.mark.parametrize("plan", ["ddp", "ddp_fp16", "fsdp2", "fsdp1", "flattened", "main_grad"])
+@pytest.mark.parametrize("plan", ["ddp", "ddp_fp16", "fsdp2", "fsdp1", "flattened", "hooked", "main_grad"])
 def test_the_local_gradient_is_what_the_rank_computes_alone(folder, plan):
     run = gradcapture.load(folder / plan)
     for name in ("0.weight", "2.bias"):
