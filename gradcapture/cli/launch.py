@@ -11,7 +11,7 @@ def launch(
         bool, typer.Option("--multirun", "-m", help="Run a job for each combination of KEY=A,B values.")
     ] = False,
 ) -> None:
-    """Start a job under torchrun and capture it: the built-in demo, or your script.
+    """Capture the demo or your script, under a torchrun of its own.
 
     It takes the settings of `run`, nproc, and either model with parallel, or script with args.
 
