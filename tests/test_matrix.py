@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from launching import JOBS
+from launching import JOBS, torchrun
 from matrix_runs import CASES, MODULES, RANKS
 
 import gradcapture
@@ -17,6 +17,8 @@ DISTRIBUTED = [name for name in CASES if RANKS[MODULES[name]] > 1]
 COMPILED = {"ddp_compiled", "compiled", "compiled_with_dropout_and_break", "compiled_function"}
 PIPELINES = ["gpipe", "one_f_one_b", "zero_bubble"]
 FEEDS_BACK = {"library_op": "matrix.cube.default", "compiled_with_dropout_and_break": "gradcapture.region_output"}
+KINDS = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "gather", "scatter"]
+KINDS += ["barrier", "send", "recv"]
 
 
 def collectives(graph):
@@ -25,8 +27,7 @@ def collectives(graph):
 
 def kind_of(profiled):
     name = re.sub("^c10d::_?|_", "", profiled)
-    kinds = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "gather", "scatter", "barrier", "send", "recv"]
-    return next(kind for kind in kinds if name.startswith(kind.replace("_", "")))
+    return next(kind for kind in KINDS if name.startswith(kind.replace("_", "")))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -129,8 +130,19 @@ def test_the_step_includes_the_broadcast_that_completes_the_update(matrix, name)
 
 @pytest.mark.parametrize(
     "name",
-    ["ddp", "ddp_compiled", "fsdp1", "fsdp1_mixed", "fsdp2", "fsdp2_mixed", "tp", "sequence_parallel", "fsdp2_tp"]
-    + ["compiled", "checkpoint_reentrant"],
+    [
+        "ddp",
+        "ddp_compiled",
+        "fsdp1",
+        "fsdp1_mixed",
+        "fsdp2",
+        "fsdp2_mixed",
+        "tp",
+        "sequence_parallel",
+        "fsdp2_tp",
+        "compiled",
+        "checkpoint_reentrant",
+    ],
 )
 def test_names_have_no_wrapper_prefixes(matrix, name):
     for graph in matrix[name].graphs():
@@ -276,3 +288,11 @@ def test_a_compiled_optimizer_is_the_optimizer_phase(matrix):
 def test_higher_order_ops_show_what_ran_inside(matrix, name, op, inside):
     graph = matrix[name].run.graph(0, 2)
     assert any(node.region and node.region.name == op and re.search(inside, node.op) for node in graph.nodes)
+
+
+def test_ddps_second_step_with_its_bucket_rebuild_replays(tmp_path):
+    settings = "capture.dir=out", "capture.steps=[1]", "capture.tensors=true", "capture.formats=[]"
+    torchrun("-m", "gradcapture", "run", *settings, JOBS / "dying.py", "never", cwd=tmp_path)
+    for graph in gradcapture.load("out").graphs(1):
+        assert any(node.collective.kind == "broadcast" for node in collectives(graph))
+        assert graph.complete and gradcapture.replay(graph).ok

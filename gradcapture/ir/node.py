@@ -18,7 +18,7 @@ WAIT = "gradcapture.wait"
 UNSEEN_WRITE = "gradcapture.unseen_write"
 """`unseen_write(tensor)`: something other than a torch op changed the tensor."""
 UNINITIALISED = "gradcapture.uninitialised"
-"""`uninitialised(tensor)`: torch computes with whatever `empty` left in the tensor, as in a pipeline's dry run."""
+"""`uninitialised(tensor)`: torch uses an `empty` tensor of its own that no op wrote, as in a pipeline's dry run."""
 REGION_OUTPUT = "gradcapture.region_output"
 """`y = region_output(x)`: a compiled region hands over `x` as `y`, a copy in the layout that the compiler chose."""
 
@@ -150,7 +150,7 @@ class Node(Struct, eq=False, kw_only=True):
     saved: tuple[str | None, ...] = ()
     """Keys in `graph.saved`, one for each of `writes`, where replay may be unable to compute them."""
     rng: str | None = None
-    """The key in `graph.saved` of the generator state with which a random op began."""
+    """The key in `graph.saved` of the generator state with which a random op began; without tensors, of a digest."""
     symbolic: dict[str, str] = {}
     """By name, the arguments that depend on `Graph.symbols`: {"size": "[2*s0, 4]"}. `args` has their numbers."""
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from msgspec import structs
 
-from gradcapture.ir import Value
+from gradcapture.ir import Storage, Value
 from gradcapture.record import torch_private
 from gradcapture.record.functions import Call
 from gradcapture.record.ops import Op
@@ -22,8 +22,8 @@ from gradcapture.record.torch_private import never_compiled
 from gradcapture.record.waits import Waits
 from gradcapture.store.records import Context, Table
 
-_MAX_EXTERNAL_STATS = 1 << 22
-"""A larger tensor from outside is likely a whole data set, of which the step takes a slice."""
+_MAX_SLICED = 1 << 16
+_MAX_MEASURED = 1 << 22
 
 
 class Markers:
@@ -32,6 +32,7 @@ class Markers:
         self._uses: Counter[tuple[Table, int | None, str]] = Counter()
         self._leaves: dict[tuple[Value, str], Callable[[Any], None]] = {}
         self._externals: set[Value] = set()
+        self._sliced: set[Storage] = set()
 
     def _count(self, table: Table, model: int | None, name: str) -> int:
         self._uses[table, model, name] += 1
@@ -130,12 +131,18 @@ class Markers:
             return
         for position, value in enumerate(op.values):
             storage = value.storage
-            if storage.external and storage not in tape.named and storage not in tape.written:
-                overwritten = position in op.signature.writes and position not in op.signature.reads
-                if not overwritten and value not in self._externals:
-                    name = f"tensor{len(self._externals)}"
-                    self._externals.add(value)
-                    tape.name("externals", None, name, value, context, contents=value.numel <= _MAX_EXTERNAL_STATS)
+            if not storage.external or storage in tape.written or value in self._externals:
+                continue
+            if storage in tape.named and storage not in self._sliced:
+                continue
+            if op.effects.view and value.numel > _MAX_SLICED:
+                self._sliced.add(storage)  # likely a data set: the slices that the step reads are named instead
+            elif position in op.signature.reads or position not in op.signature.writes:
+                if op.effects.view and storage in self._sliced:
+                    continue
+                name = f"tensor{len(self._externals)}"
+                self._externals.add(value)
+                tape.name("externals", None, name, value, context, contents=value.numel <= _MAX_MEASURED)
 
 
 def _argument_names(module: torch.nn.Module) -> Iterator[str]:

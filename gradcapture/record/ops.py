@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import hashlib
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +14,13 @@ from gradcapture.ir import Value
 from gradcapture.record.effects import READ, WRITE, Effects
 from gradcapture.record.place import Origin
 from gradcapture.record.tape import Tape
+from gradcapture.record.tensors import random_state
+from gradcapture.record.torch_private import hidden, is_tracing
 from gradcapture.store.records import ContentsRecord, Detail, Signature
 from gradcapture.store.tensors import inline_key
 
 _MAX_LITERAL = 64
+_MEASURED_DRAWS = 4
 _OTHER_FORMULA = {"ProdBackward0": "prod", "ProdBackward1": "prod", "CumprodBackward0": "cumprod"}
 """Autograd nodes that use another formula under any dispatch mode, whose rounding can differ."""
 
@@ -47,6 +51,7 @@ class Op(Struct):
 class Ops:
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
+        self._draws = 0
         self.observers: list[Callable[[Op], None]] = []
         """Called before each op runs, in order. They may add nodes and names that belong before it."""
         self.followers: list[Callable[[Op], None]] = []
@@ -99,18 +104,27 @@ class Ops:
         if tape.saver:
             if not effects.view or effects.name == "lift_fresh":
                 self.save_inputs(op)
-            if effects.random:
-                generator = next((a for a in (*args, *kwargs.values()) if isinstance(a, torch.Generator)), None)
-                device = kwargs.get("device") or (op.values[0].device if op.values else "cpu")
-                op.rng = tape.saver.generator(generator, torch.device(device))
         elif effects.name == "lift_fresh":
             self._keep_literal(op.values[0])
+        if effects.random and tape.named_stats:
+            op.rng = self._generator_state(op, args, kwargs)
         formula = _OTHER_FORMULA.get(op.where[1].autograd or "")
         if formula:
             message = f"torch computes the gradient of {formula} another way while recording; its last bits may differ"
             if tape.gap("changed_result", message, tape.writer.next_node):
                 tape.warn(message)
         return op
+
+    def _generator_state(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        generator = next((each for each in (*args, *kwargs.values()) if isinstance(each, torch.Generator)), None)
+        device = torch.device(kwargs.get("device") or (op.values[0].device if op.values else "cpu"))
+        if device.type == "meta" or is_tracing():
+            return None
+        with hidden():
+            state = generator.get_state() if generator is not None else random_state(device)
+            if self._tape.saver:
+                return self._tape.saver.generator(state)
+            return inline_key(hashlib.blake2b(state.numpy(), digest_size=8).digest())
 
     def _keep_literal(self, value: Value) -> None:
         """`torch.tensor(0.5)` is part of the program, like a number among an op's arguments."""
@@ -160,15 +174,22 @@ class Ops:
         tape = self._tape
         self.take_result(op, result)
         detail = None
-        if op.signature.writes and (tape.op_stats or (op.effects.random and tape.named_stats)):
+        if op.signature.writes and (tape.op_stats or (op.effects.random and self._measures_draw())):
             # Random numbers are saved where replay on the CPU could not draw them again.
             writes = op.writes
             detail = tape.results(writes, save=op.effects.opaque or (op.effects.random and writes[0].device != "cpu"))
             detail.stats = detail.stats or tuple(map(tape.stats, writes))
+        if op.rng is not None:
+            detail = detail or Detail()
             detail.rng = op.rng
         tape.place.recorded(op.func, tape.append(op.signature, op.values, op.where, detail), op.where[1])
         for follow in self.followers:
             follow(op)
+
+    def _measures_draw(self) -> bool:
+        """The first few random results show whether two runs drew alike; every dropout mask would cost too much."""
+        self._draws += 1
+        return self._tape.named_stats and self._draws <= _MEASURED_DRAWS
 
     def raised(self, op: Op) -> None:
         op.signature.writes = []
@@ -179,4 +200,4 @@ class Ops:
 def _unchanged(value: Value, tensor: torch.Tensor) -> bool:
     if value.layout != "strided":
         return False
-    return value.shape == tensor.shape and value.strides == tensor.stride() and value.offset == tensor.storage_offset()
+    return value.shape == tensor.size() and value.strides == tensor.stride() and value.offset == tensor.storage_offset()

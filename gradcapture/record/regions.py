@@ -40,7 +40,7 @@ class Body:
     mutated: dict[Value, None] = field(default_factory=dict)
     recomputable: bool = True
     """Inductor draws random numbers its own way, and what a collective delivers inside a region cannot be saved."""
-    by_sequence_nr: dict[int, int] = field(default_factory=dict)
+    by_sequence_nr: dict[int | None, int] = field(default_factory=dict)
 
 
 class Regions:
@@ -49,7 +49,7 @@ class Regions:
         self._count = 0
         self._body: Body | None = None
         self._thread: int | None = None
-        self._forwards: dict[int | None, dict[int, int]] = {}
+        self._forwards: dict[int, dict[int | None, int]] = {}
         """For the last node of each forward region, the region's nodes by the compiler's sequence numbers."""
         ops.observers.append(self._inner_op)
 
@@ -151,7 +151,10 @@ class Regions:
         number, recompute = node.meta.get("seq_nr"), context.recompute
         if context.phase == "backward":
             recompute = recompute or torch_compiled.is_recomputed(node)
-            forward = None if recompute else self._forwards.get(forward, {}).get(number, forward)  # type: ignore[arg-type]
+            # The Function that holds the forward region may end with a few ops of its own.
+            region = max((last for last in self._forwards if last <= (forward or 0)), default=None)
+            known = {} if region is None else self._forwards[region]
+            forward = None if recompute else known.get(number, forward)
         lines = [line for line in torch_compiled.source_lines(node) if is_users(line[0])]
         model, module = self._module(context, torch_compiled.module_path(node))
         custom = node.meta.get("custom")

@@ -99,16 +99,8 @@ class Saver:
             tensor = self._values.tensor(value)
             return None if tensor is None or value.parts else self._keep(tensor)
 
-    def generator(self, generator: torch.Generator | None, device: torch.device) -> str | None:
+    def generator(self, state: torch.Tensor) -> str | None:
         with hidden():
-            if generator is not None:
-                state = generator.get_state()
-            elif device.type == "cpu":
-                state = torch.get_rng_state()
-            elif device.type == "meta":
-                return None
-            else:
-                state = torch.get_device_module(device).get_rng_state(device)
             if self._last_state is None or not torch.equal(state, self._last_state[0]):
                 self._last_state = state, self._keep(state)
         return self._last_state[1]

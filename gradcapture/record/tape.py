@@ -77,7 +77,8 @@ class Tape:
                 return action(*args)
             self.busy = True
             try:
-                return action(*args)
+                with torch_private.no_torch_function():  # looking at a tensor must not run its subclass's code
+                    return action(*args)
             except Exception as error:
                 self.fail(error)
                 return None

@@ -43,3 +43,8 @@ def assemble(value: Value, parts: list[Any]) -> torch.Tensor:
     return torch.sparse_compressed_tensor(
         parts[0], parts[1], parts[2], value.shape, layout=layout, check_invariants=False
     )
+
+
+def random_state(device: torch.device) -> torch.Tensor:
+    """The state of a device's default generator."""
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)

@@ -29,6 +29,8 @@ ENGINE = torch.autograd.Variable, "_execution_engine"
 # Makes the gradient of the loss with respect to itself, before the engine starts.
 MAKE_GRADS = torch.autograd, "_make_grads"
 
+no_torch_function: Any = _C.DisableTorchFunction
+
 PIPELINE_STAGES = "torch.distributed.pipelining.stage"
 
 HigherOrderOperator: Any = torch._ops.HigherOrderOperator

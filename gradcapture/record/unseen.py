@@ -23,7 +23,7 @@ from gradcapture.record.triton_kernels import written_arguments
 _MAX_WATCHED = 64 << 20
 """Watched memory is checksummed at each use, so larger storages are left alone."""
 _COPIES = {"_to_copy", "clone", "_pin_memory", "repeat", "cat", "stack"}
-_FILLS_IN = ("scatter", "index_put", "index_copy", "index_fill", "masked_fill", "where", "copy", "fill", "chunk_cat")
+_FILLS_IN = ("scatter", "index_put", "index_copy", "index_fill", "masked_fill", "where", "fill", "chunk_cat")
 """Parts of the names of ops that jobs apply to a fresh `empty` tensor on purpose."""
 
 
@@ -171,7 +171,9 @@ class Unseen:
 
 def _computes_with(op: Op, value: Value) -> bool:
     name = op.effects.name
-    if op.effects.communicates or op.effects.opaque or value in op.writes or name in _COPIES:
+    if op.effects.communicates or name == "copy_":
+        return value.numel > 1  # one element may only serve as a barrier
+    if op.effects.opaque or value in op.writes or name in _COPIES:
         return False
     unused_addend = op.signature.kwargs.get("beta") == 0 and value is op.values[0]
     # Kernels pass workspaces that they may never fill from forward to backward.

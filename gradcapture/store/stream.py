@@ -42,7 +42,11 @@ class ChunkWriter:
         self._file = path.open("wb", buffering=0)
         self._encode = msgspec.msgpack.Encoder().encode
         self._compress = zstandard.ZstdCompressor(level=3).compress
-        self._append(_START)
+        try:
+            self._append(_START)
+        except OSError:
+            self.close()
+            raise
 
     def write(self, records: Sequence[Record]) -> None:
         payload = self._compress(self._encode(records))

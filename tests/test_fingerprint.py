@@ -1,0 +1,83 @@
+"""Fingerprints against their definition, written out in plain Python."""
+
+import cmath
+import itertools
+import math
+import struct
+
+import pytest
+import torch
+
+from gradcapture.ir.fingerprint import SKETCHES, frequency, join, multiplier
+from gradcapture.record import fingerprint as module
+from gradcapture.record.fingerprint import fingerprint
+
+
+def by_definition(x):
+    hash, sketches = 0, [0j] * SKETCHES
+    for index, element in zip(itertools.product(*map(range, x.shape)), x.flatten().tolist(), strict=True):
+        steps = list(enumerate(reversed(index)))
+        (bits,) = struct.unpack("<i", struct.pack("<f", element))
+        hash += (bits + (bits >> 21)) * math.prod(pow(multiplier(dim), i, 2**64) for dim, i in steps)
+        for k in range(SKETCHES):
+            sketches[k] += element * cmath.exp(1j * sum(frequency(k, dim) * i for dim, i in steps))
+    return hash % 2**64, sketches
+
+
+@pytest.mark.parametrize(
+    "shape", [(), (0, 3), (7,), (3, 5), (2, 3, 4, 5), (9001,), (2, 4100), (5000, 2), (1, 70, 1, 65)]
+)
+def test_it_is_what_the_format_defines(shape):
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    stats, (hash, sketches) = fingerprint(x), by_definition(x)
+    assert stats.hash == hash and stats.sketches == pytest.approx(sketches, abs=1e-8)
+    assert (stats.norm, stats.sum) == pytest.approx((x.double().norm().item(), x.double().sum().item()))
+
+
+def test_the_constants_are_fixed():
+    assert (multiplier(0), multiplier(1)) == (0xA54FF53A5F1D36F5, 0x5BE0CD19137E217D)
+    assert frequency(0, 0) == pytest.approx(2 * math.pi * (math.sqrt(2) - 1))
+    assert frequency(2, 1) == pytest.approx(2 * math.pi * (math.sqrt(17) - 4))
+
+
+def test_shards_and_partial_sums_add_up():
+    x = torch.randn(300, 500, dtype=torch.float64)
+    whole = fingerprint(x)
+    rows = join([fingerprint(x[:130]), fingerprint(x[130:]).shifted((130, 0))])
+    columns = join([fingerprint(x[:, :7]), fingerprint(x[:, 7:]).shifted((0, 7))])
+    flat = join(fingerprint(x.flatten()[a:b], (x.shape, a)) for a, b in [(0, 3), (3, 70_777), (70_777, 150_000)])
+    for joined in (rows, columns, flat):
+        assert joined.hash == whole.hash and joined.distance(whole) < 1e-9
+    part = torch.randn_like(x)
+    summed = [a + b for a, b in zip(fingerprint(part).sketches, fingerprint(x - part).sketches, strict=True)]
+    assert summed == pytest.approx(whole.sketches, abs=1e-9)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.int64, torch.complex64])
+def test_it_notices_small_changes_but_not_layout(dtype):
+    x = (torch.randn(6, 6, generator=torch.Generator().manual_seed(1)) * 50).to(dtype)
+    flipped, bit = x.clone(), x.clone()
+    flipped[0, :2] *= -1
+    bit.view(torch.uint8)[5, 0] ^= 1
+    assert len({fingerprint(each).hash for each in (x, x.t(), x.flip(0), -x, flipped, bit)}) == 6
+    assert fingerprint(x).distance(fingerprint(x.flip(0))) > 10
+    assert fingerprint(x.t().contiguous().t()) == fingerprint(x)
+
+
+def test_non_finite_elements_are_counted_and_left_out():
+    stats = fingerprint(torch.tensor([3.0, math.nan, math.inf, -math.inf, -math.inf, 4.0]))
+    assert (stats.nans, stats.posinfs, stats.neginfs, stats.nonfinite) == (1, 1, 2, 4)
+    assert (stats.norm, stats.min, stats.max) == (5, 3, 4)
+
+
+def test_the_path_that_never_looks_at_a_result_gives_the_same(monkeypatch):
+    x = torch.randn(40, 300)
+    expected = fingerprint(x)
+    monkeypatch.setattr(module, "_known_finite", lambda low, high: False)
+    assert fingerprint(x) == expected
+
+
+def test_sparse_bool_and_float8_tensors():
+    x = torch.eye(3)
+    assert fingerprint(x.to_sparse()) == fingerprint(x)
+    assert fingerprint(x.bool()).sum == fingerprint(x.to(torch.float8_e4m3fn)).sum == 3

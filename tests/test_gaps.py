@@ -1,0 +1,122 @@
+"""Promise 2: a graph is complete, or says where it is not."""
+
+import ctypes
+import textwrap
+import threading
+
+import pytest
+import torch
+from launching import cli, python
+from torch import nn
+
+import gradcapture
+
+
+def capture(model=None):
+    return gradcapture.capture(model, tensors=True, strict=True, formats=[])
+
+
+def through_numpy(x):
+    y = x + 1
+    y.numpy()[0] = 7
+    return y
+
+
+def through_a_pointer(x):
+    y = x + 1
+    ctypes.c_float.from_address(y.data_ptr()).value = 7
+    return y
+
+
+def like_an_extension(x):
+    y = torch.empty_like(x)
+    with torch._C._DisableTorchDispatch():
+        y.fill_(7)
+    return y.double()
+
+
+@pytest.mark.parametrize("write", [through_numpy, through_a_pointer, like_an_extension])
+def test_an_unseen_write_is_a_gap_and_replay_feeds_it_back(write, tmp_path):
+    w = torch.ones(3, requires_grad=True)
+    with capture({"w": w}) as cap:
+        (write(torch.zeros(3)) * w).sum().backward()
+    (gap,) = cap.graph.gaps
+    assert gap.kind == "unseen_write" and not cap.graph.complete
+    result = gradcapture.replay(cap.graph)
+    assert result.ok and result.gradients["w"][0] == 7 and result.not_recomputed == [cap.graph.node(gap.node)]
+
+
+def test_every_command_shows_a_gap(tmp_path):
+    with capture() as cap:
+        through_numpy(torch.zeros(3)).sum()
+    for command in ("info", "show", "replay"):
+        assert "other than a torch op" in cli(command, cap.dir, cwd=tmp_path).stdout
+
+
+def test_ordinary_uses_of_numpy_and_empty_are_no_gaps():
+    with capture() as cap:
+        x = torch.ones(2, 2, 2)
+        x.numpy().sum()
+        x.add_(1).numpy()
+        torch.baddbmm(torch.empty(2, 2, 2), x, x, beta=0).sum()
+        torch.empty(2).index_put_((torch.tensor([0, 1]),), torch.ones(2)).sum()
+        torch.empty(2).scatter(0, torch.tensor([0, 1]), 1.0).sum()
+        torch.empty(2).double().fill_(1).sum()
+    assert cap.graph.gaps == []
+
+
+def test_a_weight_that_changes_without_an_op_is_a_gap():
+    model = nn.Linear(2, 2)
+    with gradcapture.capture(model) as cap:
+        model(torch.ones(2)).sum().backward()
+        with torch._C._DisableTorchDispatch():
+            model.bias.data.add_(1)
+    assert [gap.message for gap in cap.graph.gaps] == ["parameter bias changed, and no op in this graph changed it"]
+
+
+def test_a_model_called_on_another_thread_is_a_gap():
+    model = nn.Linear(2, 2)
+    with capture(model) as cap:
+        thread = threading.Thread(target=model, args=(torch.ones(2),))
+        thread.start()
+        thread.join()
+    assert [gap.kind for gap in cap.graph.gaps] == ["other_thread"]
+
+
+KERNEL = """
+    import torch, triton, triton.language as tl, gradcapture
+
+    @triton.jit
+    def double(source, target, N: tl.constexpr):
+        offsets = tl.arange(0, N)
+        pointers = target + offsets
+        tl.store(pointers, tl.load(source + offsets) * 2)
+
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            y = torch.empty_like(x)
+            double[(1,)](x, y, N=4)
+            return y
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * 2
+
+    w = torch.arange(4.0, device=DEVICE).requires_grad_()
+    with gradcapture.capture(dir="out", tensors=True, strict=True):
+        Double.apply(w).pow(2).sum().backward()
+"""
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_triton_launch_is_a_node_with_its_tensors(tmp_path, device):
+    pytest.importorskip("triton")
+    (tmp_path / "kernel.py").write_text(textwrap.dedent(KERNEL).replace("DEVICE", repr(device)))
+    python("kernel.py", cwd=tmp_path, env={"TRITON_INTERPRET": "1"} if device == "cpu" else None)
+    graph = gradcapture.load("out").graph()
+    (node,) = (node for node in graph.nodes if node.opaque)
+    assert (node.op, node.function, node.args[2], graph.gaps) == ("triton.double", "Double", 4, [])
+    assert node.args[0] is graph.parameters["w"].value and node.writes == (node.args[1],)
+    result = gradcapture.replay(graph)
+    assert result.ok and result.not_recomputed == [node] and result.gradients["w"].tolist() == [0, 8, 16, 24]

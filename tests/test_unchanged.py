@@ -1,0 +1,161 @@
+"""Promise 1: training is unchanged. tests/test_matrix.py shows it for every way to train."""
+
+import errno
+import gc
+import random
+import shutil
+import threading
+import warnings
+import weakref
+
+import numpy
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import optimizer as optimizers
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils.flop_counter import FlopCounterMode
+
+import gradcapture
+from gradcapture import GradcaptureError, GradcaptureWarning
+from gradcapture.record.ops import Ops
+from gradcapture.store.stream import ChunkWriter
+
+
+def train(config=None, during=lambda index: None):
+    torch.manual_seed(0), random.seed(0), numpy.random.seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.LayerNorm(8), nn.Linear(8, 1))
+    optimizer = torch.optim.AdamW(model.parameters())
+    hook = config and gradcapture.attach(model, optimizer, {"dir": "out", "formats": [], **config})
+    losses = []
+    try:
+        for index in range(4):
+            loss = gradcapture.log_tensor(model(torch.randn(3, 4)), "out").pow(2).mean()
+            during(index)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+    finally:
+        if hook:
+            hook.close()
+    draws = torch.rand(1).item(), random.random(), numpy.random.rand()
+    return losses, [param.tolist() for param in model.parameters()], draws
+
+
+def process_state():
+    owners = nn.Module, torch.Tensor, torch.optim.Optimizer, torch.amp.GradScaler, torch.inference_mode, torch._C.Future
+    owners += (
+        dist.Work,
+        dist.ProcessGroup,
+        torch.autograd.Variable,
+        torch.cuda.CUDAGraph,
+        *torch.autograd.Function.__mro__,
+    )
+    owners += (torch.autograd.function.BackwardCFunction,)
+    hooks = optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks
+    callables = [{name: item for name, item in vars(owner).items() if not name.startswith("__s")} for owner in owners]
+    return callables, [dict(each) for each in hooks], torch.autograd._make_grads, _get_current_dispatch_mode_stack()
+
+
+@pytest.mark.parametrize("config", [{"stats": "none"}, {"stats": "ops", "tensors": True, "steps": "all"}])
+def test_losses_weights_and_random_streams_are_the_same_and_nothing_is_left_behind(config):
+    plain = train()
+    before, threads = process_state(), threading.active_count()
+    assert train({**config, "strict": True}) == plain
+    assert process_state() == before and threading.active_count() == threads
+
+
+def test_no_tensor_is_kept_alive():
+    model = nn.Linear(4, 4)
+    gc.disable()
+    try:
+        with gradcapture.capture(stats="ops", tensors=True, strict=True):
+            x = torch.randn(2, 4)
+            hidden = gradcapture.log_tensor(model(x), "hidden")
+            hidden.sin().sum().backward()
+            memory = [weakref.ref(tensor.untyped_storage()) for tensor in (x, hidden, model.weight.grad)]
+            del x, hidden
+            model.zero_grad()
+            assert [each() for each in memory] == [None] * 3
+    finally:
+        gc.enable()
+    assert not model.weight._post_accumulate_grad_hooks
+
+
+def test_other_modes_see_none_of_our_ops_and_need_not_nest_with_ours():
+    class Count(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    model, counts = nn.Linear(4, 4), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with gradcapture.attach(model, optimizer, {"dir": "out", "stats": "ops", "steps": [0], "strict": True}):
+        for _ in range(2):
+            seen = []
+            with FlopCounterMode(display=False) as flops, Count():  # ours begins inside these, and outlives them
+                gradcapture.log_tensor(model(torch.ones(2, 4)), "out").sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            counts.append((seen, flops.get_total_flops()))
+    assert counts[0] == counts[1] and not _get_current_dispatch_mode_stack()
+    assert gradcapture.load("out").graph().nodes[-1].phase == "optimizer"
+
+
+def test_a_capture_inside_another_gives_two_whole_graphs():
+    model, before = nn.Linear(2, 2), process_state()
+    with gradcapture.capture(model, strict=True) as outer, gradcapture.capture(model, strict=True) as inner:
+        gradcapture.log_tensor(model(torch.ones(2)), "y").sum().backward()
+    first, second = ([(n.op, n.phase, n.source) for n in cap.graph.nodes] for cap in (outer, inner))
+    assert first == second and set(outer.graph.markers) == set(inner.graph.markers) == {"y", "y.grad"}
+    assert process_state() == before
+
+
+def full_disk(monkeypatch):
+    def write(self, data):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(ChunkWriter, "_append", write)
+
+
+def recorder_bug(monkeypatch):
+    monkeypatch.setattr(Ops, "take_result", lambda *args: 1 / 0)
+
+
+def vanished_folder(monkeypatch):
+    shutil.rmtree("out")
+
+
+@pytest.mark.parametrize("when", [0, 1])
+@pytest.mark.parametrize("fault", [full_disk, recorder_bug, vanished_folder])
+def test_our_own_failure_stops_the_capture_with_one_warning_and_not_the_job(fault, when, monkeypatch):
+    plain = train()
+    before = process_state()
+    with pytest.warns(GradcaptureWarning) as caught:
+        assert train({"steps": [0, 2, 3]}, lambda index: index == when and fault(monkeypatch)) == plain
+    assert len(caught) == 1 and "capture was stopped" in str(caught[0].message)
+    assert process_state() == before
+
+
+def test_a_stopped_capture_says_so_even_when_warnings_are_errors(monkeypatch, capsys):
+    with warnings.catch_warnings(action="error", category=GradcaptureWarning):
+        train({"steps": [0]}, lambda index: recorder_bug(monkeypatch))
+    assert "ZeroDivisionError" in capsys.readouterr().err
+    (gap,) = gradcapture.load("out").graph().gaps
+    assert "ZeroDivisionError" in gap.message
+
+
+def test_strict_raises_instead(monkeypatch):
+    with pytest.raises(GradcaptureError, match="No space left"):
+        train({"strict": True}, lambda index: full_disk(monkeypatch))
+    assert not _get_current_dispatch_mode_stack()
+
+
+@pytest.mark.parametrize("op", [torch.prod, lambda x: x.cumprod(0).sum()])
+def test_an_op_whose_bits_a_mode_can_change_warns_and_is_a_gap(op):
+    x = torch.rand(9, requires_grad=True)
+    with pytest.warns(GradcaptureWarning, match="prod"), gradcapture.capture() as cap:
+        op(x).backward()
+    assert [gap.kind for gap in cap.graph.gaps] == ["changed_result"]
