@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import warnings
 
 import pytest
 import torch
@@ -132,6 +131,18 @@ def test_a_whole_step_trains_another_model_as_eager_does(form, make_optimizer, e
     same(optimizer_state(model, optimizer) if earlier_steps else {name: got[name] for name in expected}, expected)
 
 
+@BOTH
+def test_an_earlier_gradient_is_an_argument_only_if_the_step_adds_to_it(form):
+    model, x = nn.Linear(3, 2, bias=False), torch.randn(4, 3)
+    model(x).sum().backward()
+    adding = to_fx(form(record(model, lambda: model(x).sum().backward())))
+    zeroing = to_fx(form(record(model, lambda: (model.zero_grad(set_to_none=False), model(x).sum().backward()))))
+    x, earlier = torch.randn(4, 3), torch.ones(2, 3)
+    torch.testing.assert_close(zeroing(x, model.weight)["weight.grad"], x.sum(0).expand(2, 3))
+    adding(x, weight=model.weight, weight_grad=earlier)
+    torch.testing.assert_close(earlier, 1 + x.sum(0).expand(2, 3))
+
+
 @pytest.mark.parametrize("remove_views", [False, True])
 def test_a_functional_step_names_its_updates_and_replays(remove_views):
     model = convnet()
@@ -145,9 +156,8 @@ def test_a_functional_step_names_its_updates_and_replays(remove_views):
     assert {functional.node(node.forward).op for node in functional.nodes if "convolution_b" in node.op} == {
         "aten.convolution.default"
     }
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore" if remove_views else "error")
-        result = gradcapture.replay(functional)
+    result = gradcapture.replay(functional)
+    assert result.ok
     torch.testing.assert_close(result.outputs["1.running_var.updated"], model[1].running_var)
     torch.testing.assert_close(result.parameters["5.weight"], model[5].weight.detach())
 

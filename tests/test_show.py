@@ -14,6 +14,8 @@ from launching import cli, python, torchrun
 from test_render import variables
 
 import gradcapture
+from gradcapture.execute.export_script import render_script
+from gradcapture.render.excerpt import Excerpt
 
 MODEL = """
 import torch
@@ -34,12 +36,14 @@ PARALLEL = """
 import sys
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 dist.init_process_group("gloo")
 torch.manual_seed(0)
 if sys.argv[1] == "fsdp":
     model = fully_shard(Net(), mesh=init_device_mesh("cpu", (2,), mesh_dim_names=("dp",)))
+elif sys.argv[1] == "flat":
+    model = FullyShardedDataParallel(Net(), device_id=torch.device("cpu"), use_orig_params=True)
 else:
     model = nn.parallel.DistributedDataParallel(Net(), gradient_as_bucket_view=True)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
@@ -79,6 +83,11 @@ def ddp(tmp_path_factory):
 @pytest.fixture(scope="module")
 def fsdp(tmp_path_factory):
     return parallel_job(tmp_path_factory.mktemp("fsdp"), "fsdp")
+
+
+@pytest.fixture(scope="module")
+def flat(tmp_path_factory):
+    return parallel_job(tmp_path_factory.mktemp("flat"), "flat")
 
 
 @pytest.fixture
@@ -218,9 +227,6 @@ def test_the_py_format_runs_with_torch_alone(ddp, net, tmp_path):
 @pytest.mark.parametrize("phase", ["joint", "forward", "backward"])
 @pytest.mark.parametrize("plan", ["ddp", "fsdp"])
 def test_the_py_format_runs_for_each_pass_of_a_parallel_job(plan, phase, request, capsys):
-    from gradcapture.execute.export_script import render_script
-    from gradcapture.render.excerpt import Excerpt
-
     graph = gradcapture.load(request.getfixturevalue(plan)).graph(1, 2)
     exec(render_script(Excerpt(graph, phase)), {"__name__": "__main__"})
     printed = capsys.readouterr().out
@@ -229,7 +235,7 @@ def test_the_py_format_runs_for_each_pass_of_a_parallel_job(plan, phase, request
 
 
 @pytest.mark.parametrize("step", [0, 2])
-@pytest.mark.parametrize("plan", ["ddp", "fsdp"])
+@pytest.mark.parametrize("plan", ["ddp", "fsdp", "flat"])
 def test_the_functional_form_of_a_parallel_step_replays(plan, step, request):
     graph = gradcapture.load(request.getfixturevalue(plan)).graph(1, step)
     functional = gradcapture.functionalize(graph)

@@ -58,8 +58,8 @@ if __name__ == "__main__":
     STRICT = False
     torch.manual_seed(0)
     results = step(**example_inputs())
-    results = results.values() if isinstance(results, dict) else results
-    for name, tensor in zip(RESULTS, results if len(RESULTS) > 1 else [results]):
+    results = [results] if torch.is_tensor(results) else results
+    for name, tensor in zip(RESULTS, results.values() if isinstance(results, dict) else results):
         print(ascii(name), tensor.dtype, list(tensor.shape))
 '''
 

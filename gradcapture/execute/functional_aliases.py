@@ -109,14 +109,17 @@ class _Aliases(WindowRewriter):
         self._inputs = {snapshot.value for snapshot in graph.inputs.values()}
         self._positioned = {value: node for node in self._dropped for value in node.outputs if value not in node.inputs}
         self._uses: dict[Storage, _Use] = defaultdict(_Use)
+        self._gradients = {snapshot.value.storage for snapshot in graph.gradients.values()}
         self._hosts: dict[Value, Value] = {}
         self._moved: dict[Value, Value] = {}
         self._sparse: dict[tuple[object, ...], Value] = {}
+        self._padded = False
+        """FSDP pads its shards with filler that nothing uses. Here it is zero, so other bytes are gathered."""
         self._finished = False
         needed = self._survey()
         for storage, use in self._uses.items():
             if storage.external:
-                self._choose_inputs(use, needed)
+                self._choose_inputs(storage, use, needed)
             self._place(use)
 
     def _survey(self) -> Bytes:
@@ -148,7 +151,9 @@ class _Aliases(WindowRewriter):
                 meet(value, reads=False)
             if node and node not in self._dropped:
                 for value in node.reads:
-                    meet(value, reads=True)
+                    # A selection fills only its own part of a bucket, and has no use for what is made of the rest.
+                    partial = self.graph.selection and node.phase == "backward" and is_flat(value)
+                    meet(value, reads=not (partial and written.touches(value)))
                 self._note_results(node, known, written)
         return needed
 
@@ -168,10 +173,15 @@ class _Aliases(WindowRewriter):
             if value.storage.external:
                 written.add(value)
 
-    def _choose_inputs(self, use: _Use, needed: Bytes) -> None:
+    def _choose_inputs(self, storage: Storage, use: _Use, needed: Bytes) -> None:
         """Add to the named inputs until they hold all that is read. Memory that is only filled and then read, as a
-        bucket is, needs no input, unless it is the user's own and they will look at it afterwards."""
-        workspace = all(map(_is_plumbing, use.writers))
+        bucket or a zeroed gradient is, needs no input, unless it is the user's own and they will look at it afterwards."""
+        if any(seed.sharding for seed in use.seeds):
+            for seed in use.seeds:
+                needed.remove(seed)
+            self._padded |= any(map(needed.touches, use.loose))
+            return
+        workspace = storage in self._gradients or all(map(_is_plumbing, use.writers))
         covered = Bytes(use.seeds)
         for seed in use.seeds:
             needed.remove(seed)
@@ -225,6 +235,8 @@ class _Aliases(WindowRewriter):
         if node.op == "fsdp.all_gather_copy_in.default":
             self._copy_in(node)
             return
+        if self._padded and node.collective and node.collective.kind == "all_gather":
+            node = structs.replace(node, sent=())
         made = {value for value in (*node.outputs, *node.writes) if value in self._uses[value.storage].seeds}
         made = {value for value in made - set(node.inputs) if not value.parts}
         self.append(with_values(node, lambda value: value if value in made else self.value(value)))

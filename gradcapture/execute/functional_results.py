@@ -35,7 +35,7 @@ def _occurrences(name: str, snapshots: list[Snapshot]) -> dict[str, Snapshot]:
 def with_results(graph: Graph) -> Graph:
     """Give outputs to the capture of a plain function, whose return value nobody saw.
 
-    They are its marked results; or else the new tensors that it left unused; or else the inputs that it changed.
+    They are its marked results, and the new tensors that it left unused, or else the inputs that it changed.
     """
     if results(graph) or graph.selection or not graph.nodes:
         return graph
@@ -46,10 +46,10 @@ def with_results(graph: Graph) -> Graph:
         for name, snapshot in _occurrences(marker, occurrences).items()
         if graph.dataflow.writers[snapshot] or not snapshot.value.storage.external
     }
-    if not outputs:
-        values = _left_over(graph)
-        names = ["output"] if len(values) == 1 else [f"output.{index}" for index in range(len(values))]
-        outputs = {name: Snapshot(name=name, value=value, at=end) for name, value in zip(names, values, strict=True)}
+    marked = {snapshot.value for snapshot in outputs.values()}
+    values = [value for value in _left_over(graph) if value not in marked]
+    names = ["output"] if len(values) == 1 else [f"output.{index}" for index in range(len(values))]
+    outputs |= {name: Snapshot(name=name, value=value, at=end) for name, value in zip(names, values, strict=True)}
     return dataclasses.replace(graph, outputs=outputs)
 
 
@@ -61,9 +61,9 @@ def _left_over(graph: Graph) -> list[Value]:
             if value not in node.writes:
                 last.pop(value.storage, None)
         if is_view(node):
-            source = node.args[0]
+            source: Value = node.args[0]
             kept_by_autograd = node.op == "aten.detach.default" and node.grad_enabled
-            if last.get(source.storage) is source and node.result is node.outputs[0] and not kept_by_autograd:
+            if node.result is node.outputs[0] and not kept_by_autograd and last.get(source.storage) == source:
                 last[source.storage] = node.result
             continue
         side_results = node.outputs[1:] if node.grad_enabled and _SIDE_RESULTS.search(node.op) else ()

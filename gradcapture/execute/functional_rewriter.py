@@ -36,7 +36,8 @@ class Rewriter:
         self.added: dict[str, dict[str, Snapshot]] = {table: {} for table in TABLES}
         """Names to add to the new graph's tables."""
         values = all_values(graph)
-        self._value_ids = itertools.count(max((value.id for value in values), default=0) + 1)
+        self._first_value = max((value.id for value in values), default=0) + 1
+        self._value_ids = itertools.count(self._first_value)
         self._storage_ids = itertools.count(max((value.storage.id for value in values), default=0) + 1)
         self._new_ids: dict[int | None, int] = {}
 
@@ -62,6 +63,8 @@ class Rewriter:
             while waiting and waiting[-1].at <= moment:
                 old = waiting.pop()
                 value = self.snapshot(old)
+                if value.sharding is None and value.id >= self._first_value:
+                    value.sharding = old.value.sharding
                 moved[old] = structs.replace(old, value=value, at=len(self.nodes))
 
         for node in graph.nodes:

@@ -19,7 +19,7 @@ from gradcapture.render.notation import printable
 def to_fx(graph: Graph, decompositions: str | Table | None = None, *, guards: bool = True) -> fx.GraphModule:
     """A module that runs the graph on new tensors of the same shapes, and updates those that the step updated.
 
-    It returns the one result, or a dict of them by name. `decompositions` is "core_aten", "prims" or a table.
+    It returns the model's output, or a dict of results by name. `decompositions` is "core_aten", "prims" or a table.
     What Python read from tensors is checked on each call; with `guards=False` it is only listed, in
     `module.meta["assumptions"]`.
 

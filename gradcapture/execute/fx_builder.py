@@ -64,10 +64,10 @@ class Builder:
                 aten.copy_.default, [self._plain(target, tracked), self._plain(taken[end], tracked)], {}, value
             )
         returned = {name: updated.get(end.value, taken[end]) for name, end in program.returns.items()}
-        if len(returned) <= 1:
-            self.graph.output(next(iter(returned.values()), None))
+        if list(returned) == ["output"]:
+            self.graph.output(returned["output"])
         else:
-            in_order = list(returned) == [f"output.{index}" for index in range(len(returned))]
+            in_order = returned and list(returned) == [f"output.{index}" for index in range(len(returned))]
             self.graph.output(tuple(returned.values()) if in_order else returned)
 
     def _arguments(self) -> None:

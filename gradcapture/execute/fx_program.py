@@ -136,18 +136,21 @@ def _find_arguments(program: Program, names: Names, original: set[str]) -> None:
                 del used[value]
     always = {*graph.inputs.values(), *graph.parameters.values(), *graph.buffers.values()}
     taken = set(program.literals) | made
-    # A parameter that the model is also given as an input has the name that the readable files give it.
+    others: list[Argument] = []
+    # Those that the capture does not name come last, in an order that functionalizing does not change.
     for snapshot in entries(graph):
         value = snapshot.value
         if value not in graph.dataflow.definer and value not in taken and (value in used or snapshot in always):
             taken.add(value)
             known = snapshot.name in original or program.names.get(value.id) == snapshot.name
             spelled = program.names[value.id] if known and value.id in program.names else names.fresh(snapshot.name)
-            program.arguments.append(Argument(snapshot.name, spelled, value, snapshot))
+            argument = Argument(snapshot.name, spelled, value, snapshot)
+            (program.arguments if snapshot.name in original else others).append(argument)
     for value in used:
         if value not in taken:
             spelled = program.names.get(value.id) or names.fresh(f"tensor_{value.id}")
-            program.arguments.append(Argument(spelled, spelled, value, None))
+            others.append(Argument(spelled, spelled, value, None))
+    program.arguments += sorted(others, key=lambda argument: argument.identifier)
 
 
 def recorded(graph: Graph, value: Value) -> torch.Tensor | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gradcapture.ir import FunctionCall, Graph, Node, Region, Snapshot
@@ -21,7 +21,8 @@ def timeline(graph: Graph) -> Iterator[tuple[Node | Snapshot, tuple[Block, ...]]
     markers = sorted((marker for group in graph.markers.values() for marker in group), key=lambda marker: marker.at)
     started: set[FunctionCall] = set()
     blocks: tuple[Block, ...] = ()
-    for item in heapq.merge(markers, graph.nodes, key=lambda item: item.id if isinstance(item, Node) else item.at):
+    streams: list[Iterable[Node | Snapshot]] = [markers, graph.nodes]
+    for item in heapq.merge(*streams, key=lambda item: item.id if isinstance(item, Node) else item.at):
         calls = []
         call = item.call
         while call is not None:

@@ -95,6 +95,11 @@ def _amount(values: list[Value]) -> str:
     return f"{counted(len(values), 'tensor')}, {size_text(sum(held.values()))}"
 
 
+def _scope(node: Node) -> str:
+    """The label of a `record_function`, unless it is the one that a wrapper puts around the whole model."""
+    return "" if node.scope.endswith("DataParallel.forward") else node.scope
+
+
 def _phase_text(phase: str) -> str:
     return {"optimizer": "the optimizer", "other": "other work"}.get(phase, f"the {phase} pass")
 
@@ -143,7 +148,7 @@ class _Body:
         while kept < min(len(blocks), len(self._open)) and blocks[kept] == self._open[kept]:
             kept += 1
         self._close(kept)
-        parts = [item.phase] if self._excerpt.phase == JOINT else []
+        parts: list[str] = [item.phase] if self._excerpt.phase == JOINT else []
         if self._microbatches and item.phase in ("forward", "backward"):
             parts.append(f"micro-batch {item.microbatch}")
         if parts and ", ".join(parts) != self._banner:
@@ -177,11 +182,9 @@ class _Body:
 
     def _tensors(self, values: Iterable[Value | None], otherwise: str = "None") -> str:
         """A selection may have cut away some of a Function's tensors."""
-        cut = bool(self._excerpt.graph.selection)
-        return ", ".join(
-            otherwise if value is None else "..." if cut and value not in self._shown else self._names[value]
-            for value in values
-        )
+        if self._excerpt.graph.selection:
+            return ", ".join(self._names[value] if value and value in self._shown else "..." for value in values)
+        return ", ".join(otherwise if value is None else self._names[value] for value in values)
 
     def _head(self, item: Node | Snapshot) -> None:
         """Say where the next statements come from, if that has changed. A line's text is not repeated at once."""
@@ -189,7 +192,7 @@ class _Body:
         line = source and (source.file, source.line)
         what, caller = [item.module], None
         if isinstance(item, Node):
-            what += ["" if item.recompute else self._excerpt.differentiates(item), item.scope]
+            what += ["" if item.recompute else self._excerpt.differentiates(item), _scope(item)]
             caller = source.caller if source and item.collective else None
         elif self._heading and self._heading[1] == line:
             return

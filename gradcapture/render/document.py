@@ -104,7 +104,7 @@ class _Document:
 
 
 def _source(source: Source | None) -> dict[str, Any] | None:
-    return source and {"file": source.file, "line": source.line, "text": source.text}
+    return {"file": source.file, "line": source.line, "text": source.text} if source else None
 
 
 def _tensor(value: Value) -> dict[str, Any]:

@@ -41,10 +41,14 @@ class Drawing:
         self.arrows: list[tuple[int, int]] = []
         self._excerpt = excerpt
         self._index: dict[Node | Value | None, int] = {}
+        self._written: dict[Node, dict[Storage, list[Value]]] = {}
         self._takes = set(excerpt.takes)
         for node in excerpt.nodes:
             sources = self._sources(node, node.inputs)
             self._index[node] = self._add(self._op(node), sources)
+            self._written[node] = {}
+            for value in node.writes:
+                self._written[node].setdefault(value.storage, []).append(value)
         for marker in excerpt.markers:
             self._named("marker", marker.name, marker)
         for name, snapshot in excerpt.results.items():
@@ -59,10 +63,11 @@ class Drawing:
     def _sources(self, item: Node | Snapshot, values: list[Value]) -> list[int]:
         """The boxes that an item comes from: the op that made each tensor, or those that wrote it since."""
         excerpt, flow = self._excerpt, self._excerpt.graph.dataflow
+        storages = dict.fromkeys(value.storage for value in values).keys()
         writers: dict[Storage, dict[Node, list[Value]]] = {}
         for node in sorted(filter(self._index.__contains__, flow.writers[item]), key=lambda node: node.id):
-            for value in node.writes:
-                writers.setdefault(value.storage, {}).setdefault(node, []).append(value)
+            for storage in storages & self._written[node].keys():  # Python walks the shorter of the two.
+                writers.setdefault(storage, {})[node] = self._written[node][storage]
         found: list[Node | Value | None] = (
             [excerpt.find(item.wait.collective)] if isinstance(item, Node) and item.wait else []
         )

@@ -77,7 +77,8 @@ class Excerpt:
     @cached_property
     def takes(self) -> list[Value]:
         """The tensors that are used here and made elsewhere, in order of first use."""
-        definer, found = self.graph.dataflow.definer, {}
+        definer = self.graph.dataflow.definer
+        found: dict[Value, None] = {}
         for value in self._used():
             if self.is_hidden_view(value):
                 value = self.names.bases[value]

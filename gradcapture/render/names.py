@@ -81,17 +81,18 @@ class Names:
         return self._shared[key]
 
     def _name_buckets(self, graph: Graph) -> None:
-        """DDP's buckets and their pieces, by storage and place, which a selection keeps."""
-        if not any("ddp" in state.attributes for state in graph.parameters.values()):
-            return
+        """Gradient buckets, such as DDP's, and their pieces: by storage and place, which a selection keeps."""
         backward = [node for node in graph.nodes if node.phase == "backward"]
-        reduced = {value.storage for node in backward if node.collective for value in node.reads}
-        for node in backward:
-            for value in (*node.inputs, *node.outputs):
-                if value.storage in reduced and value.storage.external and value not in self._names:
-                    piece = "" if _span(value) == value.storage.nbytes else f"_at_{value.offset}"
-                    if value not in graph.dataflow.definer:
-                        self._names[value] = self.fresh(f"bucket_{value.storage.id}{piece}")
+        named = {
+            value.storage for value, (role, _) in self.roles.items() if "gradient" not in role and role != "marker"
+        }
+        reduced = (node for node in backward if node.collective and node.collective.reduce_op)
+        buckets = {value.storage for node in reduced for value in node.reads if value.storage.external} - named
+        for value in (value for node in backward for value in node.inputs if value.storage in buckets):
+            if value not in self._names and value not in graph.dataflow.definer:
+                piece = "" if _span(value) == value.storage.nbytes else f"_at_{value.offset}"
+                window = (value.storage, value.dtype, value.offset, value.shape, value.strides) if piece else value
+                self._names[value] = self.shared(window, f"bucket_{value.storage.id}{piece}")
 
     def _name_results(self, node: Node, graph: Graph) -> None:
         results = node.result if isinstance(node.result, list | tuple) else [node.result]
@@ -133,7 +134,7 @@ class Names:
                 widest[value.storage] = value
         for value in loose:
             base = widest[value.storage]
-            if base is not value and _contains(base, value):
+            if base is not value and _contains(base, value) and self._names.get(value) != self[base]:
                 self.bases[value] = base
                 if value not in self._names:
                     part = "alias" if _span(value) == _span(base) else f"at_{value.offset}"

@@ -96,7 +96,7 @@ def _facts(run: Run, data: Data) -> Iterator[str]:
 
 
 def _outcome(job: Data) -> str:
-    text = _OUTCOMES.get(job["outcome"], job["outcome"])
+    text: str = _OUTCOMES.get(job["outcome"]) or job["outcome"]
     if job["outcome"] != "finished" and job["last_step"] is not None:
         text += f" in step {job['last_step']}"
     return text + (f": {job['error']}" if job["error"] else "")

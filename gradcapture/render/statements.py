@@ -63,7 +63,7 @@ class Statements:
     def __init__(self, excerpt: Excerpt) -> None:
         self._excerpt, self._names = excerpt, excerpt.names
         self._lists: dict[tuple[Value, ...], str] = {}
-        self._declared: set[Value] = set()
+        self._declared: set[str] = set()
 
     def lines(self, node: Node, width: int) -> list[str]:
         before = self.declare(node.inputs)
@@ -87,8 +87,8 @@ class Statements:
         """Statements for those of these values that are views which no op took."""
         lines = []
         for value in values:
-            if value not in self._declared and self._excerpt.is_hidden_view(value):
-                self._declared.add(value)
+            if self._excerpt.is_hidden_view(value) and self._names[value] not in self._declared:
+                self._declared.add(self._names[value])
                 code = f"{self._names[value]}: {type_text(value)} = {view_text(value, self._names)}"
                 lines.append(commented(code, ["shares memory"]))
         return lines

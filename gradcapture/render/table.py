@@ -15,7 +15,7 @@ _WIDEST = 48
 
 
 def render_table(excerpt: Excerpt) -> str:
-    rows = [_COLUMNS]
+    rows: list[tuple[str, ...]] = [_COLUMNS]
     for item, blocks in timeline(excerpt.graph):
         if excerpt.has(item):
             inside = [
