@@ -8,6 +8,10 @@ from gradcapture.marker import log_tensor
 from gradcapture.version import __version__
 
 if TYPE_CHECKING:
+    from gradcapture.checks.runner import check
+    from gradcapture.aot.one_call import dynamo_and_dump
+    from gradcapture.aot.trace import trace
+    from gradcapture.checks.diff import diff
     from gradcapture.execute.export import to_exported_program
     from gradcapture.execute.functional import functionalize
     from gradcapture.execute.fx import to_fx
@@ -22,7 +26,10 @@ if TYPE_CHECKING:
 _LAZY = {
     "attach": "record.entry",
     "capture": "record.entry",
+    "check": "checks.runner",
     "cost": "passes.cost",
+    "diff": "checks.diff",
+    "dynamo_and_dump": "aot.one_call",
     "functionalize": "execute.functional",
     "load": "store.folder",
     "replay": "execute.together_entry",
@@ -30,6 +37,7 @@ _LAZY = {
     "split": "passes.split",
     "to_exported_program": "execute.export",
     "to_fx": "execute.fx",
+    "trace": "aot.trace",
 }
 
 __all__ = [
@@ -38,7 +46,10 @@ __all__ = [
     "__version__",
     "attach",
     "capture",
+    "check",
     "cost",
+    "diff",
+    "dynamo_and_dump",
     "functionalize",
     "load",
     "log_tensor",
@@ -47,6 +58,7 @@ __all__ = [
     "split",
     "to_exported_program",
     "to_fx",
+    "trace",
 ]
 
 

@@ -6,7 +6,9 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 listeners: list[Callable[[Any, str], None]] = []
-"""The step that is being recorded, if there is one."""
+"""The step that is being recorded, if there is one, and the model that is being traced."""
+compiling: list[Callable[[Any], None]] = []
+"""Our `torch.compile` backend, while Dynamo is building a graph for it."""
 
 
 def log_tensor(t: T, name: str) -> T:
@@ -19,7 +21,15 @@ def log_tensor(t: T, name: str) -> T:
     import torch
 
     # Dynamo takes the first test as a constant, so compiled code neither breaks here nor guards on the listeners.
-    if not torch.compiler.is_dynamo_compiling() and listeners:
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.comptime.comptime(_while_compiling)
+    else:
         for listener in listeners:
             listener(t, name)
     return t
+
+
+def _while_compiling(context: Any) -> None:
+    """Dynamo calls this instead of tracing it. Under other backends it does nothing, so their graphs stay the same."""
+    for listener in compiling[-1:]:
+        listener(context)

@@ -1,0 +1,150 @@
+"""Writes graphs that were made ahead of time as an ordinary capture folder, one step for each."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from gradcapture.config import Config, resolve
+from gradcapture.errors import ConfigError, FormatError, GradcaptureError, GradcaptureWarning, nearest
+from gradcapture.ir import Gap, Graph, RankInfo
+from gradcapture.passes.relink import TABLES
+from gradcapture.record import identity
+from gradcapture.record.session import _versions, describe_error
+from gradcapture.record.sources import encodable
+from gradcapture.store.background import Finisher
+from gradcapture.store.folder import GRAPH, RankFolder, load, step_folder
+from gradcapture.store.save import save_graph
+
+_KEYS = ("dir", "ranks", "wrt", "formats", "source_text", "strict")
+"""The settings that mean something where no step runs."""
+
+
+def settings_of(options: Mapping[str, Any]) -> Config:
+    settings = {str(key).removeprefix("capture."): value for key, value in options.items()}
+    for key in settings:
+        if key not in _KEYS:
+            raise ConfigError(
+                f"{key!r} is no setting for a graph that is made ahead of time. "
+                f"Did you mean {nearest(key, _KEYS)[0]!r}? They are {', '.join(_KEYS)}."
+            )
+    return resolve({"capture": settings})
+
+
+class Dump:
+    """One rank's folder. Making it claims the folder, or raises ConfigError."""
+
+    def __init__(self, config: Config, rank: int | None = None) -> None:
+        self.config, capture = config, config.capture
+        launched = identity.rank_and_world()
+        own, world_size = launched or (0, 1)
+        self.rank = own if rank is None else rank
+        run_id = identity.run_id(capture.dir, world_size)
+        self.dir = Path(capture.dir or f"gradcapture-runs/{run_id}").expanduser().absolute()
+        self.steps = 0
+        self.wanted = capture.wants_rank(self.rank)
+        self._last: Graph | None = None
+        self._reported: set[Gap] = set()
+        if not self.wanted:
+            return
+        settings = dataclasses.asdict(config)
+        settings["capture"]["dir"] = encodable(str(self.dir))
+        by_hand = rank is not None and world_size == 1
+        if by_hand:
+            settings["capture"]["ranks"] = [rank]
+        info = RankInfo(
+            run_id=self._run_of_other_ranks() or run_id if by_hand else run_id,
+            rank=self.rank,
+            world_size=max(world_size, self.rank + 1),
+            attempt=identity.attempt(),
+            started=datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
+            command=[encodable(word) for word in sys.argv[:1]],
+            config=settings,
+            versions=_versions(),
+        )
+        self._folder, self._pid = RankFolder(self.dir, info), os.getpid()
+        self._folder.close()
+        self.dir, self.path = self._folder.root, self._folder.path
+
+    def _run_of_other_ranks(self) -> str | None:
+        """Ranks that the user numbers by hand, one call each, make one capture."""
+        try:
+            run = load(self.dir)
+        except FormatError:
+            return None
+        info = run.info[run.ranks[0]]
+        return info.run_id if info.steps and run.graph().origin == "compiled" else None
+
+    def add(self, graph: Graph) -> None:
+        """A first step that only held gaps gives way to it."""
+        if self._last is not None and not self._last.fragment:
+            graph.gaps, self.steps = list(dict.fromkeys([*self._last.gaps, *graph.gaps])), 0
+        self._reported.update(graph.gaps)
+        graph.step, self.steps, self._last = self.steps, self.steps + 1, graph
+        self._write(graph)
+
+    def add_gaps(self, gaps: Iterable[Gap]) -> None:
+        """Code that gave no graph is listed with the latest that did, or else in an empty one."""
+        new = [gap for gap in dict.fromkeys(gaps) if gap not in self._reported]
+        if new and self._last is None:
+            self.add(Graph(origin="compiled", gaps=new))
+        elif new and self._last is not None:
+            self._reported.update(new)
+            self._last.gaps += new
+            self._write(self._last)
+
+    def _write(self, graph: Graph) -> None:
+        if not self.wanted:
+            return
+        capture, folder = self.config.capture, step_folder(self.path, graph.step)
+        graph.rank, graph.world_size = self.rank, self._folder.info.world_size
+        try:
+            folder.mkdir(exist_ok=True)
+            save_graph(graph if capture.source_text else _without_text(graph), folder / GRAPH)
+        except OSError as error:
+            raise GradcaptureError(f"cannot write to {folder}: {error.strerror}") from error
+        finisher = Finisher(str(self.path), list(capture.formats), capture.wrt, None)
+        finisher.finish(graph.step)
+        for note in finisher.close():
+            self.note(f"step {graph.step}: {note}")
+
+    def note(self, message: str) -> None:
+        if self.wanted and message not in self._folder.info.notes:
+            self._folder.info.notes = [*self._folder.info.notes, message]
+            self._write_manifest()
+
+    def fail(self, error: Exception) -> None:
+        """Our own fault, which the job does not pay for unless `strict` is set."""
+        message = f"a compiled fragment was not written: {describe_error(error)}"
+        if self.config.capture.strict:
+            raise GradcaptureError(f"rank {self.rank}: {message} (strict is set)") from error
+        self.note(message)
+        warnings.warn(f"gradcapture, rank {self.rank}: {message}. The job goes on", GradcaptureWarning, stacklevel=1)
+
+    def close(self, error: BaseException | None = None) -> None:
+        if self.wanted and self._pid == os.getpid() and not self._folder.info.sealed:
+            info = self._folder.info
+            info.outcome, info.error = ("finished", None) if error is None else ("failed", describe_error(error))
+            info.sealed = True
+            self._write_manifest()
+
+    def _write_manifest(self) -> None:
+        if self.path.is_dir():  # the job may have removed the folder
+            self._folder.write_manifest()
+
+
+def _without_text(graph: Graph) -> Graph:
+    def bare(item: Any) -> Any:
+        return structs.replace(item, source=item.source and structs.replace(item.source, text=None))
+
+    tables: dict[str, Any] = {table: {name: bare(s) for name, s in getattr(graph, table).items()} for table in TABLES}
+    markers = {name: list(map(bare, occurrences)) for name, occurrences in graph.markers.items()}
+    return dataclasses.replace(graph, nodes=list(map(bare, graph.nodes)), markers=markers, **tables)

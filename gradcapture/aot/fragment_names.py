@@ -1,0 +1,84 @@
+"""Names a fragment's inputs and modules as a recording would. Dynamo knows them only by the variables that hold them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from gradcapture.aot import torch_dynamo
+from gradcapture.aot.importer import Given
+from gradcapture.record.models import join, walk
+from gradcapture.record.torch_private import own_state
+from gradcapture.record.torch_sharded import unwrap
+
+_PLUMBING = {"_modules", "_parameters", "_buffers", "_orig_mod", "__dict__", "_checkpoint_wrapped_module"}
+
+
+def _words(source: str) -> list[str]:
+    """ "L['self']._modules['fc']._parameters['bias']" gives self, fc, bias."""
+    inside = re.search(r"\b[LG]\[(.*)", source)
+    return [word for word in re.findall(r"[^\s.\[\]'\"(),]+", inside[1] if inside else source) if word not in _PLUMBING]
+
+
+class FragmentNames:
+    """After a graph break `self` may be any submodule, so objects are looked up in the outermost running model."""
+
+    def __init__(self, module: fx.GraphModule, examples: Sequence[Any], running: Sequence[nn.Module]) -> None:
+        self._paths: dict[str, str] = {}
+        self._state: dict[int, Given] = {}
+        for path, each in walk(running[0]) if running else ():
+            self._paths.setdefault(str(id(each)), path)
+            for table, held in zip(("parameters", "buffers"), own_state(each), strict=False):
+                for key, tensor in held.items():
+                    given = self._state.setdefault(id(tensor), Given(table, join(path, key)))
+                    given.aliases += () if given.name == join(path, key) else (join(path, key),)
+        self._innermost = self._paths.get(str(id(running[-1])), "") if running else ""
+        origins = [torch_dynamo.origin_of(node) for node in module.graph.find_nodes(op="placeholder")]
+        pairs = zip(origins, examples, strict=False)
+        self._inputs = [(source, example if real is None else real) for (source, real), example in pairs]
+        strangers = (source for source, real in self._inputs if id(real) not in self._state)
+        holders = {_words(source)[0] for source in strangers if re.search("_parameters|_buffers", source)}
+        self._prefixed = len(holders) > 1 or any(id(real) in self._state for _, real in self._inputs)
+        """With several models, names start with the variable that holds theirs."""
+        last = module.graph.output_node().args[0]
+        count = len(last) if isinstance(last, list | tuple) else 1
+        self.outputs = ["output"] if count == 1 else [f"output.{index}" for index in range(count)]
+
+    def given(self) -> list[Given]:
+        found, taken = [], set()
+        for source, real in self._inputs:
+            given = self._state.get(id(real)) or self._stranger(source, real)
+            while given.name in taken:
+                given = Given(given.table, given.name + "_")
+            taken.add(given.name)
+            if isinstance(real, torch.Tensor):
+                given.needs_grad, given.sharding = real.requires_grad, unwrap(real)[1]
+            found.append(given)
+        return found
+
+    def _stranger(self, source: str, real: Any) -> Given:
+        words = _words(source)
+        if "._parameters" in source or "._buffers" in source:
+            return Given("buffers" if "._buffers" in source else "parameters", self._path(words))
+        if isinstance(real, nn.Parameter):
+            return Given("parameters", ".".join(words))
+        if words[0] == "self" and len(words) > 1:
+            return Given("externals", join(self._innermost, ".".join(words[1:])))
+        if words[0] in ("args", "kwargs") and len(words) > 1:  # Dynamo's own wrapper around torch's modules
+            words = words[1:] if words[0] == "kwargs" else [f"arg{words[1]}", *words[2:]]
+        return Given("inputs", ".".join(words).lstrip("_"))
+
+    def _path(self, words: list[str]) -> str:
+        return ".".join(words if self._prefixed else words[1:])
+
+    def module(self, meta: dict[str, Any]) -> str:
+        stack = meta.get("nn_module_stack")
+        if not stack:
+            return self._innermost
+        key, (source, _) = list(stack.items())[-1]
+        known = self._paths.get(str(key).partition("@")[0])
+        return self._path(_words(source)) if known is None else known

@@ -1,0 +1,196 @@
+"""Follows custom Functions and `log_tensor` markers while AOTAutograd traces."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from gradcapture import marker
+from gradcapture.aot import torch_aot
+from gradcapture.aot.provenance import CALLS, Call, Place, Provenance
+from gradcapture.aot.torch_aot import node_of
+from gradcapture.record import torch_private
+from gradcapture.record.patches import Patches
+from gradcapture.record.sources import encodable
+
+
+@dataclass
+class Mark:
+    name: str
+    node: fx.Node
+    place: Place
+    occurrence: int
+
+
+@dataclass
+class _Running:
+    """A Function whose forward has begun."""
+
+    call: Call
+    inputs: Sequence[Any]
+    differentiable: bool
+    on_outputs: list[Callable[[list[Any]], None]] = field(default_factory=list)
+    on_gradients: list[Callable[[list[Any]], None]] = field(default_factory=list)
+
+
+_observers: list[Observer] = []
+
+
+def mark(tensor: Any, name: str) -> None:
+    """Stands for `log_tensor` in Dynamo's graph. It is no operator, so tracing that graph leaves no node for it."""
+    for observer in _observers[-1:]:
+        observer.log_tensor(tensor, name)
+
+
+def note_saved(tensors: Sequence[Any]) -> None:
+    """Stands for `save_for_backward` in Dynamo's graph."""
+    for observer in _observers[-1:]:
+        observer.saved(tensors)
+
+
+def _as_list(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+class Observer:
+    def __init__(self, provenance: Provenance) -> None:
+        self.provenance = provenance
+        self.marks: list[Mark] = []
+        self._thread = threading.get_ident()
+        self._uses: Counter[tuple[fx.Graph, str]] = Counter()
+        self._forwards: list[_Running] = []
+        self._by_number: dict[int, _Running] = {}
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        patches = Patches()
+        patches.wrap(*torch_aot.CREATE_NODE, self._watch_nodes)
+        patches.set(torch_private.FunctionBase, "apply", classmethod(self._watch_forward()))
+        patches.wrap(torch.autograd.function.FunctionCtx, "save_for_backward", self._watch_save)
+        for name in ("apply", "apply_boxed"):
+            patches.wrap(torch.autograd.function.BackwardCFunction, name, self._watch_backward)
+        marker.listeners.append(self.log_tensor)
+        _observers.append(self)
+        try:
+            yield
+        finally:
+            _observers.remove(self)
+            marker.listeners.remove(self.log_tensor)
+            patches.restore()
+            self._by_number.clear()
+
+    def _graph(self) -> fx.Graph | None:
+        return torch_aot.graph_being_traced() if threading.get_ident() == self._thread else None
+
+    def _watch_nodes(self, original: Any) -> Any:
+        def create_node(*args: Any, **kwargs: Any) -> fx.Node:
+            node = original(*args, **kwargs)
+            if threading.get_ident() == self._thread:
+                self.provenance.created(node)
+            return node
+
+        return create_node
+
+    def _watch_forward(self) -> Any:
+        original = vars(torch_private.FunctionBase).get("apply", torch_private.c_function_apply)
+
+        @torch_private.passes_through
+        def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+            graph, run = self._graph(), original.__get__(None, cls)
+            # Dynamo runs the user's Function through one of torch's own.
+            stands_in = cls.__name__ == "ApplyTemplate" and CALLS in (torch_aot.interpreted_meta() or ())
+            if graph is None or (cls.__module__.startswith("torch.") and not stands_in):
+                return run(*args, **kwargs)
+            inputs, place = list(map(node_of, args)), self.provenance.now(graph)
+            call = (stands_in and place.call) or self.provenance.new_call(cls.__name__, place.call, graph)
+            call.tensors["inputs"] = inputs
+            differentiable = torch.is_grad_enabled() and any(getattr(a, "requires_grad", None) is True for a in args)
+            running, number = _Running(call, args, differentiable), torch_private.next_sequence_nr()
+            self._forwards.append(running)
+            self.provenance.open.append(call)
+            try:
+                result = run(*args, **kwargs)
+            finally:
+                self._forwards.pop()
+                self.provenance.open.pop()
+            if differentiable:
+                self._by_number[number] = running
+                self.provenance.origins[number] = replace(place, call=call, forward=self.provenance.last_forward(graph))
+            self._returned(running, _as_list(result))
+            return result
+
+        return apply
+
+    def _returned(self, running: _Running, outputs: list[Any]) -> None:
+        running.call.tensors["outputs"] = list(map(node_of, outputs))
+        for ctx in (getattr(output, "grad_fn", None) for output in outputs):
+            if running.differentiable and isinstance(ctx, torch.autograd.function.FunctionCtx):
+                running.call.attributes = {name: node_of(item) for name, item in vars(ctx).items()}
+        for notify in running.on_outputs:
+            notify(outputs)
+
+    def saved(self, tensors: Sequence[Any]) -> None:
+        if self._forwards and self._graph() is not None:
+            self._forwards[-1].call.tensors["saved"] = list(map(node_of, tensors))
+
+    def _watch_save(self, original: Any) -> Any:
+        def save_for_backward(ctx: Any, *tensors: Any) -> Any:
+            if not torch_private.function_class(ctx).__module__.startswith("torch."):
+                self.saved(tensors)
+            return original(ctx, *tensors)
+
+        return save_for_backward
+
+    def _watch_backward(self, original: Any) -> Any:
+        def apply(ctx: Any, *grads: Any) -> Any:
+            running = None if self._graph() is None else self._by_number.get(torch_private.sequence_nr(ctx))
+            if running is None:
+                return original(ctx, *grads)
+            given = grads[0] if grads and isinstance(grads[0], list) else grads
+            running.call.tensors["grad_outputs"] = list(map(node_of, given))
+            self.provenance.open.append(running.call)
+            try:
+                result = original(ctx, *grads)
+                running.call.tensors["grad_inputs"] = list(map(node_of, _as_list(result)))
+                for notify in running.on_gradients:
+                    notify(_as_list(result))
+            finally:
+                self.provenance.open.pop()
+            return result
+
+        return apply
+
+    def log_tensor(self, tensor: Any, name: str) -> None:
+        """A marker's gradient means what it means in a recording."""
+        graph = self._graph()
+        node = None if graph is None else node_of(tensor)
+        if graph is None or node is None:
+            return
+        name, place, occurrence = encodable(str(name)), self.provenance.now(graph), self._uses[graph, str(name)]
+        self._uses[graph, name] += 1
+        self.marks.append(Mark(name, node, place, occurrence))
+
+        def name_gradient(grad: Any) -> None:
+            if (found := node_of(grad)) is not None:
+                there = replace(place, backward=True, order=len(self.provenance.places))
+                self.marks.append(Mark(f"{name}.grad", found, there, occurrence))
+
+        def follow(tensor: torch.Tensor) -> None:
+            if tensor.requires_grad:
+                tensor.register_hook(name_gradient)
+
+        running = next((each for each in reversed(self._forwards) if each.differentiable), None)
+        if running is None:
+            return follow(tensor) if not self.provenance.open or torch.is_grad_enabled() else None
+        position = next((index for index, given in enumerate(running.inputs) if given is tensor), None)
+        if position is not None:
+            running.on_gradients.append(lambda grads: name_gradient(grads[position] if position < len(grads) else None))
+        else:
+            running.on_outputs.append(lambda outputs: follow(tensor) if any(o is tensor for o in outputs) else None)

@@ -1,0 +1,159 @@
+"""Watches AOTAutograd trace, and notes where each node comes from: module, line, Function and forward op.
+
+Nothing is added to the graph, so what the compiler makes of it stays the same.
+"""
+
+from __future__ import annotations
+
+import bisect
+import json
+import linecache
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import fx
+
+from gradcapture.aot import torch_aot
+from gradcapture.ir import Source
+from gradcapture.record import torch_private
+from gradcapture.record.sources import encodable, is_users
+from gradcapture.record.torch_compiled import source_lines
+
+CALLS = "gradcapture_calls"
+"""In the metadata of Dynamo's nodes: (name, key) for each custom Function that they are in, outermost first."""
+
+Nodes = list[fx.Node | None]
+
+
+@dataclass(eq=False)
+class Call:
+    """A call of one of the user's Functions. Its tensors are known by the nodes that stand for them."""
+
+    name: str
+    parent: Call | None
+    graph: fx.Graph
+    tensors: dict[str, Nodes] = field(default_factory=dict)
+    """By the names of FunctionCall's fields."""
+    attributes: dict[str, fx.Node | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Place:
+    order: int = 0
+    """How many nodes had been made before."""
+    backward: bool = False
+    module: str = ""
+    source: Source | None = None
+    call: Call | None = None
+    annotations: dict[str, Any] = field(default_factory=dict)
+    recompute: bool = False
+    autograd: str | None = None
+    forward: fx.Node | None = None
+
+
+class Provenance:
+    def __init__(self, module_of: Callable[[dict[str, Any]], str], modules: list[str] | None = None) -> None:
+        """`module_of` finds a node's module in its metadata, when the traced code is a graph.
+
+        `modules` follows the paths of the running modules. Dynamo's graphs have none, and in them it is the partitioner
+        that recomputes, so that grad mode in backward means nothing.
+        """
+        self._module_of, self._compiled = module_of, modules is None
+        self.modules = [] if modules is None else modules
+        self.places: dict[fx.Node, Place] = {}
+        self.arguments: dict[fx.Node, tuple[Any, Any]] = {}
+        """Erasing a node clears its own, and a marker may name a tensor that nothing else needs."""
+        self.open: list[Call] = []
+        """The Functions whose forward or backward is running."""
+        self.calls: list[Call] = []
+        self.origins: dict[int, Place] = {}
+        """For the autograd nodes of Functions, by sequence number."""
+        self._inlined: dict[tuple[fx.Graph, object], Call] = {}
+        self._forward: dict[fx.Graph, list[tuple[int, fx.Node]]] = defaultdict(list)
+        """Each forward op, after the number that autograd's next node was to get."""
+
+    def created(self, node: fx.Node) -> None:
+        self.arguments[node] = node.args, node.kwargs
+        original = self.places.get(torch_aot.regenerated_view())  # type: ignore[arg-type]
+        place = self.now(node.graph)
+        if original is not None and not place.backward:
+            place = replace(original, order=place.order)
+        elif node.op == "call_function" and not place.backward:
+            self._forward[node.graph].append((torch_private.next_sequence_nr(), node))
+        self.places[node] = place
+
+    def last_forward(self, graph: fx.Graph) -> fx.Node | None:
+        return self._forward[graph][-1][1] if self._forward[graph] else None
+
+    def now(self, graph: fx.Graph) -> Place:
+        meta, running = torch_aot.interpreted_meta(), torch_private.current_autograd_node()
+        given = (torch_private.annotations() or {}).items()
+        custom = {key: item for key, item in given if not str(key).startswith("_torchdynamo")}  # torch's own
+        paths = *self.modules[-1:], self._module_of(meta) if meta else ""
+        place = Place(
+            order=len(self.places),
+            module=".".join(filter(None, paths)),
+            source=(meta and self.line_in(meta)) or self._line_on_stack(),
+            call=self._call(meta, graph),
+            annotations=json.loads(json.dumps(custom, default=str, skipkeys=True)) if custom else {},
+        )
+        if running is None:
+            return place
+        origin = self._origin(running, graph)
+        place = replace(place, backward=True, source=place.source or origin.source)
+        if self.modules or (torch.is_grad_enabled() and not self._compiled):
+            return replace(place, recompute=True, module=place.module if self.modules else origin.module)
+        name = running.name().removeprefix("torch::autograd::")
+        if meta is None and torch_aot.is_adding_gradients():
+            return replace(place, module=origin.module, annotations={})
+        return replace(
+            place,
+            module=origin.module,
+            annotations={**origin.annotations, **place.annotations},
+            autograd=f"{origin.call.name}Backward" if origin.call and name == "ApplyTemplateBackward" else name,
+            forward=origin.forward,
+        )
+
+    def _origin(self, running: Any, graph: fx.Graph) -> Place:
+        """An op's autograd node is made just before the op, except CopySlices, which follows a write to a view."""
+        number = torch_private.sequence_nr(running)
+        if number in self.origins:
+            return self.origins[number]
+        ops = self._forward[graph]
+        index = bisect.bisect_right(ops, number, key=lambda entry: entry[0]) - running.name().endswith("CopySlices")
+        if not 0 <= index < len(ops):
+            return Place()
+        return replace(self.places[ops[index][1]], forward=ops[index][1])
+
+    def _call(self, meta: dict[str, Any] | None, graph: fx.Graph) -> Call | None:
+        """Where no gradient is needed Dynamo inlines a Function's forward, and only our metadata tells of it."""
+        call = self.open[-1] if self.open else None
+        for name, key in meta.get(CALLS, ()) if meta else ():
+            if (graph, key) not in self._inlined:
+                self._inlined[graph, key] = self.new_call(name, call, graph)
+            call = self._inlined[graph, key]
+        return call
+
+    def new_call(self, name: str, parent: Call | None, graph: fx.Graph) -> Call:
+        self.calls.append(Call(name, parent, graph))
+        return self.calls[-1]
+
+    def line_in(self, meta: dict[str, Any]) -> Source | None:
+        lines = [line for line in source_lines(SimpleNamespace(meta=meta)) if is_users(line[0])]  # type: ignore[arg-type]
+        return self._source(*lines[-1]) if lines else None
+
+    def _line_on_stack(self) -> Source | None:
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame.f_code is not torch_aot.ENGINE_CODE:
+            if is_users(frame.f_code.co_filename):
+                return self._source(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
+            frame = frame.f_back
+        return None
+
+    def _source(self, file: str, line: int, function: str) -> Source:
+        return Source(encodable(file), line, function, linecache.getline(file, line).strip())

@@ -1,0 +1,174 @@
+"""What the backend needs from Dynamo, each with its reason. All of it is private to torch."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch._dynamo import convert_frame, utils
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import boxed_nop
+from torch._dynamo.variables.misc import AutogradFunctionVariable
+from torch._functorch.partitioners import default_partition
+from torch._logging import _internal as logs
+
+from gradcapture.aot.observer import mark, note_saved
+from gradcapture.aot.provenance import CALLS
+from gradcapture.record.patches import Patches
+
+# Dynamo removes nodes whose result nothing uses, unless it is told that they matter.
+fx.node.has_side_effect(mark)
+fx.node.has_side_effect(note_saved)
+
+_calls = itertools.count()
+
+
+def watch_frames(backend: Any, around: Callable[[Any, CodeType], contextlib.AbstractContextManager[Any]]) -> None:
+    """Compile each frame for `backend` inside `around(options, code)`. Frames for other backends pass through.
+
+    A backend is called only when there is a graph, so it would never learn of code that gave none.
+    """
+
+    def watch(original: Any) -> Any:
+        signature = inspect.signature(original)
+
+        def compile(*args: Any, **kwargs: Any) -> Any:
+            given = signature.bind(*args, **kwargs).arguments
+            options = _options(given["compiler_fn"], backend)
+            if options is None:
+                return original(*args, **kwargs)
+            patches = Patches()
+            patches.wrap(AutogradFunctionVariable, "call_apply", _naming_functions)
+            try:
+                with around(options, given["code"]):
+                    return original(*args, **kwargs)
+            finally:
+                patches.restore()
+
+        return compile
+
+    Patches().wrap(convert_frame, "_compile", watch)
+
+
+def _options(compiler: Any, backend: Any) -> dict[str, Any] | None:
+    """The `options` of `torch.compile`, if `backend` lies beneath Dynamo's wrappers and DDP's graph splitter."""
+    options: dict[str, Any] = {}
+    while compiler is not None and compiler is not backend:
+        owner = getattr(compiler, "__self__", compiler)
+        if type(owner).__name__ == "_TorchCompileWrapper":
+            options = owner.kwargs.get("options", {})
+        inner = (
+            getattr(owner, name, None) for name in ("backend_compile_fn", "_torchdynamo_orig_backend", "compiler_fn")
+        )
+        compiler = next((each for each in inner if each is not None), None)
+    return None if compiler is None else options
+
+
+def _naming_functions(original: Any) -> Any:
+    """Dynamo turns a Function into subgraphs or inlines it, and keeps no trace of its name."""
+
+    def call_apply(variable: Any, translator: Any, *args: Any, **kwargs: Any) -> Any:
+        graph = translator.output.current_tracer.graph
+        before = set(graph.nodes)
+        result = original(variable, translator, *args, **kwargs)
+        if not variable.fn_cls.__module__.startswith("torch."):
+            call = variable.fn_cls.__name__, next(_calls)
+            for node in graph.nodes:
+                if node not in before and node.op.startswith("call_"):
+                    node.meta[CALLS] = (call, *node.meta.get(CALLS, ()))
+        return result
+
+    return call_apply
+
+
+def add_marker(context: Any) -> None:
+    """Put the `log_tensor` call that Dynamo is looking at into its graph."""
+    translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    tensor, name = context.get_local("t"), context.get_local("name")
+    with contextlib.suppress(NotImplementedError):  # as in a recording, what is no tensor is ignored
+        if translator.parent is not None and issubclass(tensor.python_type(), torch.Tensor):
+            text = str(name.as_python_constant()) if name.is_python_constant() else "marker"
+            proxy = translator.output.create_proxy("call_function", mark, (tensor.as_proxy(), text), {})
+            proxy.node.meta["example_value"] = None
+
+
+def note_saved_tensors(module: fx.GraphModule) -> None:
+    """The forward subgraph of a Function returns (outputs, what backward needs)."""
+    for each in module.modules():
+        for node in each.graph.nodes if isinstance(each, fx.GraphModule) else ():
+            if CALLS in node.meta and getattr(node.target, "__name__", "") == "autograd_function_apply":
+                forward = getattr(each, node.args[0].target)
+                last = forward.graph.output_node()
+                with forward.graph.inserting_before(last):
+                    forward.graph.call_function(note_saved, (last.args[0][1],))
+                forward.recompile()
+
+
+def breaks() -> list[Any]:
+    """Every graph break so far, with its `reason` and `user_stack`."""
+    return utils.graph_break_reasons
+
+
+def stack_of(error: BaseException) -> Sequence[Any]:
+    """The user's frames at the point where Dynamo gave up."""
+    return getattr(error, "real_stack", None) or ()
+
+
+def origin_of(placeholder: fx.Node) -> tuple[str, Any]:
+    """How the frame reaches an input of Dynamo's graph, as in "L['self']._parameters['bias']", and the real object."""
+    source, argument = getattr(placeholder, "_dynamo_source", None), placeholder.meta.get("grapharg")
+    name = placeholder.name if source is None else source.name
+    return name() if callable(name) else name, argument and argument.example
+
+
+def running_modules() -> list[nn.Module]:
+    """The modules whose call led to the frame that is being compiled, outermost first."""
+    found = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code is nn.Module._call_impl.__code__ or frame.f_code is nn.Module._wrapped_call_impl.__code__:
+            found.append(frame.f_locals["self"])
+        frame = frame.f_back
+    return found[::-1]
+
+
+def compile_unchanged(
+    module: fx.GraphModule, inputs: Sequence[Any], look: Callable[[fx.GraphModule], Callable[[set[str]], None]]
+) -> Any:
+    """Go through AOTAutograd, and run its graphs op by op.
+
+    `look` gets the joint graph, or the forward one if no gradient is needed. What it returns gets the names of the
+    nodes in the backward half.
+    """
+
+    def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        then = look(joint)
+        forward, backward = default_partition(joint, *args, **kwargs)
+        then({node.name for node in backward.graph.nodes if node.op == "call_function"})
+        return forward, backward
+
+    def inference(forward: fx.GraphModule, examples: Any) -> Any:
+        look(forward)(set())
+        return boxed_nop(forward, examples)
+
+    compilers = {"fw_compiler": boxed_nop, "bw_compiler": boxed_nop, "inference_compiler": inference}
+    return aot_autograd(**compilers, partition_fn=partition, keep_inference_input_mutations=True)(module, inputs)
+
+
+@contextlib.contextmanager
+def logging_graphs() -> Iterator[None]:
+    before = copy.deepcopy(logs._get_log_state())
+    torch._logging.set_logs(graph_code=True, graph_breaks=True, recompiles=True, aot_graphs=True)
+    try:
+        yield
+    finally:
+        logs._set_log_state(before)
+        logs._init_logs()
