@@ -1,0 +1,169 @@
+"""Pairs the nodes of two graphs, by module and dataflow."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from gradcapture.checks.diff.flow import liveness
+from gradcapture.checks.diff.sequences import common
+from gradcapture.ir import Constant, Graph, Node, Value
+
+Token = Callable[[Graph, Node], Hashable]
+_LOCAL_CONSTANTS = ("device", "group", "generator", "object")
+
+
+@dataclass(eq=False)
+class Alignment:
+    """Which nodes of a run's graph are the same work as which of the reference's. The rest have no counterpart."""
+
+    reference: Graph
+    run: Graph
+    in_run: dict[Node, Node] = field(default_factory=dict)
+    """By the reference's node."""
+    in_reference: dict[Node, Node] = field(default_factory=dict)
+    """By the run's node."""
+
+    def pair(self, reference: Node, run: Node) -> None:
+        self.in_run[reference], self.in_reference[run] = run, reference
+
+    def unpaired(self) -> tuple[list[Node], list[Node]]:
+        return (
+            [node for node in self.reference.nodes if node not in self.in_run],
+            [node for node in self.run.nodes if node not in self.in_reference],
+        )
+
+
+def constants(node: Node) -> list[Any]:
+    """The arguments that are not tensors, without those that only say where the op runs."""
+    if node.collective is not None:
+        return [node.collective.reduce_op, len(node.collective.ranks)]
+    found: list[Any] = []
+
+    def take(item: Any) -> None:
+        if isinstance(item, list | tuple):
+            for each in item:
+                take(each)
+        elif isinstance(item, Constant):
+            found.extend([item.name] * (item.kind not in _LOCAL_CONSTANTS))
+        elif not isinstance(item, Value):
+            found.append("nan" if item != item else item)
+
+    take((node.args, [node.kwargs[name] for name in sorted(node.kwargs)]))
+    return found
+
+
+def _op(graph: Graph, node: Node) -> Hashable:
+    return node.op, node.function
+
+
+def _with_text(graph: Graph, node: Node) -> Hashable:
+    """The line's text and not its number, which any edit above it changes."""
+    return _op(graph, node), node.source and (node.source.text or node.source.line)
+
+
+def _with_constants(graph: Graph, node: Node) -> Hashable:
+    return _op(graph, node), repr(constants(node))
+
+
+def _with_both(graph: Graph, node: Node) -> Hashable:
+    return _with_text(graph, node), repr(constants(node))
+
+
+def _in_context(graph: Graph, node: Node) -> Hashable:
+    makers = (graph.dataflow.definer.get(value) for value in node.inputs)
+    shapes = tuple(value.shape for value in node.inputs)
+    return _with_both(graph, node), shapes, tuple(maker and (maker.op, maker.module) for maker in makers)
+
+
+_TOKENS: tuple[Token, ...] = (_in_context, _with_both, _with_constants, _with_text, _op)
+"""From the surest sign that two nodes are the same to the weakest. Each fills the gaps that the one before left."""
+
+
+def align(reference: Graph, run: Graph) -> Alignment:
+    alignment = Alignment(reference, run)
+    sides = [[node for node in graph.nodes if not _follows_forward(node)] for graph in (reference, run)]
+    if reference.step != run.step:  # A first step may make a trial pass, which must not take a real one's place.
+        live = liveness(reference), liveness(run)
+        real = [[node for node in sides[i] if node.microbatch in live[i].microbatches] for i in (0, 1)]
+        _by_key(alignment, real[0], real[1], _place)
+    _by_key(alignment, *_left(alignment, sides), _place)
+    _moved(alignment, *_left(alignment, sides))
+    _backward(alignment)
+    _by_key(alignment, *alignment.unpaired(), lambda node: (_place(node), node.autograd))
+    _moved(alignment, *alignment.unpaired())
+    return alignment
+
+
+def _follows_forward(node: Node) -> bool:
+    return node.forward is not None and not node.recompute
+
+
+def _place(node: Node) -> Hashable:
+    return node.phase, node.recompute, node.module
+
+
+def _left(alignment: Alignment, sides: Sequence[Iterable[Node]]) -> tuple[list[Node], list[Node]]:
+    return (
+        [node for node in sides[0] if node not in alignment.in_run],
+        [node for node in sides[1] if node not in alignment.in_reference],
+    )
+
+
+def _buckets(nodes: Iterable[Node], key: Callable[[Node], Hashable]) -> dict[Any, list[Node]]:
+    buckets = defaultdict(list)
+    for node in nodes:
+        buckets[key(node)].append(node)
+    return buckets
+
+
+def _by_key(alignment: Alignment, references: list[Node], runs: list[Node], key: Callable[[Node], Hashable]) -> None:
+    others = _buckets(runs, key)
+    for name, nodes in _buckets(references, key).items():
+        _in_order(alignment, nodes, others.get(name, []))
+
+
+def _backward(alignment: Alignment) -> None:
+    """A backward op goes with the backward ops of its forward op's counterpart."""
+    others = _buckets(filter(_follows_forward, alignment.run.nodes), lambda node: node.forward)
+    by_id = {node.id: node for node in alignment.reference.nodes}
+    references = _buckets(filter(_follows_forward, alignment.reference.nodes), lambda node: node.forward)
+    for forward, nodes in references.items():  # in order, since the `forward` of a double backward is a backward op
+        if forward in by_id and (counterpart := alignment.in_run.get(by_id[forward])):
+            _in_order(alignment, nodes, others.get(counterpart.id, []))
+
+
+def _in_order(alignment: Alignment, references: list[Node], runs: list[Node], level: int = 0) -> None:
+    if not references or not runs or level == len(_TOKENS):
+        return
+    if len(references) == len(runs) == 1:
+        level = len(_TOKENS) - 1
+    token = _TOKENS[level]
+    xs, ys = [token(alignment.reference, n) for n in references], [token(alignment.run, n) for n in runs]
+    i = j = 0
+    for x, y in zip(range(len(xs)), range(len(ys)), strict=True) if xs == ys else common(xs, ys):
+        _in_order(alignment, references[i:x], runs[j:y], level + 1)
+        alignment.pair(references[x], runs[y])
+        i, j = x + 1, y + 1
+    _in_order(alignment, references[i:], runs[j:], level + 1)
+
+
+def _moved(alignment: Alignment, references: list[Node], runs: list[Node]) -> None:
+    """Pair ops that changed their order or their module, and still work on the same tensors."""
+    if not references or not runs:
+        return
+    makers = alignment.reference.dataflow.definer, alignment.run.dataflow.definer
+
+    def key(node: Node, sources: Iterable[Node | None]) -> Hashable:
+        shapes = tuple(value.shape for value in node.inputs)
+        return node.op, node.phase, node.recompute, repr(constants(node)), shapes, tuple(sources)
+
+    waiting: dict[Hashable, deque[Node]] = defaultdict(deque)
+    for node in runs:
+        waiting[key(node, map(makers[1].get, node.inputs))].append(node)
+    for node in references:
+        sources = (maker and alignment.in_run.get(maker, maker) for maker in map(makers[0].get, node.inputs))
+        if candidates := waiting.get(key(node, sources)):
+            alignment.pair(node, candidates.popleft())

@@ -1,0 +1,80 @@
+"""The work that is bound to differ between two steps or two ranks of a healthy job."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from gradcapture.checks.diff.flow import liveness
+from gradcapture.ir import Graph, Node
+
+_SHARDING_SCOPES = ("FSDP::", "FullyShardedDataParallel._", "RegisterPostBackward")
+
+
+def expected_nodes(graph: Graph, other: Graph) -> set[Node]:
+    """The nodes of `graph` that need no like counterpart in `other`."""
+    rules: list[Callable[[Node], bool]] = []
+    if graph.step != other.step:
+        rules += [_handles_gradients, *_once_only(graph, other), _bystander(graph)]
+    if graph.rank != other.rank:
+        rules += _own_share(graph, other)
+    return {node for node in graph.nodes if any(rule(node) for rule in rules)} if rules else set()
+
+
+def _handles_gradients(node: Node) -> bool:
+    """A first gradient is adopted and later ones are added; DDP starts with one bucket and then makes several."""
+    bookkeeping = node.autograd in (None, "AccumulateGrad") and node.forward is None and node.call is None
+    return node.phase == "backward" and bookkeeping and not node.recompute
+
+
+def _is_ddp(graph: Graph) -> bool:
+    return any("ddp" in state.attributes for state in graph.parameters.values())
+
+
+def _once_only(graph: Graph, other: Graph) -> list[Callable[[Node], bool]]:
+    rules: list[Callable[[Node], bool]] = [_pads_or_allocates]
+    if _makes_state(graph) or _makes_state(other):
+        # Later steps update the state where the first one sets it, as SGD does with its momentum.
+        state = {each.value.storage for each in graph.optimizer_state.values()}
+        rules.append(
+            lambda node: (
+                node.phase == "optimizer" and (not node.writes or any(value.storage in state for value in node.writes))
+            )
+        )
+    if graph.step == 0:  # trial passes, exchanges of shapes, caches being filled
+        live = liveness(graph).nodes
+        rules.append(lambda node: node not in live)
+    if graph.step == 1 and _is_ddp(graph):  # the buckets are rebuilt before the model is called
+        first = min((node.id for node in graph.nodes if node.module and node.phase == "forward"), default=0)
+        rules.append(lambda node: node.id < first and node.scope.startswith("DistributedDataParallel"))
+    return rules
+
+
+def _makes_state(graph: Graph) -> bool:
+    return any(not state.value.storage.external for state in graph.optimizer_state.values())
+
+
+def _bystander(graph: Graph) -> Callable[[Node], bool]:
+    """Logging, loading the next batch and clearing gradients, which fall to one step or another."""
+    live = liveness(graph).nodes
+    return lambda node: node.phase in ("other", "optimizer") and node not in live and node.collective is None
+
+
+def _pads_or_allocates(node: Node) -> bool:
+    return node.scope.startswith(_SHARDING_SCOPES) and node.collective is None
+
+
+def _own_share(graph: Graph, other: Graph) -> list[Callable[[Node], bool]]:
+    rules: list[Callable[[Node], bool]] = [_pads_or_allocates]
+    if _updated(graph) != _updated(other):  # under ZeRO and FSDP1, each rank updates parameters of its own
+        rules.append(lambda node: node.phase in ("optimizer", "other") and node.collective is None)
+    return rules
+
+
+def _updated(graph: Graph) -> set[str]:
+    """The parameters that this rank's own arithmetic changes."""
+    writers = graph.dataflow.writers
+    return {
+        name
+        for name, state in graph.parameters.items()
+        if state.after and any(node.collective is None and node.wait is None for node in writers[state.after])
+    }
