@@ -8,10 +8,10 @@ from gradcapture.marker import log_tensor
 from gradcapture.version import __version__
 
 if TYPE_CHECKING:
-    from gradcapture.checks.runner import check
     from gradcapture.aot.one_call import dynamo_and_dump
     from gradcapture.aot.trace import trace
     from gradcapture.checks.diff import diff
+    from gradcapture.checks.runner import check
     from gradcapture.execute.export import to_exported_program
     from gradcapture.execute.functional import functionalize
     from gradcapture.execute.fx import to_fx

@@ -1,0 +1,50 @@
+"""What `check` returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from gradcapture.ir import Source
+
+Severity = Literal["error", "warning", "advice", "note"]
+"""A warning is an error on thin evidence. Advice is about waste. A note says what could not be checked."""
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One thing that is wrong, however many layers, ranks and steps show it."""
+
+    rule: str
+    severity: Severity
+    message: str
+    """What happened and where, the evidence, and the likely fix."""
+    ranks: list[int]
+    step: int | None
+    """The first step that shows it; None if it is about the whole capture."""
+    parameters: list[str]
+    module: str | None
+    source: Source | None
+    rank: int | None = None
+    node: int | None = None
+    """What it points at is `run.graph(rank, step).node(node)`."""
+    consequences: tuple[Finding, ...] = ()
+    """The findings that this one explains."""
+
+    def to_json(self) -> dict[str, Any]:
+        """An entry of `check --json`, whose fields are a contract. The consequences follow in the message."""
+        results = (f"Consequence ({each.rule}): {each.message}" for each in self.consequences)
+        return {
+            "rule": self.rule,
+            "severity": self.severity,
+            "message": " ".join([self.message, *results]),
+            "ranks": self.ranks,
+            "step": self.step,
+            "parameters": self.parameters,
+            "module": self.module,
+            "source": self.source and str(self.source),
+        }
+
+    def __str__(self) -> str:
+        return f"{self.severity} [{self.rule}] {self.message}"

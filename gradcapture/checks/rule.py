@@ -1,0 +1,87 @@
+"""What a rule is, and what it hands in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+from msgspec import Struct
+
+from gradcapture.checks.finding import Severity
+from gradcapture.ir import Graph, Run, Source
+
+if TYPE_CHECKING:
+    from gradcapture.checks.flow import Flow
+    from gradcapture.checks.step import Step
+
+# Stand-ins in a draft's text, filled in once equal drafts have been merged.
+NAMES = "\0names\0"
+"""The parameters: "blocks.*.norm.weight (2 parameters)"."""
+HERE = "\0here\0"
+"""The modules and the line: "in blocks.*.norm at train.py:12"."""
+
+
+class Place(Struct, frozen=True):
+    """A node, as far as a finding needs it once its graph is gone."""
+
+    node: int | None = None
+    op: str = ""
+    module: str = ""
+    source: Source | None = None
+
+
+class Draft(Struct, kw_only=True):
+    """One sighting of a fault."""
+
+    severity: Severity
+    text: str
+    """Goes on from "On ranks 0-1 in step 2, "."""
+    fix: str = ""
+    key: object = None
+    """A rule's drafts with the same severity and key are one finding, which has the text of the first."""
+    place: Place = Place()
+    parameters: tuple[str, ...] = ()
+    spreads: bool = False
+    """It can harm any parameter, not only its own."""
+    is_cause: bool = False
+    """Nothing else explains it, whatever its rule usually follows."""
+    ranks: tuple[int, ...] = ()
+    rank: int | None = None
+    """The rank whose node `place` is; by default the first."""
+    step: int | None = None
+    rule: str = ""
+
+
+class Rule:
+    """One kind of fault. An instance serves one call of `check`, and sees the steps in order.
+
+    Only one graph is in memory at a time, so a rule takes what it needs in `structure` or `values`.
+    """
+
+    name: ClassVar[str]
+    follows: ClassVar[tuple[str, ...]] = ()
+    """The rules whose findings explain this one's."""
+
+    def structure(self, flow: Flow) -> Iterable[Draft]:
+        """Called once for all ranks and steps that ran the same ops, so it must not look at statistics."""
+        return ()
+
+    def values(self, graph: Graph) -> Iterable[Draft]:
+        """Called for every graph, so it must be quick when nothing is wrong."""
+        return ()
+
+    def across(self, step: Step, drafts: Sequence[Draft]) -> Iterable[Draft]:
+        """The step's drafts: those of the two methods above that stand, and what comparing ranks shows."""
+        return drafts
+
+    def finish(self, run: Run, drafts: Sequence[Draft]) -> Iterable[Draft]:
+        """The drafts that stand, now that all steps have been seen."""
+        return drafts
+
+
+def by_value(items: Mapping[int, object]) -> list[list[int]]:
+    """The ranks that have the same item, the largest party first."""
+    parties: dict[object, list[int]] = {}
+    for rank, item in items.items():
+        parties.setdefault(item, []).append(rank)
+    return sorted(parties.values(), key=lambda ranks: -len(ranks))

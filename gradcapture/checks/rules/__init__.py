@@ -1,0 +1,43 @@
+"""The rules of `check`, one a file. docs/check.md says what each means, needs and cannot see."""
+
+from gradcapture.checks.rule import Rule
+from gradcapture.checks.rules.collective_mismatch import CollectiveMismatch
+from gradcapture.checks.rules.ddp_bypassed import DdpBypassed
+from gradcapture.checks.rules.dropped_partial import DroppedPartial
+from gradcapture.checks.rules.incomplete_capture import IncompleteCapture
+from gradcapture.checks.rules.lost_microbatch import LostMicrobatch
+from gradcapture.checks.rules.missing_wait import MissingWait
+from gradcapture.checks.rules.no_gradient import NoGradient
+from gradcapture.checks.rules.non_finite import NonFinite
+from gradcapture.checks.rules.not_optimized import NotOptimized
+from gradcapture.checks.rules.recompute_differs import RecomputeDiffers
+from gradcapture.checks.rules.repeated_gather import RepeatedGather
+from gradcapture.checks.rules.replica_drift import ReplicaDrift
+from gradcapture.checks.rules.skipped_collective import SkippedCollective
+from gradcapture.checks.rules.uneven_update import UnevenUpdate
+from gradcapture.checks.rules.unfinished_step import UnfinishedStep
+from gradcapture.checks.rules.unread_collective import UnreadCollective
+from gradcapture.checks.rules.unreduced_gradient import UnreducedGradient
+from gradcapture.checks.rules.unused_gradient import UnusedGradient
+
+RULES: tuple[type[Rule], ...] = (
+    # Within a step, a rule's findings can explain only those of the rules after it.
+    RecomputeDiffers,
+    MissingWait,
+    UnreadCollective,
+    NoGradient,
+    NotOptimized,
+    LostMicrobatch,
+    NonFinite,
+    SkippedCollective,
+    CollectiveMismatch,
+    DdpBypassed,
+    DroppedPartial,
+    UnevenUpdate,
+    UnreducedGradient,
+    ReplicaDrift,
+    UnfinishedStep,
+    RepeatedGather,
+    UnusedGradient,
+    IncompleteCapture,
+)

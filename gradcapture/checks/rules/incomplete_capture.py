@@ -1,0 +1,49 @@
+"""What no rule could look at: ranks, steps and ops that are not in the capture."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from gradcapture.checks.rule import Draft, Place, Rule
+from gradcapture.checks.step import Step
+from gradcapture.checks.wording import some
+from gradcapture.ir import Graph, Run
+
+_KEEP = "capture.steps=all capture.keep=2"
+
+
+class IncompleteCapture(Rule):
+    name = "incomplete-capture"
+
+    def values(self, graph: Graph) -> Iterable[Draft]:
+        for gap in graph.gaps:
+            text = f"the graph has a gap, in which no rule can see: {gap.message}."
+            yield Draft(severity="note", text=text, key=gap.kind, place=Place(gap.node))
+
+    def across(self, step: Step, drafts: Sequence[Draft]) -> Iterable[Draft]:
+        for draft in drafts:  # `unfinished-step` reports where a job stopped
+            if draft.key not in ("unfinished", "interrupted") or step.run.info[draft.ranks[0]].outcome == "finished":
+                yield draft
+        if lacking := tuple(rank for rank in step.run.ranks if rank not in step.summaries):
+            text = "nothing was captured, so the other ranks could not be compared with these."
+            yield Draft(severity="note", text=text, key="step", ranks=lacking)
+
+    def finish(self, run: Run, drafts: Sequence[Draft]) -> Iterable[Draft]:
+        yield from drafts
+        if absent := [rank for rank in range(run.world_size) if rank not in run.info]:
+            text = f"the capture lacks {some('rank', absent)}, whose collectives and replicas were not checked."
+            fix = "Copy their folders here" if run.missing_ranks else "Capture with capture.ranks=all"
+            yield Draft(severity="note", text=text, fix=f"{fix}.", key="ranks")
+        if not run.steps:
+            notes = "".join(f" It says: {note}." for note in run.info[run.ranks[0]].notes)
+            text = f"the capture holds no step, so nothing was checked.{notes}"
+            yield Draft(severity="note", text=text, fix=f"Capture with {_KEEP}.", key="empty")
+        for rank, info in run.info.items():
+            last = info.last_step
+            if info.outcome != "finished" and last is not None and (last not in info.steps or info.error):
+                if last in info.steps and not any("the job failed" in note for note in info.notes):
+                    continue
+                what = f"raised {info.error}" if info.error else "was last seen"
+                text = f"the job {what} in or after step {last}, outside what was captured."
+                fix = f"Capture with 'capture.steps=[{last},{last + 1}]', or with {_KEEP}."
+                yield Draft(severity="note", text=text, fix=fix, key=("outside", last), ranks=(rank,))

@@ -1,0 +1,177 @@
+"""A checkpointed block computes something else the second time, so its gradients belong to another forward pass."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from gradcapture.checks.flow import Flow, is_fsdp, numbers_in, place_of, stem
+from gradcapture.checks.rule import HERE, Draft, Rule
+from gradcapture.checks.summary import has_ended
+from gradcapture.ir import Fingerprint, Graph, Node, Storage
+from gradcapture.render.notation import op_text, type_text
+
+_KERNEL_CHOICES = ("mm", "clone", "_to_copy", "copy", "attention", "rnn", "softmax", "empty", "zeros", "ones", "fill")
+"""Parts of the names of ops that torch picks, or adds, by whether gradients are on or a cast is cached."""
+_RANDOM = {"bernoulli", "native_dropout", "normal", "uniform", "multinomial", "exponential", "poisson", "random"}
+_RANDOM |= {"rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "rrelu_with_noise"}
+_ACCUMULATES = {"add_", "sub_", "mul_", "div_", "lerp_", "addcmul_", "addmm_", "index_add_", "scatter_add_"}
+_STATE = "Keep state such as caches and counters out of the block, or pass it in as an argument."
+_SEEDS = "Leave preserve_rng_state on, and restore any generator of your own inside the block."
+
+Pair = tuple[int, tuple[int, ...]]
+"""A recomputed node, and the forward nodes that it may repeat."""
+
+
+class RecomputeDiffers(Rule):
+    name = "recompute-differs"
+    follows = ("recompute-differs",)
+
+    def __init__(self) -> None:
+        self._pairs: dict[tuple[int, ...], list[Pair]] = {}
+
+    def structure(self, flow: Flow) -> Iterable[Draft]:
+        if any(node.recompute for node in flow.graph.nodes):
+            yield from (draft for _, _, draft in _align(flow) if draft)
+
+    def values(self, graph: Graph) -> Iterable[Draft]:
+        """Numbers among the arguments, and fingerprints, differ between graphs that ran the same ops."""
+        key = tuple(node.id for node in graph.nodes if node.recompute)
+        if not key:
+            return
+        key = (hash(key), hash(tuple(node.op for node in graph.nodes)))
+        if key not in self._pairs:
+            aligned = list(_align(Flow(graph)))
+            whole = [(node.id, tuple(each.id for each in twins)) for node, twins, _ in aligned if twins]
+            self._pairs[key] = whole
+        unseen = None
+        for id, twin_ids in self._pairs[key]:
+            node, twins = graph.node(id), [graph.node(each) for each in twin_ids]
+            drafts = [_value_difference(node, twin) for twin in twins]
+            if all(drafts):
+                yield from filter(None, drafts[:1])
+                return
+            if _is_random(node) and not node.stats and not node.rng:
+                unseen = unseen or node
+        if draft := _marker_difference(graph):
+            yield draft
+        elif unseen:
+            text = f"whether {op_text(unseen.op)} {HERE} draws the same numbers when it is recomputed is not known."
+            yield Draft(severity="note", text=text, fix="Capture with capture.stats=ops.", place=place_of(unseen))
+
+
+def _is_random(node: Node) -> bool:
+    return stem(node).rstrip("_") in _RANDOM
+
+
+def _draft(node: Node, what: str, fix: str) -> Draft:
+    text = f"a checkpointed block is not recomputed as it first ran: {op_text(node.op)} {HERE} {what}."
+    return Draft(severity="error", text=text, fix=fix, key=(node.op, node.source), place=place_of(node), spreads=True)
+
+
+def _types(node: Node) -> str:
+    return ", ".join(map(type_text, node.reads)) + " -> " + ", ".join(map(type_text, node.writes[-1:]))
+
+
+def _shapes(node: Node) -> list[object]:
+    return [(value.dtype, value.shape) for value in (*node.reads, *node.outputs[:1])]
+
+
+def _matters(flow: Flow) -> set[Node]:
+    """The recomputed nodes on which backward depends; and where it raised, those that it was waiting for."""
+    nodes = flow.graph.nodes
+    backward = [node for node in nodes if node.phase == "backward" and not node.recompute]
+    roots = [node for node in nodes if node.recompute and node.id in flow.differentiated]
+    if not has_ended(flow.graph):
+        done = max((node.id for node in backward if node.writes), default=-1)
+        roots += [node for node in nodes if node.id > done and not any(v.storage.external for v in node.writes)]
+    return flow.upstream([*backward, *roots]) | set(roots)
+
+
+def _align(flow: Flow) -> Iterator[tuple[Node, list[Node], Draft | None]]:
+    """Each recomputed op with the forward ops that it may repeat, up to the first that repeats none.
+
+    It goes by inputs and lines, not by order, because selective checkpointing and cached casts leave ops out.
+    """
+    by_line: dict[object, list[Node]] = defaultdict(list)
+    by_inputs: dict[object, list[Node]] = defaultdict(list)
+    lines = set()
+    originals: dict[Storage, Storage] = {}
+    matters = _matters(flow)
+    for node in flow.graph.nodes:
+        if not node.writes or node.region or node.collective or node.wait or is_fsdp(node):
+            continue
+        line = node.op, node.module, node.source and (node.source.file, node.source.line)
+        inputs = line, *(originals.get(value.storage, value.storage) for value in node.reads)
+        if node.phase == "forward":
+            by_line[line].append(node)
+            by_inputs[inputs].append(node)
+            lines.add(line[2])
+        elif node.recompute and lines:
+            candidates = by_inputs.get(inputs) or by_line.get(line, [])
+            twins = [each for each in candidates if _shapes(each) == _shapes(node)]
+            if len(twins) == 1:
+                originals.update((a.storage, b.storage) for a, b in zip(node.outputs, twins[0].outputs, strict=False))
+            if node in matters:
+                draft = _structural_difference(node, candidates, twins, line[2] in lines, inputs in by_inputs)
+                yield node, twins, draft
+                if draft:
+                    return
+
+
+def _structural_difference(
+    node: Node, candidates: list[Node], twins: list[Node], line_ran: bool, same_inputs: bool
+) -> Draft | None:
+    if twins:
+        if stem(node) in _ACCUMULATES and node.writes[0].storage.external:
+            return _draft(node, "updates a tensor from outside the block for a second time", _STATE)
+        return None
+    # Reentrant checkpointing runs forward without gradients, and the first op may be torch's own preparation.
+    if any(part in stem(node) for part in _KERNEL_CHOICES) and not (
+        same_inputs or (stem(node) == "addmm" and candidates)
+    ):
+        return None if line_ran or not node.grad_enabled else _draft(node, "did not run in the forward pass", _STATE)
+    if candidates:
+        return _draft(node, f"takes {_types(node)}, where the forward pass had {_types(candidates[-1])}", _STATE)
+    return _draft(node, "did not run in the forward pass", _STATE) if node.grad_enabled else None
+
+
+def _apart(a: Fingerprint | None, b: Fingerprint | None, dtype: str) -> bool:
+    if a is None or b is None or a.hash == b.hash:
+        return False
+    rounding = {"float64": 1e-9, "float32": 1e-4}.get(dtype, 2e-2 if "float" in dtype else 0.0)
+    return a.distance(b) > rounding * max(a.norm, b.norm)
+
+
+def _result_stats(node: Node) -> tuple[Fingerprint | None, str]:
+    """Of its first result. Later ones are workspaces and seeds, and earlier writes are running statistics."""
+    first = next(iter(node.outputs), None)
+    pairs = zip(node.writes, node.stats, strict=False)
+    return next(((stats, value.dtype) for value, stats in pairs if value is first), (None, ""))
+
+
+def _value_difference(node: Node, twin: Node) -> Draft | None:
+    if "batch_norm" not in node.op and (now := numbers_in(node)) != (then := numbers_in(twin)):
+        if not any(part in stem(node) for part in _KERNEL_CHOICES):
+            what = f"is given {', '.join(map(str, now))}, where the forward pass had {', '.join(map(str, then))}"
+            return _draft(node, what, "Draw Python's random numbers, and read counters, outside the block.")
+    (stats, dtype), (before, _) = _result_stats(node), _result_stats(twin)
+    if stats and before:
+        if not _apart(stats, before, dtype):
+            return None
+        what = f"gives other values (norm {stats.norm:.4g}, sum {stats.sum:.4g}; first {before.norm:.4g}, {before.sum:.4g})"
+        return _draft(node, what, _SEEDS if _is_random(node) else _STATE)
+    if _is_random(node) and node.rng and twin.rng and node.rng != twin.rng:
+        return _draft(node, "starts from another random state", _SEEDS)
+    return None
+
+
+def _marker_difference(graph: Graph) -> Draft | None:
+    for name, occurrences in graph.markers.items():
+        first = [each for each in occurrences if each.phase == "forward"]
+        for again in (each for each in occurrences if each.recompute and not name.endswith(".grad")):
+            twins = [each for each in first if each.module == again.module and each.shape == again.shape]
+            if twins and all(_apart(again.stats, each.stats, again.dtype) for each in twins):
+                for node in graph.producers(again)[-1:]:
+                    return _draft(node, f"gives marker {name!r} other values", "capture.stats=ops shows the first op.")
+    return None

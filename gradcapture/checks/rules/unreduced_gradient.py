@@ -1,0 +1,47 @@
+"""A replicated weight gets a gradient from its own rank's data only, and nothing reduces it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from gradcapture.checks.drift_rule import DriftRule, added_after_sync, reduces_over
+from gradcapture.checks.replicas import Drift
+from gradcapture.checks.rule import HERE, NAMES, Draft
+from gradcapture.checks.step import Step
+from gradcapture.checks.wording import op_at, some, where
+from gradcapture.ir import Run
+
+
+class UnreducedGradient(DriftRule):
+    name = "unreduced-gradient"
+
+    def explain(self, step: Step, drift: Drift, pair: tuple[int, int]) -> Draft:
+        rank, other = pair if drift.name in step.flow(pair[0]).graph.gradients else pair[::-1]
+        flow = step.flow(rank)
+        syncs, severity = flow.syncs(drift.name), drift.severity
+        last = syncs[-1] if syncs else None
+        fix = "All-reduce it over these ranks before the update."
+        if last is None or last.collective is None:
+            kind, why = "none", "no collective lies between the gradient and the update"
+        elif reduces_over(flow, drift, other) and (late := added_after_sync(flow, drift.name)):
+            kind = "late"
+            why = f"the backward of {where(late.module, late.source)} adds to it outside its {op_at(last)}"
+            fix = "Sync after the last backward pass, or let that pass sync too."
+        elif other not in last.collective.ranks:
+            kind, why = "group", f"its {op_at(last)} covers only {some('rank', last.collective.ranks)}"
+        else:
+            kind, why = "kind", f"its only collective, {op_at(last)}, does not give every rank the result"
+        if drift.updated:
+            text = f"the copies of {NAMES}, used {HERE}, drift apart: the gradient differs by rank"
+        else:
+            text = f"the gradient of {NAMES}, used {HERE}, differs by rank"
+            why = why.replace("the update", "the end of the capture, which has no update")
+            severity = "warning" if step.summaries[rank].structure.calls else "note"
+        text += f" ({drift.evidence}), and {why}. {drift.reason}"
+        return Draft(severity=severity, text=text, fix=fix, key=kind, place=flow.use_of(drift.name), rank=rank)
+
+    def finish(self, run: Run, drafts: Sequence[Draft]) -> Iterable[Draft]:
+        yield from super().finish(run, drafts)
+        if run.world_size > 1 and run.steps and len(run.ranks) == 1:
+            text = "replicas cannot be compared, because only one rank is in the capture."
+            yield Draft(severity="note", text=text, fix="Capture with capture.ranks=all.")
