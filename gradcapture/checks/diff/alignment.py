@@ -87,7 +87,9 @@ def align(reference: Graph, run: Graph) -> Alignment:
     sides = [[node for node in graph.nodes if not _follows_forward(node)] for graph in (reference, run)]
     if reference.step != run.step:  # A first step may make a trial pass, which must not take a real one's place.
         live = liveness(reference), liveness(run)
-        real = [[node for node in sides[i] if node.microbatch in live[i].microbatches] for i in (0, 1)]
+        real = [
+            [node for node in sides[i] if node.phase != "forward" or not live[i].in_idle_call(node)] for i in (0, 1)
+        ]
         _by_key(alignment, real[0], real[1], _place)
     _by_key(alignment, *_left(alignment, sides), _place)
     _moved(alignment, *_left(alignment, sides))

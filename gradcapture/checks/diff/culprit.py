@@ -70,7 +70,7 @@ class _Search:
         for each in pairing.run:
             uses: Counter[Hashable] = Counter()
             for node in each.nodes:
-                if node.stats and node.microbatch in liveness(each).microbatches:
+                if node.stats and not liveness(each).in_idle_call(node):
                     kind = node.phase, node.recompute, pairing.module(each, node.module), node.op, node.source
                     uses[kind, node.microbatch] += 1
                     self._keys[node] = key = kind, uses[kind, node.microbatch]
@@ -82,7 +82,7 @@ class _Search:
                     self._known[node.module][tensor.numel].append(tensor)
 
     def verdict(self, node: Node) -> str | None:
-        """ "agrees", "reordered" (in the reference's shape), "scattered" (in another), "differs", or None: no telling."""
+        """One of "agrees", "reordered" (in the reference's shape), "scattered" (in another) and "differs"."""
         peers = self._peers.get(self._keys.get(node), [])
         verdicts = set()
         for position in range(len(node.stats) if node.reads and peers else 0):
@@ -112,7 +112,9 @@ class _Search:
             if right(best_fit(whole, poolings(whole.numel, pieces), rtol)):
                 if not self._start.batch_in_order:
                     return "agrees"
-                verdict = "reordered" if fit or verdict == "reordered" else "scattered"
+                # Flattening interleaves the parts of a sequence, which is no fault.
+                flattened = len(whole.shape) <= 2 and pieces[0].shape != whole.shape and node.call is None
+                verdict = "reordered" if (fit and not flattened) or verdict == "reordered" else "scattered"
         return verdict
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from gradcapture.checks.diff.flow import liveness
+from gradcapture.checks.diff.flow import is_random, liveness
 from gradcapture.ir import Graph, Node
 
 _SHARDING_SCOPES = ("FSDP::", "FullyShardedDataParallel._", "RegisterPostBackward")
@@ -41,12 +41,25 @@ def _once_only(graph: Graph, other: Graph) -> list[Callable[[Node], bool]]:
             )
         )
     if graph.step == 0:  # trial passes, exchanges of shapes, caches being filled
-        live = liveness(graph).nodes
-        rules.append(lambda node: node not in live)
+        live, constant = liveness(graph).nodes, _constant_nodes(graph)
+        rules.append(lambda node: node not in live or node in constant)
     if graph.step == 1 and _is_ddp(graph):  # the buckets are rebuilt before the model is called
         first = min((node.id for node in graph.nodes if node.module and node.phase == "forward"), default=0)
         rules.append(lambda node: node.id < first and node.scope.startswith("DistributedDataParallel"))
     return rules
+
+
+def _constant_nodes(graph: Graph) -> set[Node]:
+    """Those that depend on no weight and no data, such as a mask or a table that is built once and kept."""
+    storages = {state.value.storage for state in graph.buffers.values()}
+    found = set()
+    for node in graph.nodes:
+        if node.collective is None and not is_random(node) and all(value.storage in storages for value in node.inputs):
+            found.add(node)
+            storages.update(value.storage for value in node.outputs)
+        else:
+            storages.difference_update(value.storage for value in node.writes)
+    return found
 
 
 def _makes_state(graph: Graph) -> bool:
@@ -65,6 +78,10 @@ def _pads_or_allocates(node: Node) -> bool:
 
 def _own_share(graph: Graph, other: Graph) -> list[Callable[[Node], bool]]:
     rules: list[Callable[[Node], bool]] = [_pads_or_allocates]
+    shared = graph.parameters.keys() & other.parameters.keys()
+    if any(graph.parameters[name].shape != other.parameters[name].shape for name in shared):
+        # Uneven shards are padded for a collective, and cut to size again.
+        rules.append(lambda node: "constant_pad_nd" in node.op or not (node.reads or node.collective))
     if _updated(graph) != _updated(other):  # under ZeRO and FSDP1, each rank updates parameters of its own
         rules.append(lambda node: node.phase in ("optimizer", "other") and node.collective is None)
     return rules

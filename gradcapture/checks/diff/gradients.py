@@ -91,41 +91,40 @@ def _terms(whole: Tensor, pieces: list[Tensor], rtol: float, atol: float) -> Fit
     fit = best_fit(whole, ways, rtol, atol)
     if fit is None or fit.agrees:
         return fit
-    terms = math.prod(size for size, role in zip(fit.layout.sizes, fit.layout.roles, strict=True) if role == SUM)
-    return fit if fit.ratio and math.isclose(fit.ratio, terms, rel_tol=2 * rtol) else None
+    return fit if fit.ratio and math.isclose(fit.ratio, _terms_in(fit), rel_tol=2 * rtol) else None
+
+
+def _terms_in(fit: Fit) -> int:
+    return math.prod(size for size, role in zip(fit.layout.sizes, fit.layout.roles, strict=True) if role == SUM)
 
 
 def _excuse_late_sync(pairing: Pairing, found: Gradients) -> None:
     """A sharded optimizer reduces gradients out of sight of `.grad`, and a capture block may end before the sync."""
-    everything = not any(
-        len(pairing.pieces(before, name)) > 1 and _replicated(pairing, name) for name in found.agreeing
-    )
-    for name in list(found.unreduced):
-        old, new = pairing.pieces(before, name), pairing.pieces(after, name)
-        updated = [(piece.stats.hash != was.stats.hash) for was, piece in zip(old, new, strict=False)]
-        declared = any(
-            s.sharding or "ddp" in graph.parameters[own].attributes
-            for graph, own in pairing.holders[name]
-            for s in [graph.gradients.get(own)]
-            if s
-        )
-        if any(updated):
-            harmless = len({piece.stats.hash for piece in new}) <= len({piece.stats.hash for piece in old})
-            harmless = harmless and _gets_from_others(pairing, name)
+    some_synced = bool(found.unreduced) and any(_is_replicated(pairing, name) for name in found.agreeing)
+    for name, fit in list(found.unreduced.items()):
+        old, new = ([piece.stats.hash for piece in pairing.pieces(table, name)] for table in (before, after))
+        if new and old != new:
+            # Adam's first step depends only on signs, so equal weights alone do not show that the ranks spoke.
+            harmless = len(set(new)) <= len(new) // _terms_in(fit) and _communicates_later(pairing, name)
         else:
-            harmless = everything and not declared
+            harmless = not some_synced and not _promises_sync(pairing, name)
         if harmless:
             del found.unreduced[name]
             found.agreeing.append(name)
             found.before_sync = True
 
 
-def _replicated(pairing: Pairing, name: str) -> bool:
-    return all(piece.shape == pairing.states[name].shape for piece in pairing.pieces(before, name))
+def _is_replicated(pairing: Pairing, name: str) -> bool:
+    pieces = pairing.pieces(before, name)
+    return len(pieces) > 1 and all(piece.shape == pairing.states[name].shape for piece in pieces)
 
 
-def _gets_from_others(pairing: Pairing, name: str) -> bool:
-    """Adam's first step depends only on signs, so equal weights alone do not show that the ranks spoke."""
+def _promises_sync(pairing: Pairing, name: str) -> bool:
+    states = (graph.parameters[own] for graph, own in pairing.holders[name])
+    return any(state.sharding or "ddp" in state.attributes for state in states)
+
+
+def _communicates_later(pairing: Pairing, name: str) -> bool:
     graph, own = pairing.holders[name][0]
     finished = own_gradient(graph, own).at if own in graph.gradients else 0
     return any(node.collective and node.id >= finished for node in reversed(graph.nodes))

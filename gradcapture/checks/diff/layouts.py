@@ -182,7 +182,7 @@ def poolings(numel: int | None, pieces: Sequence[Tensor]) -> Iterator[Arrangemen
 
 
 def best_fit(reference: Tensor, ways: Iterator[Arrangement], rtol: float, atol: float = 0.0) -> Fit | None:
-    """The first way that agrees, or else the first with a constant ratio, or else the nearest. None if there is none."""
+    """The first way that agrees, or else the first with a constant ratio, or else the nearest."""
     best: tuple[Fit, list[Tensor]] | None = None
     for layout, copies in ways:
         fit = _judge(reference, layout, copies, rtol, atol)

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from gradcapture.checks.diff.flow import liveness
+from gradcapture.checks.diff.flow import liveness, losses_of
 from gradcapture.checks.diff.layouts import COPY, Fit, arrangements, best_fit, poolings
 from gradcapture.checks.diff.pairing import Found, Pairing, of_batch
 from gradcapture.checks.diff.start import Start, given_inputs
@@ -36,7 +36,8 @@ class Marker:
 
     @property
     def backward(self) -> bool:
-        return (self.reference[1].phase == "backward" and not self.reference[1].recompute) or self.name.endswith(".grad")
+        snapshot = self.reference[1]
+        return (snapshot.phase == "backward" and not snapshot.recompute) or self.name.endswith(".grad")
 
     @property
     def label(self) -> str:
@@ -63,23 +64,20 @@ def _entries(graph: Graph) -> Iterator[tuple[str, str, Snapshot]]:
             name = snapshot.name.partition("@")[0]
             yield "input", name, snapshot
             yield "input", f"{name}.grad", graph.input_gradients[snapshot.name]
-    for name, snapshot in graph.outputs.items():
-        if name.partition("@")[0] == "loss":
-            yield "loss", "loss", snapshot
+    yield from (("loss", "loss", snapshot) for snapshot in losses_of(graph))
 
 
 def _idle(graph: Graph, snapshot: Snapshot) -> bool:
     return bool(graph.gradients) and liveness(graph).idle(snapshot)
 
 
-def _table(pairing: Pairing, graphs: Sequence[Graph], of_run: bool) -> dict[Key, list[Found]]:
+def _table(pairing: Pairing, graphs: Sequence[Graph]) -> dict[Key, list[Found]]:
     table = defaultdict(list)
     for graph in graphs:
         uses: Counter[object] = Counter()
         for kind, name, snapshot in _entries(graph):
-            module = pairing.module(graph, snapshot.module) if of_run else snapshot.module
-            module = module if kind == "marker" else ""
-            turn = None if pairing.alike else snapshot.occurrence if kind == "loss" else snapshot.microbatch
+            module = pairing.module(graph, snapshot.module) if kind == "marker" else ""
+            turn = None if pairing.alike else snapshot.microbatch
             uses[kind, name, module, turn] += 1
             use = 1 if kind == "loss" and not pairing.alike else uses[kind, name, module, turn]
             table[kind, name, module, use].append((graph, snapshot))
@@ -102,7 +100,7 @@ def _counterparts(references: dict[Key, list[Found]], runs: dict[Key, list[Found
 
 def compare_markers(pairing: Pairing, start: Start) -> tuple[list[Marker], list[str]]:
     """In the reference's order, and the names of its markers that the run lacks."""
-    references, runs = _table(pairing, pairing.reference, False), _table(pairing, pairing.run, True)
+    references, runs = _table(pairing, pairing.reference), _table(pairing, pairing.run)
     pairs = _counterparts(references, runs)
     done: dict[Key, Marker] = {}
     for key in sorted(pairs, key=lambda key: key[1].endswith(".grad")):

@@ -42,9 +42,11 @@ def _constant(state: State) -> bool:
 
 
 def _key(state: State) -> Hashable:
-    """Coarse enough to survive the rounding of a few steps. Unique for a parameter that has no fingerprint."""
+    """Coarse enough to survive the rounding of a few steps. Unique for a shard, or without a fingerprint."""
     stats = state.stats
-    return (state.shape, f"{stats.norm:.3e}", f"{stats.max:.2e}") if stats else state
+    if stats is None or (state.sharding and state.sharding.shape != state.shape):
+        return state
+    return state.shape, *(f"{number:.2e}" for number in (stats.norm, stats.min, stats.max, abs(stats.sketches[0])))
 
 
 def _by_value(reference: dict[str, State], held: dict[str, State]) -> Renaming:

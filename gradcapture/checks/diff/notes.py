@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from gradcapture.checks.diff.culprit import has_op_stats
 from gradcapture.checks.diff.result import Difference
 from gradcapture.checks.diff.sides import Plan
 from gradcapture.checks.diff.values import Values
@@ -100,12 +101,9 @@ def about_values(values: Sequence[Values], agree: bool) -> Iterator[str]:
         yield "the run has the batch in another order, so markers were compared regardless of order"
     if any(each.gradients.before_sync for each in values):
         yield "the ranks' gradients were added up here, since the capture has them before any sync"
-    if not agree and first.gradients.differing and not first.only_scaled:
-        if not all(
-            any(node.stats for node in graph.nodes if node.phase == "backward")
-            for graph in (first.pairing.reference[0], first.pairing.run[0])
-        ):
-            yield "capture both sides with capture.stats=ops to see the first op that differs"
+    sides = first.pairing.reference[:1], first.pairing.run[:1]
+    if first.gradients.differing and not first.only_scaled and not all(map(has_op_stats, sides)):
+        yield "capture both sides with capture.stats=ops to see the first op that differs"
 
 
 def about_steps(plan: Plan) -> Iterator[str]:

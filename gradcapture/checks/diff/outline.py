@@ -7,14 +7,15 @@ from __future__ import annotations
 
 import bisect
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from gradcapture.checks.diff.flow import liveness
 from gradcapture.checks.diff.pairing import Pairing
 from gradcapture.checks.diff.sequences import common
 from gradcapture.checks.diff.structure import Edit, one_sided
+from gradcapture.checks.diff.values import Values
 from gradcapture.ir import Graph, Node
-from gradcapture.render.notation import op_stem
+from gradcapture.render.notation import listed, op_stem
 
 _MOVES = {
     *("clone", "copy", "to_copy", "cat", "stack", "constant_pad_nd", "foreach_copy", "fill", "zero"),
@@ -24,17 +25,31 @@ _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "matmul", "linear"}
 """Which of these a layer runs depends on the shape and strides of its input."""
 
 
+def parameter_edits(values: Values) -> Iterator[Edit]:
+    pairing, gradients, whole = values.pairing, values.gradients, values.pairing.group.whole
+    absent = [name for name in pairing.states if name not in pairing.holders]
+    if absent and whole:
+        yield Edit(f"has on no rank the reference's parameters {listed(absent)}", [], [], absent)
+    if pairing.strangers and whole:
+        yield Edit(
+            f"trains parameters that the reference lacks: {listed(pairing.strangers)}", [], [], pairing.strangers
+        )
+    for names, has in ((gradients.missing, "no"), (gradients.extra, "a")):
+        if names:
+            yield Edit(f"gives {has} gradient to {listed(names)}, unlike the reference", [], [], names)
+
+
 def outline_edits(pairing: Pairing) -> Iterator[tuple[Graph, Edit]]:
     reference = pairing.reference[0]
     if len(pairing.reference) > 1 or any(graph.regions for graph in (reference, *pairing.run)):
         return
-    expected = _by_module(reference, lambda module: module)
+    expected = _by_module(pairing, reference)
     held: dict[int, set[str]] = defaultdict(set)
     for name, holders in pairing.holders.items():
         for graph, _ in holders:
             held[graph.rank].add(name)
     for graph in pairing.run:
-        found = _by_module(graph, lambda module, graph=graph: pairing.module(graph, module))  # type: ignore[misc]
+        found = _by_module(pairing, graph)
         absent = {pairing.states[name].module for name in pairing.states.keys() - held[graph.rank]}
         skipped = {each for module in absent for each in _lineage(module)} | _parallel_modules(pairing, graph)
         for module in dict.fromkeys([*found, *expected]):
@@ -68,7 +83,7 @@ def _parallel_modules(pairing: Pairing, graph: Graph) -> set[str]:
     return modules
 
 
-def _by_module(graph: Graph, rename: Callable[[str], str]) -> dict[str, list[Node]]:
+def _by_module(pairing: Pairing, graph: Graph) -> dict[str, list[Node]]:
     """Each module's own ops in one call of it. The code around the model, which scales the loss, is left out."""
     starts = sorted(snapshot.at for snapshot in graph.inputs.values())
     ends = sorted(snapshot.at for name, snapshot in graph.outputs.items() if not name.startswith("loss"))
@@ -80,7 +95,7 @@ def _by_module(graph: Graph, rename: Callable[[str], str]) -> dict[str, list[Nod
             continue
         began, ended = bisect.bisect_right(starts, node.id), bisect.bisect_right(ends, node.id)
         if node.module or (began and (not ended or ends[ended - 1] <= starts[began - 1])):
-            found[rename(node.module)].append(node)
+            found[pairing.module(graph, node.module)].append(node)
     return {module: _one_period(nodes) for module, nodes in found.items()}
 
 

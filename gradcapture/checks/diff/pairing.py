@@ -42,10 +42,10 @@ class Pairing:
         self.holders: dict[str, list[tuple[Graph, str]]] = defaultdict(list)
         """For each of the reference's parameters, the run's graphs that hold it, and their names for it."""
         self.strangers: list[str] = []
-        self._modules: dict[int, dict[str, str]] = {}
+        self._modules: dict[Graph, dict[str, str]] = {}
         for graph in self.run:
             renaming = {} if self.alike else renamed[graph.rank]
-            self._modules[graph.rank] = module_renaming(self.states, graph, renaming)
+            self._modules[graph] = module_renaming(self.states, graph, renaming)
             for name in graph.parameters:
                 to = name if self.alike else renaming.get(name)
                 if to is not None and to in self.states:
@@ -54,8 +54,8 @@ class Pairing:
                     self.strangers.append(name)
 
     def module(self, graph: Graph, module: str) -> str:
-        """The reference's name for a module of the run."""
-        known, path = self._modules[graph.rank], module
+        """The reference's name for a module of either side."""
+        known, path = self._modules.get(graph, {}), module
         while known and path not in known and path:
             path = path.rpartition(".")[0]
         if path not in known:
@@ -101,7 +101,7 @@ def of_batch(pieces: Sequence[Tensor]) -> Tensor | None:
 
 
 def fit_in_any_order(reference: Tensor, pieces: Sequence[Tensor], rtol: float, atol: float = 0.0) -> Fit | None:
-    """In order if possible. Pieces of a smaller shape may also hold the same elements in an order that we cannot see."""
+    """In order if possible. Smaller pieces may also hold the same elements in an order that we cannot see."""
     fit = best_fit(reference, arrangements(reference.shape, pieces), rtol, atol)
     if (fit and fit.agrees) or all(piece.shape == reference.shape for piece in pieces):
         return fit

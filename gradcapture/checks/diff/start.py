@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from gradcapture.checks.diff.flow import liveness
+from gradcapture.checks.diff.flow import is_random, liveness
 from gradcapture.checks.diff.layouts import Fit, arrangements, best_fit, poolings
 from gradcapture.checks.diff.pairing import Found, Pairing, after, before, fit_in_any_order, of_batch
 from gradcapture.checks.diff.tensors import Tensor, distance, written
@@ -15,11 +15,6 @@ from gradcapture.checks.diff.tolerance import MAX_RTOL, storage_rtol
 from gradcapture.ir import Graph, Node, Snapshot
 from gradcapture.render.notation import op_stem
 
-_RANDOM = {
-    *("bernoulli", "native_dropout", "fused_dropout", "rand", "rand_like", "randn", "randn_like", "randint"),
-    *("randint_like", "randperm", "random", "normal", "uniform", "multinomial", "exponential", "poisson", "binomial"),
-    *("cauchy", "geometric", "log_normal", "standard_gamma", "sample_dirichlet", "inductor_seeds"),
-}
 _AMPLIFICATION = 30
 """How much further apart gradients may lie than the weights that they were computed from."""
 
@@ -196,9 +191,15 @@ def _externals(pairing: Pairing, start: Start) -> None:
         return any(snapshot.stats and (snapshot.shape, snapshot.stats.hash) not in known for _, snapshot in found)
 
     candidates = defaultdict(list)
+    together = defaultdict(list)
     for found in groups[1].values():
         if novel(found, hashes[0]):
-            candidates[found[0][1].module, len(found[0][1].shape)].append(pairing.tensors(found))
+            graph, first = found[0]
+            place = pairing.module(graph, first.module), len(first.shape)
+            candidates[place].append(pairing.tensors(found))
+            together[place, first.dtype] += found
+    for (place, _), found in together.items():  # the parts of one batch may be first read on different lines
+        candidates[place].append(pairing.tensors(sorted(found, key=lambda each: (each[0].rank, each[1].at))))
     for found in groups[0].values():
         first, whole = found[0][1], of_batch(pairing.tensors(found))
         if whole is None or not novel(found, hashes[1]) or (whole.numel == 1 and not pairing.alike):
@@ -211,23 +212,13 @@ def _externals(pairing: Pairing, start: Start) -> None:
             start.doubtful.append(f"the {first.dtype}{list(whole.shape)} tensor that forward first reads{where}")
 
 
-def _is_random(node: Node) -> bool:
-    stem = op_stem(node.op)
-    if "scaled_dot_product" in stem or stem in ("flash_attention_forward", "efficient_attention_forward"):
-        dropout = next((each for each in node.args if type(each) is float), node.kwargs.get("dropout_p", 0.0))
-        return bool(dropout) and "backward" not in stem
-    if stem == "native_dropout":
-        return bool(node.args[1]) and node.args[2] is not False
-    return stem in _RANDOM
-
-
-def _random_nodes(graphs: Sequence[Graph], module: object = None) -> dict[Hashable, list[tuple[Graph, Node]]]:
-    found = defaultdict(list)
+def _random_nodes(pairing: Pairing, graphs: Sequence[Graph]) -> dict[Hashable, list[tuple[Graph, Node]]]:
+    found: dict[Hashable, list[tuple[Graph, Node]]] = defaultdict(list)
     for graph in graphs:
         uses: Counter[Hashable] = Counter()
         for node in graph.nodes:
-            if node.writes and not node.recompute and _is_random(node) and node in liveness(graph).nodes:
-                kind = module(graph, node.module) if callable(module) else node.module, node.op
+            if node.writes and not node.recompute and is_random(node) and node in liveness(graph).nodes:
+                kind = pairing.module(graph, node.module), node.op
                 uses[kind, node.microbatch] += 1
                 found[kind, uses[kind, node.microbatch]].append((graph, node))
     return found
@@ -247,9 +238,9 @@ def _drawn(pairing: Pairing, found: list[tuple[Graph, Node]]) -> list[Tensor]:
 
 def _draws(pairing: Pairing, start: Start) -> None:
     """A random op that only one side has is a matter of structure."""
-    runs = _random_nodes(pairing.run, pairing.module)
+    runs = _random_nodes(pairing, pairing.run)
     states = {graph.environment.get("random_state") for graph in (*pairing.reference, *pairing.run)}
-    for key, found in _random_nodes(pairing.reference).items():
+    for key, found in _random_nodes(pairing, pairing.reference).items():
         if key not in runs:
             continue
         node, mine, theirs = found[0][1], _drawn(pairing, found), _drawn(pairing, runs[key])

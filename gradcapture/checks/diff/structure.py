@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -79,7 +78,7 @@ def edits(alignment: Alignment, same_data: bool) -> list[Edit]:
         *_reordered(alignment, expected),
     ]
     if not found and reference.step != run.step:
-        found += _volumes(reference, run, expected)
+        found += _volumes(reference, run)
     causes = [edit for edit in found if _in_forward(edit)]
     for edit in _parameter_edits(reference, run):
         owners = {name: (run.parameters.get(name) or reference.parameters[name]).module for name in edit.parameters}
@@ -255,8 +254,10 @@ def _other_sources(
             origins = _origin_text(new), _origin_text(before[position])
             return f"gives {op_text(node.op)} {origins[0]}, where the reference gives it {origins[1]}"
     written = {alignment.in_run[writer] for writer in writers[0]}
-    if written and writers[1] and written != writers[1] and node.wait is None:
-        last = max(written ^ writers[1], key=lambda writer: writer.id)
+    # Which bytes a collective fills depends on the rank, and which ones an optimizer sets on the step.
+    apart = [each for each in written ^ writers[1] if reference.rank == run.rank or not (each.wait or each.collective)]
+    if written and writers[1] and apart and not node.wait and (node.phase != "optimizer" or reference.step == run.step):
+        last = max(apart, key=lambda writer: writer.id)
         order = "after" if last in writers[1] else "before"
         return f"runs {op_text(node.op)} {order} {ops_text([last])} has written its input, unlike the reference"
     return None
@@ -270,6 +271,8 @@ def _origin_text(origin: Node | str | None) -> str:
 
 def _reordered(alignment: Alignment, expected: set[Node]) -> Iterator[Edit]:
     """Other ops may change places freely, but a group pairs its collectives by their order."""
+    if _calls(alignment.reference) == _calls(alignment.run):
+        return
     last: dict[Hashable, Node] = {}
     for node in alignment.run.nodes:
         twin, collective = alignment.in_reference.get(node), node.collective
@@ -281,25 +284,31 @@ def _reordered(alignment: Alignment, expected: set[Node]) -> Iterator[Edit]:
             last[collective.ranks, collective.group] = node
 
 
-def _volumes(reference: Graph, run: Graph, expected: set[Node]) -> Iterator[Edit]:
-    """Buckets may be cut anew from step to step, but backward should go on syncing the gradients."""
+def _calls(graph: Graph) -> list[tuple[str, str | None, tuple[int, ...]]]:
+    collectives = filter(None, (node.collective for node in graph.nodes))
+    return [(each.kind, each.reduce_op, (len(each.ranks), each.bytes)) for each in collectives]
+
+
+def _volumes(reference: Graph, run: Graph) -> Iterator[Edit]:
+    """Buckets may be cut anew from step to step, but backward should go on reducing as many gradients."""
     syncs = [
-        [node for node in graph.nodes if node.collective and node.phase == "backward" and node in expected]
+        [node for node in graph.nodes if node.phase == "backward" and node.collective and node.collective.reduce_op]
         for graph in (reference, run)
     ]
-    syncs = [[n for n in nodes if n.collective and n.collective.kind not in ("send", "recv")] for nodes in syncs]
-    sizes: list[Counter[str]] = [Counter(), Counter()]
-    for total, nodes in zip(sizes, syncs, strict=True):
-        for collective in filter(None, (node.collective for node in nodes)):
-            total[collective.kind] += collective.bytes
-    for kind in sorted(kind for kind in {*sizes[0], *sizes[1]} if sizes[0][kind] != sizes[1][kind]):
-        amounts = size_text(sizes[1][kind]), size_text(sizes[0][kind])
-        what = f"passes {amounts[0]} of gradients to {kind}, where the reference passes {amounts[1]}"
-        yield Edit(what, *([n for n in nodes if n.collective and n.collective.kind == kind] for nodes in syncs))
+    before, after = map(_of_gradients, syncs)
+    if before != after:
+        what = f"reduces {size_text(after)} of gradients, where the reference reduces {size_text(before)}"
+        yield Edit(what, syncs[0], syncs[1])
+
+
+def _of_gradients(syncs: list[Node]) -> int:
+    """Tensor parallelism reduces activations too, whose size follows the batch."""
+    collectives = (node.collective for node in syncs if node.forward is None or node.scope.startswith("FSDP"))
+    return sum(each.bytes for each in collectives if each)
 
 
 def _parameter_edits(reference: Graph, run: Graph) -> Iterator[Edit]:
-    def only(names: Sequence[str], others: dict[str, object] | set[str]) -> list[str]:
+    def only(names: Sequence[str], others: set[str]) -> list[str]:
         return [name for name in names if name not in others]
 
     if names := only(list(run.parameters), set(reference.parameters)):

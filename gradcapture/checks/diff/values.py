@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cached_property
 
-from gradcapture.checks.diff.flow import own_gradient, upstream
+from gradcapture.checks.diff.flow import losses_of, own_gradient, upstream
 from gradcapture.checks.diff.gradients import Noise, compare_gradients, compare_updates
 from gradcapture.checks.diff.layouts import Fit
 from gradcapture.checks.diff.markers import Marker, compare_markers, is_share
@@ -27,6 +27,8 @@ class Values:
 
     @cached_property
     def updates(self) -> dict[str, Fit] | None:
+        if self.gradients.missing or self.gradients.extra:
+            return {}
         return compare_updates(self.pairing, self.start, self.noise)
 
     @property
@@ -94,9 +96,9 @@ class Values:
     def _evidence(self, graph: Graph) -> Iterator[Snapshot]:
         yield from self._own(graph, [*self.gradients.agreeing, *self.gradients.unreduced])
         for marker in self.markers:
-            if self.is_right(marker) and marker.fit and marker.fit.ordered:
-                if not marker.trivial or marker.kind == "loss":
-                    yield from (snapshot for holder, snapshot in marker.pieces if holder is graph)
+            telling = not marker.trivial or marker.kind == "loss"
+            if telling and self.is_right(marker) and marker.fit and marker.fit.ordered:
+                yield from (snapshot for holder, snapshot in marker.pieces if holder is graph)
 
     def wrong_gradient(self, name: str) -> Found:
         """The run's own gradient of a parameter, on the first rank where it is wrong."""
@@ -110,10 +112,19 @@ class Values:
         return upstream(found[0], [found[1]], stop=self.cleared(found[0]))
 
     def first_wrong(self) -> tuple[Marker | None, Found] | None:
-        """The first marker that differs, or else the first gradient."""
-        if self.wrong_markers:
-            marker = self.wrong_markers[0]
-            ranks = marker.fit.wrong if marker.fit else ()
-            return marker, next((found for found in marker.pieces if found[0].rank in ranks), marker.pieces[0])
+        """The first marker that differs, unless a gradient nearer the loss does."""
         name = next(iter(self.gradients.differing), None)
+        for marker in self.wrong_markers[:1]:
+            graph, snapshot = marker.reference
+            if name is None or name not in graph.gradients or snapshot.at <= own_gradient(graph, name).at:
+                ranks = marker.fit.wrong if marker.fit else ()
+                return marker, next((found for found in marker.pieces if found[0].rank in ranks), marker.pieces[0])
         return None if name is None else (None, self.wrong_gradient(name))
+
+    def loss_ratio(self) -> float | None:
+        """What backward started from, summed over micro-batches and averaged over ranks, over the reference's."""
+        totals = []
+        for graphs in (self.pairing.reference, self.pairing.run):
+            losses = [[each.stats.sum for each in losses_of(graph) if each.stats] for graph in graphs]
+            totals.append(sum(map(sum, losses)) / max(sum(map(bool, losses)), 1))
+        return totals[1] / totals[0] if all(totals) else None
