@@ -21,7 +21,10 @@ from gradcapture.passes.windows import Bytes, is_contiguous, parts_at, window
 
 def goal_of(graph: Graph, targets: Targets, all_ranks: bool, outside: Iterable[int] = ()) -> Goal:
     goal = Goal(graph, list(targets.snapshots()), set(outside))
-    sharded = {} if all_ranks else {name: item for name, item in targets.gradients.items() if item.sharding}
+    if all_ranks:
+        return goal
+    goal.round_trips = _round_trips(graph)
+    sharded = {name: item for name, item in targets.gradients.items() if item.sharding}
     flat = [name for name, item in sharded.items() if item.sharding and "FlatShard" in item.sharding.placements]
     if flat:
         local = [graph.local_gradients[name] for name in flat if name in graph.local_gradients]
@@ -29,6 +32,25 @@ def goal_of(graph: Graph, targets: Targets, all_ranks: bool, outside: Iterable[i
     elif sharded:
         goal.wanted = [*goal.wanted, *_padded(graph, sharded)]
     return goal
+
+
+def _round_trips(graph: Graph) -> set[int]:
+    """A pipeline stage's sends of what forward wrote, and its receives of what backward is the first to use."""
+    found = set()
+    activations: set[Storage] = set()
+    unused: dict[Storage, int] = {}
+    for node in graph.nodes:
+        read, written = ({value.storage for value in side} for side in (node.reads, node.writes))
+        kind = node.collective.kind if node.collective else None
+        if kind == "send" and not read.isdisjoint(activations):
+            found.add(node.id)
+        elif kind == "recv":
+            unused.update(dict.fromkeys(written, node.id))
+        elif kind is None and node.wait is None:
+            receives = [unused.pop(storage) for storage in read if storage in unused]
+            found.update(receives if node.phase == "backward" else ())
+            (activations.update if node.phase == "forward" else activations.difference_update)(written)
+    return found
 
 
 def _padded(graph: Graph, gradients: dict[str, Snapshot]) -> Iterator[Snapshot]:

@@ -28,6 +28,8 @@ class Goal:
     """By the id of a collective, what ranks that are not at hand are known to need of it."""
     alike: bool = True
     """Those ranks also need the same elements of their parcels as this one does of its own."""
+    round_trips: Collection[int] = ()
+    """The ids of sends and receives such that what comes from a missing peer depends on all that went to it before."""
 
 
 @dataclass(eq=False)
@@ -113,6 +115,8 @@ class _Sweep:
         self.goal = needs.goal
         self.rank = needs.goal.graph.rank
         self.live = Bytes()
+        self.answering: set[int | None] = set()
+        """The peers from which the second leg of a round trip is needed. None stands for anyone."""
 
     def run(self) -> Iterator[Exchange]:
         goal, exchanges = self.goal, self.needs.exchanges
@@ -194,6 +198,11 @@ class _Sweep:
         for value in node.writes if mine is None else mine.receives.values():
             self.live.remove(value)
         assert node.collective is not None
+        if node.id in self.goal.round_trips and not exchange.complete:
+            if node.collective.kind == "send":
+                exchange.whole = not self.answering.isdisjoint((node.collective.peer, None))
+            elif exchange.needed:
+                self.answering.add(node.collective.peer)
         guess = exchange.needed and not exchange.complete and self.goal.alike
         if mine is None or exchange.whole or (guess and node.collective.kind == "all_to_all"):
             sent = list(node.reads) if exchange.needed else []

@@ -27,7 +27,7 @@ class Selection(Graph):
     @classmethod
     def of(cls, graph: Graph, **changes: Any) -> Self:
         fields = {item.name: getattr(graph, item.name) for item in dataclasses.fields(Graph)}
-        return cls(**(fields | {"gradient_scale": gradient_scale(graph)} | changes))
+        return cls(**(fields | changes), gradient_scale=gradient_scale(graph))
 
 
 def gradient_scale(graph: Graph) -> float:
@@ -118,6 +118,7 @@ class _Cutter:
         """Last written by others, and not yet an input."""
         self.used = Bytes()
         """Read or written by the part, in the storage's current version."""
+        self.written = Bytes()
         self.memory = Memory()
         self.inputs: dict[str, Snapshot] = {}
         self.sources: dict[str, Snapshot] = {}
@@ -149,23 +150,31 @@ class _Cutter:
         for value in node.writes:
             self.foreign.remove(value)
             self.used.add(value)
+            self.written.add(value)
         return with_values(node, self.current)
 
     def read(self, whole: Value, at: int) -> None:
         for value in whole.parts or (whole,):
-            if self.foreign.touches(value):
-                if any(map(self.used.touches, self.foreign_parts(value))):
-                    self.start_again(value.storage)
-                for part in self.foreign_parts(value):
-                    self.hand_over(part, at)
+            for part in self.missing(value):
+                self.hand_over(part, at)
             self.used.add(value)
 
-    def foreign_parts(self, value: Value) -> list[Value]:
-        """As the ops that wrote them returned them, if that is no more than is read."""
-        if not self.foreign.covers(value):
-            size = value.itemsize
-            runs = self.foreign.within(value)
-            return [window(value, ((b - a) // size,), (1,), a // size - value.offset) for _, a, b in runs]
+    def missing(self, value: Value) -> list[Value]:
+        """What must be handed over before the value can be read."""
+        runs, size = [(start, stop) for _, start, stop in self.foreign.within(value)], value.itemsize
+        if not runs:
+            return []
+        mixed = self.written.touches(value)
+        if any(self.used.meets(value.storage, *run) or (mixed and (run[0] % size or run[1] % size)) for run in runs):
+            self.start_again(value.storage)
+        elif mixed:
+            return [
+                window(value, ((stop - start) // size,), (1,), start // size - value.offset) for start, stop in runs
+            ]
+        return self.as_written(value)
+
+    def as_written(self, value: Value) -> list[Value]:
+        """The same bytes as the op that wrote them returned them, or at least without repeats."""
         read = Bytes([value])
         for node in self.memory.writers(value):
             for written in node.writes:
@@ -185,6 +194,7 @@ class _Cutter:
         self.versions[storage] = structs.replace(storage, id=next(self.storage_ids), external=True, saved=())
         self.foreign.mark(storage, 0, storage.nbytes, inside=True)
         self.used.mark(storage, 0, storage.nbytes, inside=False)
+        self.written.mark(storage, 0, storage.nbytes, inside=False)
 
     def hand_over(self, value: Value, at: int) -> None:
         name = next(self.names)

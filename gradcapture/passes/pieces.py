@@ -120,7 +120,8 @@ def _batch_norm(node: Node) -> Plan | None:
     running = set(values_in(node.args[3:5]))
     if not (running and node.args[5]) or node.kwargs:
         return None
-    results = Piece(*([value for value in side if value not in running] for side in (node.writes, node.reads)))
+    writes, reads = ([value for value in side if value not in running] for side in (node.writes, node.reads))
+    results = Piece(writes, reads)
     updates = Piece([value for value in node.writes if value in running], node.reads)
     args = (*node.args[:3], None, None, *node.args[5:])
     return Plan([results, updates], lambda kept: node if 1 in kept else _with_pieces(node, [results], args=args))
@@ -152,7 +153,7 @@ def _unscale(node: Node) -> Plan:
 
 def _foreach(node: Node) -> Plan | None:
     """One piece for each position in the lists."""
-    count = len(node.args[0])
+    count = next(len(arg) for arg in node.args if isinstance(arg, list | tuple))
     if "out" in node.kwargs or (node.op.endswith(".Tensor") and len(node.args) > 3):
         return None  # Results are given by keyword, or one tensor holds a scalar for each position.
     reads, writes, elementwise = set(node.reads), set(node.writes), _is_elementwise(node)
@@ -164,6 +165,8 @@ def _foreach(node: Node) -> Plan | None:
     for index in range(count):
         used = _unique(values_in([pick(arg, [index]) for arg in (*node.args, *node.kwargs.values())]))
         made = (node.result or node.args[0])[index]
+        if any(value in writes and value is not made for value in used):
+            return None  # One position uses what another changes.
         pieces.append(Piece([made] if made in writes else [], [value for value in used if value in reads], elementwise))
 
     def narrow(kept: list[int]) -> Node:

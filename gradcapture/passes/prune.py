@@ -151,6 +151,7 @@ def _without_template(node: Node) -> Node:
     op, result = _FACTORIES[family(node.op)], node.outputs[0]
     if result.layout != "strided" or "out" in node.kwargs:
         return node
+    args: tuple[Any, ...]
     if "empty" in op:
         args = list(result.shape), list(result.strides)
     elif result.strides == contiguous_strides(result.shape):

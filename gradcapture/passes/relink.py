@@ -38,9 +38,11 @@ def with_values(node: Node, change: Callable[[Value], Value], **changes: Any) ->
 
 
 def _with_snapshots(graph: G, change: Callable[[Any], Any], **changes: Any) -> G:
-    tables = {table: {name: change(item) for name, item in getattr(graph, table).items()} for table in TABLES}
-    markers = {name: [change(item) for item in items] for name, items in graph.markers.items()}
-    return dataclasses.replace(graph, **(tables | {"markers": markers} | changes))
+    tables: dict[str, Any] = {
+        table: {name: change(item) for name, item in getattr(graph, table).items()} for table in TABLES
+    }
+    tables["markers"] = {name: [change(item) for item in items] for name, items in graph.markers.items()}
+    return dataclasses.replace(graph, **tables, **changes)
 
 
 def relink(graph: G) -> G:

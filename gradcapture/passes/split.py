@@ -15,6 +15,7 @@ from gradcapture.passes.part import Part, cut_out, outside_backward
 from gradcapture.passes.prune import prune
 from gradcapture.passes.select import keep_only
 from gradcapture.passes.targets import Targets
+from gradcapture.passes.windows import Bytes
 
 
 class Split(Struct, frozen=True):
@@ -27,7 +28,7 @@ class Split(Struct, frozen=True):
 
     @property
     def handed_bytes(self) -> int:
-        return sum(snapshot.value.nbytes for snapshot in self.handed.values())
+        return Bytes(self.weight_graph.inputs[name].value for name in self.handed).count
 
 
 def split(graph: Graph) -> Split:

@@ -91,6 +91,11 @@ class Bytes:
                     yield part.storage, max(start, edges[index]), min(stop, edges[index + 1])
                     index += 2
 
+    def meets(self, storage: Storage, start: int, stop: int) -> bool:
+        edges = self._edges.get(storage, ())
+        index = bisect.bisect_right(edges, start) & ~1
+        return index < len(edges) and edges[index] < stop
+
     def touches(self, value: Value) -> bool:
         return next(self.within(value), None) is not None
 

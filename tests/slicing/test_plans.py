@@ -111,6 +111,13 @@ def test_the_graphs_that_ranks_select_without_communication_fit_together(capture
         assert torch.equal(replay(graph).gradients[CHOSEN], recorded_gradient(run.graph(graph.rank), CHOSEN))
 
 
+@pytest.mark.parametrize(("rank", "name"), [(0, CHOSEN), (1, "head.weight")])
+def test_a_stage_alone_finds_its_own_part_of_the_slice(captured, rank, name):
+    run = captured("pp")
+    alone, together = select(run.graph(rank), name), select(run, name).graph(rank)
+    assert [node.id for node in alone.nodes] == [node.id for node in together.nodes]
+
+
 def test_a_stage_without_the_parameter_says_so(captured):
     notes = [" ".join(info.notes) for info in captured("pp").info.values()]
     assert CHOSEN not in notes[0]

@@ -261,3 +261,28 @@ def test_passes_do_not_import_torch(tmp_path):
         "print('torch' in sys.modules)"
     )
     assert python("-c", code, cwd=tmp_path).stdout.split() == ["120", "4", "False"]
+
+
+def test_backward_alone_takes_an_activation_that_it_reads_first_in_part_and_then_whole():
+    class Model(nn.Linear):
+        def forward(self, x):
+            hidden = super().forward(x)
+            return hidden.abs().sum() + hidden.real.square().sum()
+
+    model = Model(3, 4, dtype=torch.cfloat)
+    x = torch.randn(2, 3, dtype=torch.cfloat)
+    small = select(record(model, lambda: model(x).backward()), "bias", backward_only=True)
+    assert len(small.inputs) <= 2
+    assert torch.equal(replay(small).gradients["bias"], model.bias.grad)
+
+
+def test_a_foreach_op_whose_positions_depend_on_each_other_stays_whole():
+    model, x = Affine(1, 1), torch.randn(5, 1)
+
+    def step():
+        model(x).square().sum().backward()
+        weight, bias = model.weight.grad[0], model.bias.grad
+        torch._foreach_add_([weight, bias], [torch._foreach_pow(2.0, [bias, weight])[0], weight])
+
+    small = select(record(model, step), "bias")
+    assert torch.equal(replay(small).gradients["bias"], model.bias.grad)

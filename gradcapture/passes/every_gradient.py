@@ -1,0 +1,240 @@
+"""What `select(graph, name)` keeps, and what that costs, for all parameters in one sweep.
+
+A `select` for each would take time in proportion to ops times parameters. Here every live byte has the set of
+parameters that need it. At each node, those that need the same bytes go through `select`'s own rules together.
+"""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from gradcapture.ir import Graph, Node, Storage, Value
+from gradcapture.ir.ranges import Range
+from gradcapture.passes.collectives import Cut, lanes_to_keep, narrow_collective, narrow_wait
+from gradcapture.passes.flops import flops
+from gradcapture.passes.goals import _carriers, goal_of
+from gradcapture.passes.liveness import Exchange, Goal, Needs, _Sweep, trace
+from gradcapture.passes.masks import MaskedBytes, Span, classes, edges
+from gradcapture.passes.parcels import REDUCING, Key
+from gradcapture.passes.prune import _FACTORIES, _allocators, _without_template
+from gradcapture.passes.registry import family
+from gradcapture.passes.targets import Targets
+from gradcapture.passes.windows import Bytes
+
+Versions = dict[int, list[tuple[int, Node]]]
+"""By node id, each form in which selections keep the node, after the mask of the parameters whose selections do."""
+
+
+class Price(NamedTuple):
+    """The fields of `Cost` that add up node by node."""
+
+    ops: int
+    flops: int
+    saved_activation_bytes: int
+    communication_bytes: int
+
+
+class EveryGradient(NamedTuple):
+    names: list[str]
+    """The parameters that have a gradient. Bit i of a mask stands for the i-th."""
+    masks: dict[int, int]
+    """By node id, the parameters whose gradients need the node."""
+    prices: list[Price]
+
+
+def every_gradient(graph: Graph) -> EveryGradient:
+    def ready(name: str) -> int:
+        """In the order of backward, the parameters that need a node are mostly one run of bits."""
+        snapshot = graph.local_gradients.get(name) or graph.gradients[name]
+        return max((node.id for node in graph.dataflow.writers[snapshot]), default=snapshot.at)
+
+    names = sorted(graph.gradients, key=ready)
+    bits = {name: 1 << index for index, name in enumerate(names)}
+    versions = _with_makers(graph, _MaskSweep(graph, bits).run(), bits) if names else {}
+    masks = {id: sum(mask for mask, _ in forms) for id, forms in versions.items() if forms}
+    return EveryGradient(names, masks, _prices(graph, versions, len(names)))
+
+
+class _MaskSweep:
+    def __init__(self, graph: Graph, bits: dict[str, int]) -> None:
+        self.graph, self.bits = graph, bits
+        # Without the local gradients, which under FSDP1 would be followed all together.
+        bare = dataclasses.replace(graph, local_gradients={})
+        self.goal = goal_of(bare, Targets(graph.gradients), all_ranks=graph.world_size == 1)
+        self.owed = {} if self.goal.alike else _owed(graph, bits)
+        self.exchanges = trace([Goal(graph, [])])[0].exchanges
+        self.live = MaskedBytes()
+        self.answering: dict[int | None, int] = defaultdict(int)
+        self.versions: Versions = defaultdict(list)
+
+    def run(self) -> Versions:
+        wanted = sorted(self.goal.wanted, key=lambda snapshot: snapshot.at)
+        names = {snapshot: name for name, snapshot in self.graph.gradients.items()}
+        waits: dict[int, list[Node]] = defaultdict(list)
+        asked: dict[int, list[Span]] = {}
+        for node in reversed(self.graph.nodes):
+            while wanted and wanted[-1].at > node.id:
+                snapshot = wanted.pop()
+                self.live.add(snapshot.value, self.bits[names.get(snapshot, snapshot.name)])
+            launch = node.wait.collective if node.wait else node.id
+            if launch is None or launch not in self.exchanges:
+                self._compute(node)
+            elif node.wait:  # A rank says what it needs at its first wait, which is the last one met.
+                waits[launch].append(node)
+                asked[launch] = self.live.within(self._received(launch))
+            else:
+                spans = asked.pop(launch) if launch in asked else self.live.within(self._received(launch))
+                self._communicate(node, spans, waits.pop(launch, []))
+        return self.versions
+
+    def _received(self, launch: int) -> Sequence[Value]:
+        mine = self.exchanges[launch].parcels[self.graph.rank]
+        return self.graph.node(launch).writes if mine is None else list(mine.receives.values())
+
+    def _one_class(self, goal: Goal, spans: list[Span], mask: int) -> _Sweep:
+        sweep = _Sweep(Needs(goal))
+        for storage, start, stop, needing in spans:
+            if needing & mask:
+                sweep.live.mark(storage, start, stop, inside=True)
+        return sweep
+
+    def _take(self, live: Bytes, node: Node, mask: int) -> None:
+        for storage in {part.storage for value in node.reads for part in value.parts or (value,)}:
+            for _, start, stop in live.within(Value(-1, "uint8", 1, (1 << 62,), (1,), 0, storage)):  # all its bytes
+                self.live.mark(storage, start, stop, mask)
+
+    def _compute(self, node: Node) -> None:
+        spans = self.live.within(node.writes)
+        for value in node.writes if spans else ():
+            self.live.remove(value)
+        for mask in classes(span[3] for span in spans):
+            sweep = self._one_class(self.goal, spans, mask)
+            sweep._compute(node)
+            self.versions[node.id] += [(mask, form) for form in sweep.needs.computed.values()]
+            self._take(sweep.live, node, mask)
+
+    def _communicate(self, node: Node, spans: list[Span], waits: list[Node]) -> None:
+        for value in self._received(node.id):
+            self.live.remove(value)
+        owed = self.owed.get(node.id, {})
+        answering = dict(self.answering) if node.id in self.goal.round_trips else {}
+        for mask in classes([*(span[3] for span in spans), *owed, *answering.values()]):
+            like = self.exchanges[node.id]
+            exchange = Exchange(like.nodes, like.parcels, like.complete, set())
+            for key, elements in owed.get(mask, {}).items():
+                exchange.demand[key].update(elements)
+            sweep = self._one_class(self.goal, spans, mask)
+            sweep.answering = {peer for peer, needing in answering.items() if needing & mask}
+            sweep._ask(exchange, True)
+            sweep.live = Bytes()
+            next(sweep._supply(exchange, node), None)
+            self._take(sweep.live, node, mask)
+            for peer in sweep.answering:
+                self.answering[peer] |= mask
+            for form in _forms(exchange, node, waits):
+                self.versions[form.id].append((mask, form))
+
+
+def _forms(exchange: Exchange, node: Node, waits: list[Node]) -> Iterator[Node]:
+    if not exchange.needed:
+        return
+    lanes = lanes_to_keep(exchange)
+    cuts: list[Cut] = []
+    if lanes:
+        node, cuts = narrow_collective(node, lanes)
+    yield node
+    yield from (form for wait in waits if (form := narrow_wait(wait, cuts)).writes) if lanes else waits
+
+
+def _owed(graph: Graph, bits: dict[str, int]) -> dict[int, dict[int, Mapping[Key, Sequence[Range]]]]:
+    """By collective and parameter's bit, what other ranks need of it under FSDP1."""
+    ids = [node.id for node in graph.nodes]
+    reductions = [node.id for node in graph.nodes if node.collective and node.collective.kind in REDUCING]
+    owed: dict[int, dict[int, Mapping[Key, Sequence[Range]]]] = defaultdict(dict)
+    for name, bit in bits.items():
+        sharding, local = graph.gradients[name].sharding, graph.local_gradients.get(name)
+        if local and sharding and "FlatShard" in sharding.placements:
+            first = bisect.bisect_left(ids, local.at)
+            for last in reductions[bisect.bisect_left(reductions, local.at) :]:  # Usually the next one takes it.
+                stretch = Graph(nodes=graph.nodes[first : bisect.bisect_right(ids, last)], rank=graph.rank)
+                if found := _carriers(stretch, [local]):
+                    for id, parcels in found.items():
+                        owed[id][bit] = parcels
+                    break
+    return owed
+
+
+def _with_makers(graph: Graph, versions: Versions, bits: dict[str, int]) -> Versions:
+    """Add the views and allocations that make the working nodes' tensors, as `prune` does for one selection."""
+    filled: dict[Storage, int] = defaultdict(int)
+    holding: dict[Storage, int] = defaultdict(int)
+    used: dict[Value, int] = defaultdict(int)
+    for mask, form in itertools.chain.from_iterable(versions.values()):
+        for value in form.writes:
+            filled[value.storage] |= mask
+        for part in (part for value in form.reads for part in (value, *value.parts)):
+            holding[part.storage] |= mask
+    for name, bit in bits.items():
+        value = graph.gradients[name].value
+        used[value] |= bit
+        for part in (value, *value.parts):
+            holding[part.storage] |= bit
+    allocator = _allocators(graph)
+    for node in reversed(graph.nodes):
+        if not (node.reads or node.writes or node.collective or node.wait):
+            mask = 0
+            for value in set(node.outputs).difference(node.inputs):
+                held = filled[value.storage] | holding[value.storage]
+                mask |= filled[value.storage] if allocator.get(value.storage) is node else used[value] & held
+            versions[node.id] = [(mask, node)] if mask else []
+        for mask, form in versions.get(node.id, ()):
+            if family(form.op) in _FACTORIES and _without_template(form) is not form:
+                mask &= filled[form.args[0].storage]
+            for value in (*form.inputs, *form.reads):
+                used[value] |= mask
+    return versions
+
+
+def _prices(graph: Graph, versions: Versions, count: int) -> list[Price]:
+    ops, work, saved, sent = totals = [Counter[int]() for _ in Price._fields]
+    for mask, form in itertools.chain.from_iterable(versions.values()):
+        ops[mask] += 1
+        work[mask] += flops(form)
+        sent[mask] += form.collective.bytes if form.collective else 0
+    for _, start, stop, mask in _saved_activations(graph, versions, (1 << count) - 1).spans():
+        saved[mask] += stop - start
+    columns = []
+    for total in totals:
+        changes = [0] * (count + 1)
+        for mask, amount in total.items():
+            for index, edge in enumerate(edges(mask) if amount else ()):
+                changes[edge] += -amount if index % 2 else amount
+        columns.append(list(itertools.accumulate(changes[:count])))
+    return [Price(*row) for row in zip(*columns, strict=True)]
+
+
+def _saved_activations(graph: Graph, versions: Versions, everyone: int) -> MaskedBytes:
+    states = (*graph.parameters.values(), *graph.buffers.values())
+    weights = {value.storage for state in states for value in (state.value, *state.gathered)}
+    named = (*graph.inputs.values(), *graph.externals.values())
+    given = sorted((snapshot for snapshot in named if snapshot.phase != "backward"), key=lambda snapshot: -snapshot.at)
+    activations, saved = MaskedBytes(), MaskedBytes()
+    for node in graph.nodes:
+        while given and given[-1].at <= node.id:
+            activations.add(given.pop().value, everyone)
+        for mask, form in versions.get(node.id, ()):
+            if node.phase == "backward":
+                for storage, start, stop, holders in activations.within(form.reads):
+                    if storage not in weights:
+                        saved.mark(storage, start, stop, holders & mask)
+                for value in form.writes:
+                    activations.remove(value, mask)
+            elif node.phase == "forward":
+                for value in form.writes:
+                    activations.add(value, mask)
+    return saved
