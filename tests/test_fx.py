@@ -307,13 +307,13 @@ def test_a_shape_that_depends_on_data_is_guarded():
 def test_logging_the_loss_is_listed_and_does_not_stop_a_call():
     def run(x):
         loss = model(x).sum()
-        loss.item()
-        loss.backward()
+        loss.double().item()
+        (loss / 2).backward()
 
     model, x = nn.Linear(3, 1), torch.randn(2, 3)
     with pytest.warns(GradcaptureWarning, match="Python read"):
         module = to_fx(record(model, lambda: run(x)))
-    same(module(x + 1, **model.state_dict())["weight.grad"], (x + 1).sum(0, keepdim=True))
+    same(module(x + 1, **model.state_dict())["weight.grad"], (x + 1).sum(0, keepdim=True) / 2)
 
 
 @pytest.fixture(scope="module")

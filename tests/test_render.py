@@ -149,7 +149,8 @@ def test_every_op_is_in_every_format(graph):
 def test_json_has_the_graphs_edges_and_names(graph):
     data = json.loads(text(graph, "json"))
     assert list(data) == [
-        *("rank", "step", "selection", "gaps", "parameters", "buffers", "inputs", "outputs", "gradients", "markers"),
+        *("rank", "step", "selection", "symbols", "gaps"),
+        *("parameters", "buffers", "inputs", "outputs", "gradients", "markers"),
         *("tensors", "nodes"),
     ]
     assert [node["producers"] for node in data["nodes"]] == [[p.id for p in graph.producers(n)] for n in graph.nodes]

@@ -1,5 +1,6 @@
 """`info` and `show` as commands, and what runs of a real two-rank job."""
 
+import dataclasses
 import json
 import re
 import runpy
@@ -120,6 +121,7 @@ def test_info_counts_each_rank_and_step(ddp, tmp_path):
         "gradients": 4,
         "markers": {"hidden": 1, "hidden.grad": 1},
         "functions": {},
+        "fragment": None,
         "complete": True,
         "gaps": [],
     }
@@ -232,6 +234,13 @@ def test_the_py_format_runs_for_each_pass_of_a_parallel_job(plan, phase, request
     printed = capsys.readouterr().out
     assert ("'head.weight.grad'" in printed) == (phase != "forward")
     assert ("'output' torch.float32 [3, 2]" in printed) or phase == "backward"
+
+
+def test_the_backward_part_of_a_sharded_gradient_takes_gathered_weights(fsdp):
+    part = gradcapture.select(gradcapture.load(fsdp).graph(0, 0), "body.0.bias", backward_only=True, local=True)
+    saved = gradcapture.replay(dataclasses.replace(part.whole, outputs=part.sources)).outputs
+    got = gradcapture.to_fx(part)(**saved)
+    assert torch.equal(got["body.0.bias.grad"], gradcapture.replay(part).gradients["body.0.bias"])
 
 
 @pytest.mark.parametrize("step", [0, 2])

@@ -19,7 +19,7 @@ from gradcapture.ir.descriptors import UPDATED
 from gradcapture.ir.node import WAIT
 from gradcapture.ir.value import map_values, values_in
 from gradcapture.passes.relink import relink
-from gradcapture.passes.windows import Bytes
+from gradcapture.passes.windows import Bytes, is_contiguous
 from gradcapture.render.names import Names
 
 _GPU_BATCH_NORMS = ("aten.cudnn_batch_norm.default", "aten.miopen_batch_norm.default")
@@ -79,6 +79,8 @@ class _Functionalizer(Contents):
             self.emit(op, map_values(args, self.value), node.result, map_values(kwargs, self.value))
         elif not in_place:
             self.keep(node)
+        elif node.op in _GPU_BATCH_NORMS:
+            self._gpu_batch_norm(node)
         elif not self._overwrite(node):
             self._compute(node)
 
@@ -106,22 +108,21 @@ class _Functionalizer(Contents):
             source = self.arrange(self.convert(source, target), target, copy=True)
         self.write(target, source)
 
+    def _gpu_batch_norm(self, node: Node) -> None:
+        """Its results do not depend on the running statistics, so those are updated by a second op."""
+        own = tuple(value for value in node.writes if value in node.outputs)
+        reads = tuple(value for value in node.reads if value not in node.args[3:5])
+        args = (*node.args[:3], None, None, *node.args[5:])
+        self.keep(structs.replace(node, args=args, reads=reads, writes=own, stats=(), saved=()))
+        unused = [self.fresh(value) for value in node.result[:3]]
+        self._compute(structs.replace(node, op="aten.native_batch_norm.default", result=unused))
+
     def _compute(self, node: Node) -> None:
-        if node.op in _GPU_BATCH_NORMS:  # Their results do not depend on the running statistics that they update.
-            own = tuple(value for value in node.writes if value in node.outputs)
-            reads = tuple(value for value in node.reads if value not in node.args[3:5])
-            self.keep(
-                structs.replace(
-                    node, args=(*node.args[:3], None, None, *node.args[5:]), reads=reads, writes=own, stats=()
-                )
-            )
-            results = [self.fresh(value) for value in node.result[:3]]
-            node = structs.replace(node, op="aten.native_batch_norm.default", result=results)
         op, args, kwargs, kept, targets = out_of_place(node)
         written = list(values_in(targets))
         args, kwargs = map_values(args, self.value), map_values(kwargs, self.value)
         order = None
-        if op.startswith("aten.bernoulli.p") and is_dense(written[0]):
+        if op == "aten.bernoulli.p" and not is_contiguous(written[0]):
             order = memory_order(written[0])  # In place it draws in memory order, and out of place in index order.
             args[0] = self.permute(args[0], order)
         shown = layouts(op, args, kwargs) if not any(value.parts for value in values_in(args)) else None
@@ -129,23 +130,20 @@ class _Functionalizer(Contents):
         new = [self._result(value, shown[skipped + index] if shown else None) for index, value in enumerate(written)]
         queue = iter(new)
         results = [*kept, *(map_values(target, lambda _: next(queue)) for target in targets)]
-        random = (
-            {"rng": node.rng, "saved": () if order and order != sorted(order) else node.saved}
-            if is_random(node)
-            else {}
-        )
+        random = {"rng": node.rng, "saved": () if order else node.saved} if is_random(node) else {}
         self.emit(op, args, results[0] if len(results) == 1 else results, kwargs, **random)
+        trusted, writes = strides_are_known(op, args), set(node.writes)
         for value, tensor in zip(written, new, strict=True):
-            if value in node.writes:
-                if not strides_are_known(op, args) and not tensor.parts:
-                    tensor = self.arrange(
-                        tensor, value if is_dense(value) and tensor.shape == value.shape else tensor, copy=True
-                    )
-                if order:
-                    tensor = self.permute(tensor, inverse(order))
-                elif tensor.numel == value.numel and tensor.shape != value.shape:  # FSDP's copies flatten.
-                    tensor = self.reshape(tensor, value.shape)
-                self.write(value, tensor)
+            if value not in writes:
+                continue
+            if order:
+                tensor = self.permute(tensor, inverse(order))
+            elif not trusted and not tensor.parts:
+                like = value if is_dense(value) and tensor.shape == value.shape else tensor
+                tensor = self.arrange(tensor, like, copy=True)
+            if tensor.numel == value.numel and tensor.shape != value.shape:  # FSDP's copies flatten.
+                tensor = self.reshape(tensor, value.shape)
+            self.write(value, tensor)
 
     def _result(self, target: Value, shown: Any) -> Value:
         if shown is None:

@@ -175,7 +175,7 @@ class _Aliases(WindowRewriter):
 
     def _choose_inputs(self, storage: Storage, use: _Use, needed: Bytes) -> None:
         """Add to the named inputs until they hold all that is read. Memory that is only filled and then read, as a
-        bucket or a zeroed gradient is, needs no input, unless it is the user's own and they will look at it afterwards."""
+        bucket or a zeroed gradient is, needs no input, unless the user will look at it afterwards."""
         if any(seed.sharding for seed in use.seeds):
             for seed in use.seeds:
                 needed.remove(seed)
@@ -227,6 +227,10 @@ class _Aliases(WindowRewriter):
         for value in node.inputs:
             self.value(value)
         if is_view(node):
+            # Part of a step can be given a view as an input, and also hold the op that takes it.
+            again = {value for value in node.outputs if value in self._uses[value.storage].loose} - set(node.inputs)
+            result = map_values(node.result, lambda value: self.copy_of(value) if value in again else value)
+            node = structs.replace(node, result=result)
             source, old = self.value(node.args[0]), node.args[0]
             for value in node.outputs:
                 if source.storage is not old.storage and value is not old:

@@ -15,7 +15,7 @@ from gradcapture.execute.functional_rewriter import span
 from gradcapture.execute.fx_boundary import MAKES_INPUT, Boundary
 from gradcapture.execute.fx_guards import has_data_dependent_shape, python_read_text, reads_into_python
 from gradcapture.execute.operators import to_torch
-from gradcapture.ir import Constant, Graph, Node, Snapshot, State, Value
+from gradcapture.ir import Constant, Graph, Node, Snapshot, State, Storage, Value
 from gradcapture.ir.descriptors import UPDATED
 from gradcapture.passes.relink import all_values
 from gradcapture.passes.windows import Bytes
@@ -91,12 +91,12 @@ def _find_results(program: Program) -> None:
 def _find_decisions(program: Program, guards: bool) -> None:
     """The loss is read to be logged far more often than to be branched on, and a guard on it could never hold."""
     graph = program.graph
-    loss = graph.outputs["loss"].value.storage if "loss" in graph.outputs else None
-    last_work = max((node.id for node in graph.nodes if node.phase != "other"), default=None)
+    losses = _losses(graph)
+    last_work = max((node.id for node in graph.nodes if node.phase != "other"), default=0)
     for node in graph.nodes:
         if reads_into_python(node) or has_data_dependent_shape(node):
-            after_the_work = last_work is not None and node.id > last_work and loss is not None
-            logged = reads_into_python(node) and (after_the_work or any(value.storage is loss for value in node.reads))
+            after_the_work = bool(losses) and node.id > last_work
+            logged = reads_into_python(node) and (after_the_work or node.reads[0].storage in losses)
             if guards and not logged:
                 program.guarded.add(node)
             (program.notes if node in program.guarded else program.unguarded).append(python_read_text(node))
@@ -104,6 +104,24 @@ def _find_decisions(program: Program, guards: bool) -> None:
         tracked = (call.name for call in graph.calls if any(value and value.requires_grad for value in call.inputs))
         for name in dict.fromkeys(tracked):
             program.unguarded.append(f"the backward of {name} did not run, so no gradient flows through its forward")
+
+
+def _losses(graph: Graph) -> set[Storage]:
+    """What backward started from, and the same number scaled, cast or moved. A comparison with it is a decision."""
+    found = {item.value.storage for name, item in graph.outputs.items() if name.partition("@")[0] == "loss"}
+    steps = [
+        (node.reads[0].storage, node.writes[0].storage)
+        for node in graph.nodes
+        if len(node.reads) == len(node.writes) == 1
+        and all(value.numel == 1 and "float" in value.dtype for value in (*node.reads, *node.writes))
+    ]
+    for source, result in reversed(steps):
+        if result in found:
+            found.add(source)
+    for source, result in steps:
+        if source in found:
+            found.add(result)
+    return found
 
 
 def _find_nodes(program: Program) -> None:

@@ -49,6 +49,7 @@ class _Document:
             "rank": graph.rank,
             "step": graph.step,
             "selection": list(graph.selection),
+            "symbols": graph.symbols,
             "gaps": [structs.asdict(gap) for gap in graph.gaps],
             **tables,
             "markers": markers,
@@ -112,6 +113,7 @@ def _tensor(value: Value) -> dict[str, Any]:
     return {
         "dtype": value.dtype,
         "shape": value.shape,
+        "symbolic": value.symbolic or None,
         "device": value.device,
         "storage": value.storage.id,
         "strides": value.strides,

@@ -47,10 +47,11 @@ class Excerpt:
     def title(self) -> str:
         """What this is a picture of. It holds none of the user's text."""
         graph = self.graph
-        whole = "Selection" if graph.selection else "Whole step"
+        ahead = {"traced": "traced", "compiled": f"compiled fragment {graph.step}"}.get(graph.origin)
+        whole = "Selection" if graph.selection else "Joint graph" if ahead else "Whole step"
         part = {JOINT: whole, "optimizer": "Optimizer", "other": "Other work"}.get(self.phase)
         step = f"step {graph.step}" + ("" if graph.global_step is None else f" (global step {graph.global_step})")
-        return f"{part or self.phase.capitalize() + ' pass'}: rank {graph.rank} of {graph.world_size}, {step}"
+        return f"{part or self.phase.capitalize() + ' pass'}: rank {graph.rank} of {graph.world_size}, {ahead or step}"
 
     def summary(self) -> list[str]:
         """The lines under the title: size, filters, and every gap."""
@@ -59,6 +60,11 @@ class Excerpt:
         if collectives:
             size += f", {counted(len(collectives), 'collective')} ({size_text(sum(c.bytes for c in collectives))})"
         lines = [f"{size}, on {self.device}." if self.nodes else f"{size}."]
+        if self.graph.fragment:
+            lines.append(f"Compiled from {self.graph.fragment}.")
+        if self.graph.symbols:
+            sizes = ", ".join(f"{name} = {size}" for name, size in self.graph.symbols.items())
+            lines.append(f"Sizes are symbolic. The numbers among the arguments are for {sizes}.")
         if self.graph.selection:
             lines.append(f"Only what the gradients of {', '.join(self.graph.selection)} need.")
         if self.module is not None:
@@ -167,6 +173,7 @@ class Excerpt:
         remarks += dict.fromkeys(f"on {value.device}" for value in new if value.device != self.device)
         if node.stream:
             remarks.append(f"stream {node.stream}")
+        remarks += [f"{name}={expression}" for name, expression in node.symbolic.items()]
         remarks += [f"{key}={item!r}" for key, item in node.annotations.items()]
         bad = sum(stats.nonfinite for stats in node.stats if stats)
         if bad:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import functools
 import keyword
 import re
 import unicodedata
@@ -79,7 +81,20 @@ def type_text(value: Value) -> str:
     dtype = identifier(re.sub(r"^(bfloat|float|int|uint|complex)(?=\d)", lambda found: _DTYPES[found[1]], value.dtype))
     if value.layout != "strided":
         dtype = f"{identifier(value.layout)}.{dtype}"
-    return f"{dtype}[{','.join(map(str, value.shape))}]" if value.shape else dtype
+    open_sizes = len(value.symbolic) == len(value.shape) and all(map(_is_expression, value.symbolic))
+    sizes = (size.replace(" ", "") for size in value.symbolic) if open_sizes else map(str, value.shape)
+    return f"{dtype}[{','.join(sizes)}]" if value.shape else dtype
+
+
+@functools.cache
+def _is_expression(size: str) -> bool:
+    """A symbolic size is text from the capture, and lands in files that must parse."""
+    try:
+        return bool(
+            re.fullmatch(r"[\w+*/%(), -]{1,200}", size, re.ASCII) and ast.parse(size.replace(" ", ""), mode="eval")
+        )
+    except SyntaxError:
+        return False
 
 
 def op_text(op: str) -> str:

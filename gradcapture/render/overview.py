@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import structs
 
+from gradcapture.checks.groups import Groups
 from gradcapture.ir import PHASES, Graph, RankInfo, Run
 from gradcapture.render.notation import counted, listed, numbers_text, printable, size_text
 
@@ -15,15 +16,20 @@ Data = dict[str, Any]
 _OUTCOMES = {"running": "still running, or killed"}
 
 
-def overview(run: Run) -> Data:
-    """The JSON of `info`. Its fields are a contract; docs/reading.md lists them."""
+def overview(run: Run, seen: Callable[[Graph], None] = lambda graph: None) -> Data:
+    """The JSON of `info`. Its fields are a contract; docs/reading.md lists them. `seen` is shown each graph."""
+
+    def counts(graph: Graph) -> Data:
+        seen(graph)
+        return _counts(graph)
+
     return {
         "world_size": run.world_size,
         "ranks": run.ranks,
         "missing_ranks": run.missing_ranks,
         "steps": run.steps,
         "jobs": [_job(info) for info in run.info.values()],
-        "graphs": [_counts(run.graph(rank, step)) for rank, info in run.info.items() for step in info.steps],
+        "graphs": [counts(run.graph(rank, step)) for rank, info in run.info.items() for step in info.steps],
     }
 
 
@@ -60,6 +66,7 @@ def _counts(graph: Graph) -> Data:
     return {
         "rank": graph.rank,
         "step": graph.step,
+        "fragment": graph.fragment or None,
         "ops": {phase: phases[phase] for phase in PHASES},
         "collectives": collectives,
         "parameters": len(graph.parameters),
@@ -72,8 +79,10 @@ def _counts(graph: Graph) -> Data:
 
 
 def overview_text(run: Run) -> str:
-    data = overview(run)
-    sections = [_facts(run, data), _table(data["graphs"]), _contents(data["graphs"]), _gaps(data["graphs"])]
+    groups = Groups()
+    data = overview(run, groups.add)
+    graphs = data["graphs"]
+    sections = [_facts(run, data), _table(graphs), groups.lines(), _contents(graphs), _gaps(graphs)]
     return "\n\n".join(filter(None, ("\n".join(map(printable, lines)) for lines in sections))) + "\n"
 
 
@@ -130,6 +139,8 @@ def _table(graphs: list[Data]) -> Iterator[str]:
 
 
 def _contents(graphs: list[Data]) -> Iterator[str]:
+    fragments = dict.fromkeys(f"step {graph['step']} is {graph['fragment']}" for graph in graphs if graph["fragment"])
+    yield from (f"{'' if index else 'compiled':<10}{line}" for index, line in enumerate(fragments))
     for key, title in (("markers", "markers"), ("functions", "Functions")):
         places: dict[str, list[Data]] = {}
         for graph in graphs:

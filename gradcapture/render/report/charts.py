@@ -1,0 +1,33 @@
+"""The numbers behind the charts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gradcapture.ir import Graph, Snapshot
+from gradcapture.render.notation import printable
+
+
+def gradient_norms(graph: Graph) -> dict[str, Any]:
+    """For each trainable parameter, the norm of this rank's gradient, and of the same before it was synchronised."""
+    names = [name for name, state in graph.parameters.items() if state.trainable or name in graph.gradients]
+    return {
+        "names": list(map(printable, names)),
+        "norms": [_norm(graph.gradients.get(name)) for name in names],
+        "local": [_norm(graph.local_gradients.get(name)) for name in names],
+    }
+
+
+def _norm(snapshot: Snapshot | None) -> float | str:
+    """A number, or why there is none."""
+    if snapshot is None:
+        return "no gradient"
+    if snapshot.stats is None or not snapshot.value.numel:
+        return "not measured" if snapshot.value.numel else "empty shard"
+    return (
+        "not finite" if snapshot.stats.nonfinite or snapshot.stats.norm > 1e308 else float(f"{snapshot.stats.norm:.6g}")
+    )
+
+
+def live_memory(graph: Graph) -> dict[str, Any]:
+    return {}

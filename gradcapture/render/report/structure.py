@@ -1,0 +1,235 @@
+"""One graph as the page's data. What ranks tend to share is kept apart from their numbers, so it is stored once."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from msgspec import structs
+
+from gradcapture.ir import Graph, Node, Snapshot, Source, Value
+from gradcapture.ir.value import values_in
+from gradcapture.passes.cost import cost
+from gradcapture.passes.every_gradient import Price, every_gradient
+from gradcapture.passes.flops import flops
+from gradcapture.passes.masks import edges
+from gradcapture.render.excerpt import Excerpt
+from gradcapture.render.notation import (
+    clipped,
+    op_text,
+    printable,
+    sharding_text,
+    size_text,
+    stats_text,
+    type_text,
+)
+from gradcapture.render.report.columns import Pointers, Table, differences
+from gradcapture.render.report.folds import Fold, Path
+from gradcapture.render.report.items import Item, Items
+from gradcapture.render.statements import literal, worth_showing
+
+Data = dict[str, Any]
+Token = str | tuple[int] | tuple[int, str]
+"""A piece of an argument: text, the type of a tensor that an item made, or the type and name of another tensor."""
+
+_NODE_ID = "\n"
+"""Stands for the node's id in the names of its results. No name holds it."""
+_LONGEST_LITERAL = 400
+
+
+class Signature(NamedTuple):
+    """What many items have in common."""
+
+    kind: str
+    label: str
+    title: str
+    detail: str
+    arguments: tuple[tuple[Token, ...], ...]
+    results: tuple[tuple[str, int], ...]
+    remarks: tuple[str, ...]
+    flops: int = 0
+    allocated: int = 0
+    sent: int = 0
+
+
+class Structure:
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._excerpt = graph, Excerpt(graph)
+        self._names = self._excerpt.names
+        self._items = Items(self._excerpt)
+        self._types = Table[str]()
+        self._value_types: dict[Value, int] = {}
+        self._sources = Table[tuple[Any, ...]]()
+        self._folds = Table[tuple[int, Fold]]()
+        self._paths: dict[Path, int] = {}
+        self._numbers: dict[Node, dict[Value, int]] = {}
+
+    def shared(self) -> Data:
+        items, index = self._items.items, self._items.index
+        signatures, contexts, modules = Table[Signature](), Table[tuple[Any, ...]](), Table[str]()
+        forward, sources, origins = Pointers(), Pointers(), Pointers()
+        numbers = {node.id: position for node, position in index.items()}
+        columns: dict[str, list[int]] = {name: [] for name in ("signature", "context", "module", "edge", "result")}
+        for position, item in enumerate(items):
+            subject, slots = item.subject, list[tuple[int, int]]()
+            columns["signature"].append(signatures(self._signature(item, slots)))
+            columns["context"].append(contexts(self._context(item)))
+            columns["module"].append(modules("" if isinstance(subject, Value) else printable(subject.module)))
+            differentiated = subject.forward if isinstance(subject, Node) else None
+            forward.add(position, None if differentiated is None else numbers.get(differentiated))
+            for source, value, implied in item.edges:
+                sources.add(position, source)
+                columns["edge"].append(2 * (self._type(value) + 1 if value else 0) + implied)
+            for origin, result in slots:
+                origins.add(position, origin)
+                columns["result"].append(result)
+        return {
+            **columns,
+            "module": differences(columns["module"]),
+            "fold": differences(self._fold(item.path) for item in items),
+            "id": differences(node.id for node in index),
+            "degree": [len(item.edges) for item in items],
+            "forward": forward.codes,
+            "source": sources.codes,
+            "origin": origins.codes,
+            "signatures": signatures.rows,
+            "contexts": contexts.rows,
+            "modules": modules.rows,
+            "folds": [_fold_row(number - parent, fold) for number, (parent, fold) in enumerate(self._folds.rows)],
+            "lines": self._sources.rows,
+            "types": self._types.rows,
+            "needs": self._needs(),
+        }
+
+    def statistics(self) -> dict[int, list[tuple[str, str]]]:
+        """By item, rows of a title and its numbers."""
+        named = {snapshot.value: snapshot for snapshot in reversed(list(self._graph.snapshots()))}
+        found = {}
+        for position, item in enumerate(self._items.items):
+            subject, shown = item.subject, dict[str, Snapshot | None]()
+            if isinstance(subject, Node):
+                for word, values, stats in (
+                    ("sent ", subject.reads, subject.sent),
+                    ("", subject.writes, subject.stats),
+                ):
+                    for value, each in zip(values, stats, strict=False):
+                        title = word + self._names[value] if word or len(values) > 1 else ""
+                        shown[title] = Snapshot(name="", value=value, at=0, stats=each)
+            elif isinstance(subject, Snapshot):
+                local = self._graph.local_gradients.get(subject.name) if item.name.endswith(".grad") else None
+                shown = {"": subject, "before sync": local if local and local.stats != subject.stats else None}
+            elif state := self._graph.parameters.get(item.name):
+                shown = {"before": state, "gradient": self._graph.gradients.get(item.name), "after": state.after}
+            else:
+                shown = {"": named.get(subject)}
+            if rows := [(title, text) for title, each in shown.items() if each and (text := stats_text(each))]:
+                found[position] = rows
+        return found
+
+    def _needs(self) -> Data:
+        """For each op, the parameters whose gradients need it, as the edges of runs of indices into `names`."""
+        found, whole, classes = every_gradient(self._graph), cost(self._graph), Table[int]()
+        return {
+            "names": [printable(name) for name in found.names],
+            "class": differences(classes(found.masks.get(node.id, 0)) for node in self._items.index),
+            "classes": [edges(mask) for mask in classes.rows],
+            "prices": found.prices,
+            "whole": [structs.asdict(whole)[name] for name in Price._fields],
+        }
+
+    def _type(self, value: Value) -> int:
+        if value not in self._value_types:
+            self._value_types[value] = self._types(type_text(value))
+        return self._value_types[value]
+
+    def _fold(self, path: Path) -> int:
+        if path and path not in self._paths:
+            self._paths[path] = self._folds((self._fold(path[:-1]), path[-1]))
+        return self._paths[path] if path else -1
+
+    def _source(self, source: Source | None) -> int:
+        if source is None:
+            return -1
+        text = source.text and printable(source.text.strip())
+        caller = self._source(source.caller)
+        return self._sources((printable(source.file), source.line, printable(source.function), text, caller))
+
+    def _context(self, item: Item) -> tuple[Any, ...]:
+        subject = item.subject
+        if isinstance(subject, Value):
+            return item.path[0].label, -1, False, "", "", ""
+        texts = (subject.autograd, subject.scope) if isinstance(subject, Node) else ("", "")
+        # FSDP puts the module's name in its scopes, which the page shows anyway.
+        texts = (texts[0], texts[1].removesuffix(f" ({subject.module})"), subject.function)
+        return subject.phase, self._source(subject.source), subject.recompute, *(printable(t or "") for t in texts)
+
+    def _signature(self, item: Item, slots: list[tuple[int, int]]) -> Signature:
+        subject = item.subject
+        if isinstance(subject, Node):
+            return self._op(item, subject, slots)
+        value, name = subject if isinstance(subject, Value) else subject.value, printable(item.name)
+        role = (
+            self._names.roles.get(value, ("tensor from outside the step",))[0] if item.kind == "tensor" else item.kind
+        )
+        remarks = (printable(sharding_text(value.sharding)),) if value.sharding else ()
+        return Signature(item.kind, name, name, role, (), ((name, self._type(value)),), remarks)
+
+    def _op(self, item: Item, node: Node, slots: list[tuple[int, int]]) -> Signature:
+        arguments = [self._tokens(argument, item, slots) for argument in node.args]
+        for key, argument in worth_showing(node.kwargs).items():
+            arguments.append([f"{printable(key)}=", *self._tokens(argument, item, slots)])
+        results = tuple((_without_id(self._names[value], node.id), self._type(value)) for value in _shown(node))
+        allocator = self._graph.dataflow.allocator
+        allocated = {value.storage for value in (*node.outputs, *node.writes) if allocator.get(value.storage) is node}
+        label, detail = op_text(node.op).removeprefix("aten.").removeprefix("gradcapture."), ""
+        kind = "op" if node.reads or node.writes or allocated else "view"
+        if node.collective:
+            kind, label, detail = "collective", node.collective.kind, size_text(node.collective.bytes)
+        elif node.wait:
+            kind = "wait"
+        return Signature(
+            kind=kind,
+            label=printable(label),
+            title=printable(node.op),
+            detail=detail if node.finished else "stopped here",
+            arguments=tuple(map(tuple, arguments)),
+            results=results,
+            remarks=tuple(map(printable, self._excerpt.remarks(node))),
+            flops=flops(node),
+            allocated=sum(storage.nbytes for storage in allocated),
+            sent=node.collective.bytes if node.collective else 0,
+        )
+
+    def _tokens(self, argument: Any, item: Item, slots: list[tuple[int, int]]) -> list[Token]:
+        if isinstance(argument, Value):
+            origin = item.origins.get(argument)
+            result = None if origin is None else self._result_number(origin, argument)
+            if origin is None or result is None:
+                return [(self._type(argument), self._names[argument])]
+            slots.append((origin, result))
+            return [(self._type(argument),)]
+        if isinstance(argument, list | tuple) and any(values_in(argument)):
+            parts = [token for part in argument for token in (", ", *self._tokens(part, item, slots))]
+            return ["[", *parts[1:], "]"]
+        return [clipped(literal(argument, self._names), _LONGEST_LITERAL)]
+
+    def _result_number(self, origin: int, value: Value) -> int | None:
+        maker = self._items.items[origin].subject
+        if not isinstance(maker, Node) or maker.result is value:
+            return 0
+        if maker not in self._numbers:
+            self._numbers[maker] = {result: number for number, result in enumerate(_shown(maker))}
+        return self._numbers[maker].get(value)
+
+
+def _shown(node: Node) -> list[Value]:
+    return node.outputs or list(node.writes)
+
+
+def _without_id(name: str, id: int) -> str:
+    head, found, tail = name.rpartition(f"_{id}")
+    return f"{head}_{_NODE_ID}{tail}" if found and not tail[:1].isdigit() else name
+
+
+def _fold_row(back: int, fold: Fold) -> tuple[int, str, str, int | None]:
+    microbatch = fold.key if fold.kind == "phase" and isinstance(fold.key, int) else None
+    return back, fold.kind, printable(fold.label), microbatch
