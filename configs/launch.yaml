@@ -2,15 +2,18 @@
 defaults:
   - capture: default
   - wandb: disabled # the demo is offline unless a mode is given
+  - simulate: default
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
   - _self_
 
+config: null # a YAML file of your own
 nproc: null # 2, or as many as the demo's plan needs
 
 # Either the demo ...
 model: null # transformer or moe
-parallel: null # ddp, fsdp, tp, pp, moe, fsdp_tp or none
+parallel: null # ddp, fsdp, tp, pp, moe, fsdp_tp, accelerate or none
+fault: null # a mistake to plant and diagnose: unreduced, copy, clip, hang or nan
 
 # ... or a script.
 script: null
@@ -22,7 +25,7 @@ hydra:
   job:
     chdir: false
   run:
-    dir: ${gradcapture.folder:${capture.dir}}
+    dir: ${gradcapture.folder:}
   sweep:
-    dir: ${gradcapture.folder:${capture.dir}}
+    dir: ${gradcapture.folder:}
     subdir: ${hydra.job.num}

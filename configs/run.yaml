@@ -2,4 +2,7 @@
 defaults:
   - capture: default
   - wandb: disabled
+  - simulate: default
   - _self_
+
+config: null # a YAML file of your own

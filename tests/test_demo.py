@@ -12,7 +12,7 @@ from gradcapture.demo import choices
 from gradcapture.demo.model import SquaredReLU
 from gradcapture.demo.train import train
 
-PLANS = {2: ["ddp", "fsdp", "tp", "pp", "moe"], 4: ["ddp", "fsdp", "tp", "moe", "fsdp_tp"]}
+PLANS = {2: ["ddp", "fsdp", "tp", "pp", "moe", "accelerate"], 4: ["ddp", "fsdp", "tp", "moe", "fsdp_tp"]}
 
 
 @pytest.fixture(scope="module")

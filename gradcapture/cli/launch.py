@@ -18,12 +18,15 @@ def launch(
     \b
     gradcapture launch
     gradcapture launch parallel=fsdp capture.tensors=true
+    gradcapture launch fault=unreduced
+    gradcapture launch capture=find_nan config=my.yaml
     gradcapture launch nproc=4 script=train.py 'args=[--lr,0.1]'
     gradcapture launch --multirun nproc=1,2 parallel=ddp,fsdp
 
     \b
-    parallel: ddp, fsdp, tp, pp, moe, fsdp_tp or none
+    parallel: ddp, fsdp, tp, pp, moe, fsdp_tp, accelerate or none
     model:    transformer or moe
+    fault:    unreduced, copy, clip, hang or nan
     """
     from gradcapture.integrations.hydra_app import drive
 

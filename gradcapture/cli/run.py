@@ -16,6 +16,7 @@ def run(arguments: list[str]) -> int:
 
     \b
     torchrun --nproc-per-node 2 -m gradcapture run capture.dir=out train.py --lr 0.1
+    gradcapture run capture=find_hang config=my.yaml train.py
     gradcapture run capture.tensors=true 'capture.wrt=[*.attn.*]' -m my.trainer
     """
     from gradcapture.config import resolve
@@ -23,6 +24,12 @@ def run(arguments: list[str]) -> int:
     settings, command = _split(arguments)
     config = resolve(settings)
     target, args, module = _target(command)
+
+    if config.simulate.world_size is not None:
+        from gradcapture.record.simulation.driver import RUN_ID, simulate
+
+        if RUN_ID not in os.environ:
+            return simulate(config, command)
 
     from gradcapture.record.script import run_script
 
@@ -56,6 +63,8 @@ def _target(command: list[str]) -> tuple[str, list[str], bool]:
     target, *args = command
     if target.startswith("-") and not separated:
         raise ConfigError(f"`run` has no option {target}. Settings have no dashes: gradcapture run {USAGE}")
+    if not module and target.endswith((".yaml", ".yml")):
+        raise ConfigError(f"{target} is not a script. For a file of settings, write config={target}.")
     if not module and not os.path.exists(target):
         advice = " Leave out `python`, and name the script alone." if target.startswith("python") else ""
         raise ConfigError(f"there is no script {target!r} in {os.getcwd()}.{advice}")

@@ -5,13 +5,13 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar, get_type_hints
 
-from gradcapture.config.schema import CaptureConfig, Config, LaunchConfig, WandbConfig
+from gradcapture.config.schema import CaptureConfig, Config, LaunchConfig, SimulateConfig, WandbConfig
 from gradcapture.config.values import convert
 from gradcapture.errors import ConfigError, nearest
 
 C = TypeVar("C", bound=Config)
 
-SECTIONS = ("capture", "wandb")
+SECTIONS = ("capture", "wandb", "simulate")
 
 
 def keys_of(schema: type) -> dict[str, Any]:
@@ -30,7 +30,9 @@ def unknown_key(key: str, keys: Iterable[str]) -> ConfigError:
     keys = list(keys)
     if key in keys_of(LaunchConfig):
         return ConfigError(f"{key} is a setting of `gradcapture launch` only.")
-    by_name = {known.rpartition(".")[2]: known for known in keys}
+    if key == "defaults":
+        return ConfigError("only Hydra reads a `defaults` list. Leave it out; capture=NAME picks a preset.")
+    by_name = {known.rpartition(".")[2]: known for known in reversed(keys)}
     spellings = {**by_name, **{known: known for known in keys}}
     meant = by_name.get(key.rpartition(".")[2]) or spellings[nearest(key.lower(), spellings)[0]]
     return ConfigError(f"unknown setting {key!r}. Did you mean {meant}?")
@@ -42,17 +44,31 @@ def flatten(settings: Mapping[Any, Any]) -> dict[str, Any]:
     for name, value in settings.items():
         if name not in SECTIONS:
             found = {str(name): value}
-        elif isinstance(value, CaptureConfig | WandbConfig):
+        elif isinstance(value, CaptureConfig | WandbConfig | SimulateConfig):
             found = {f"{name}.{key}": item for key, item in vars(value).items()}
         elif isinstance(value, Mapping) or value is None:
             found = {f"{name}.{key}": item for key, item in (value or {}).items()}
         else:
-            example = "wandb.mode=offline" if name == "wandb" else "capture.steps=[0]"
+            example = {"wandb": "wandb.mode=offline", "simulate": "simulate.world_size=8"}.get(
+                name, "capture.steps=[0]"
+            )
             raise ConfigError(f"{name} is a section, so it cannot be {value!r}. Set one of its keys, as in {example}.")
         for key in found.keys() & flat.keys():
             raise ConfigError(f"{key} is set twice.")
         flat |= found
     return flat
+
+
+def by_key(settings: Mapping[Any, Any]) -> dict[str, Any]:
+    """Like `flatten`, for settings that a user wrote, in which the `capture.*` keys may be bare."""
+    found: dict[str, Any] = {}
+    for key, value in flatten(settings).items():
+        if key in CaptureConfig.__dataclass_fields__:
+            key = f"capture.{key}"
+        if key in found:
+            raise ConfigError(f"{key} is set twice.")
+        found[key] = value
+    return found
 
 
 def build(schema: type[C], settings: Mapping[str, Any]) -> C:
@@ -68,6 +84,9 @@ def build(schema: type[C], settings: Mapping[str, Any]) -> C:
         setattr(getattr(config, section) if section else config, name, value)
     _check_capture(config.capture)
     _check_wandb(config.wandb, mode_given="wandb.mode" in settings)
+    if config.wandb.tensors and not config.capture.tensors:
+        raise ConfigError("wandb.tensors has no tensors to upload. Add capture.tensors=true, or leave it out.")
+    _check_simulate(config.simulate, config.capture)
     return config
 
 
@@ -99,9 +118,26 @@ def _indices(name: str, chosen: list[int]) -> list[int]:
     return sorted(set(chosen))
 
 
+def _check_simulate(simulate: SimulateConfig, capture: CaptureConfig) -> None:
+    size = simulate.world_size
+    if size is None:
+        if simulate != SimulateConfig():
+            raise ConfigError("simulate.ranks and simulate.tensors have no effect alone. Add simulate.world_size=N.")
+        return
+    if size < 1:
+        raise ConfigError(f"simulate.world_size must be 1 or more, not {size}.")
+    simulate.ranks = sorted(set(simulate.ranks))
+    if not simulate.ranks or simulate.ranks[0] < 0 or simulate.ranks[-1] >= size:
+        raise ConfigError(f"simulate.ranks must list ranks from 0 to {size - 1}, and is {simulate.ranks}.")
+    if capture.ranks != "all":
+        raise ConfigError("in a simulation, simulate.ranks chooses the ranks. Leave out capture.ranks.")
+    if capture.tensors or capture.stats == "ops":
+        raise ConfigError("a simulation's values mean nothing. Leave out capture.tensors and capture.stats.")
+
+
 def _check_wandb(wandb: WandbConfig, *, mode_given: bool) -> None:
     # Someone who writes mode=disabled over a file that names a project means it; someone who forgot the mode does not.
-    named = [name for name, value in vars(wandb).items() if name != "mode" and value is not None]
+    named = [name for name, value in vars(wandb).items() if name != "mode" and value]
     if named and wandb.mode == "disabled" and not mode_given:
         raise ConfigError(f"wandb.{named[0]} has no effect while wandb is off. Add wandb.mode=online or offline.")
     if wandb.project and (len(wandb.project) > 128 or set(wandb.project) & set("/\\#?%:")):

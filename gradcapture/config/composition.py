@@ -18,6 +18,7 @@ from gradcapture.config.checking import SECTIONS, flatten
 from gradcapture.config.overrides import parse
 from gradcapture.config.schema import LaunchConfig
 from gradcapture.config.sources import plain
+from gradcapture.config.yaml_file import settings_in_file
 from gradcapture.errors import ConfigError, nearest
 
 VERSION_BASE = "1.3"
@@ -44,14 +45,20 @@ def compose_settings(schema: type, arguments: list[str]) -> dict[str, Any]:
         except HydraException as error:
             causes = [str(cause).splitlines()[0] for cause in (error, error.__cause__) if cause]
             raise ConfigError(": ".join(causes)) from None
-        return settings_in(composed, overrides)
+        return settings_in(schema, composed, overrides)
 
 
-def settings_in(composed: DictConfig, overrides: list[Override]) -> dict[str, Any]:
-    """A composed config by dotted key. It has `wandb.mode` only if the user chose one."""
+def settings_in(schema: type, composed: DictConfig, overrides: list[Override]) -> dict[str, Any]:
+    """A composed config by dotted key. It has `wandb.mode` only if the user chose one.
+
+    The user's own file goes over the preset, and under the keys on the command line.
+    """
     settings = flatten(plain(composed))
-    if not any(override.key_or_group in ("wandb", "wandb.mode") for override in overrides):
+    typed = {"wandb.mode" if override.key_or_group == "wandb" else override.key_or_group for override in overrides}
+    if "wandb.mode" not in typed:
         del settings["wandb.mode"]
+    if (file := settings.pop("config")) is not None:
+        settings |= {key: value for key, value in settings_in_file(schema, file).items() if key not in typed}
     return settings
 
 

@@ -20,7 +20,8 @@ _BARE = r"""[^\s,\[\]'"](?:[^,\[\]'"]*[^\s,\[\]'"])?"""
 
 def parse(schema: type, arguments: list[str], *, sweeps: bool = False) -> list[Override]:
     """The arguments as overrides of known keys. Each one's `input_line` is what to hand to Hydra."""
-    return [_parse_one(argument, keys_of(schema), sweeps) for argument in arguments]
+    keys = keys_of(schema) | {"config": str}
+    return [_parse_one(argument, keys, sweeps) for argument in arguments]
 
 
 def combinations(overrides: list[Override]) -> list[list[str]]:
@@ -47,6 +48,8 @@ def _parse_one(argument: str, keys: dict[str, Any], sweeps: bool) -> Override:
     name = key.lstrip("+")
     if not equals:
         example = f"script={argument}" if "script" in keys and argument.endswith(".py") else "capture.steps=[0]"
+        if argument.endswith((".yaml", ".yml")):
+            example = f"config={argument}"
         raise ConfigError(f"{argument!r} is not a setting. Write KEY=VALUE, as in {example}.")
     if name not in keys and name not in SECTIONS and not ("nproc" in keys and name.startswith("hydra.")):
         raise unknown_key(name, keys)

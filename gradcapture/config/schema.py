@@ -37,12 +37,21 @@ class WandbConfig:
     entity: str | None = None
     name: str | None = None
     group: str | None = None
+    tensors: bool = False
+
+
+@dataclass
+class SimulateConfig:
+    world_size: int | None = None
+    ranks: list[int] = field(default_factory=lambda: [0])
+    tensors: Literal["real", "fake"] = "real"
 
 
 @dataclass
 class Config:
     capture: CaptureConfig = field(default_factory=CaptureConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
+    simulate: SimulateConfig = field(default_factory=SimulateConfig)
 
 
 @dataclass
@@ -51,6 +60,7 @@ class LaunchConfig(Config):
 
     nproc: int | None = None
     model: Literal["transformer", "moe"] | None = None
-    parallel: Literal["ddp", "fsdp", "tp", "pp", "moe", "fsdp_tp", "none"] | None = None
+    parallel: Literal["ddp", "fsdp", "tp", "pp", "moe", "fsdp_tp", "accelerate", "none"] | None = None
+    fault: Literal["unreduced", "copy", "clip", "hang", "nan"] | None = None
     script: str | None = None
     args: list[str] = field(default_factory=list)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gradcapture.config.checking import SECTIONS, build, flatten
+from gradcapture.config.checking import SECTIONS, build, by_key
 from gradcapture.config.schema import CaptureConfig, Config
 from gradcapture.errors import ConfigError
 
@@ -69,11 +69,4 @@ def _from_mapping(mapping: Mapping[Any, Any]) -> Config:
             name: plain(value) if omegaconf.OmegaConf.is_config(value) else value
             for name, value in (plain(mapping) if omegaconf.OmegaConf.is_config(mapping) else mapping).items()
         }
-    settings: dict[str, Any] = {}
-    for key, value in flatten(mapping).items():
-        if key in CaptureConfig.__dataclass_fields__:
-            key = f"capture.{key}"
-        if key in settings:
-            raise ConfigError(f"{key} is set twice.")
-        settings[key] = value
-    return build(Config, settings)
+    return build(Config, by_key(mapping))

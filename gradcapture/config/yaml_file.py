@@ -5,7 +5,9 @@ from typing import Any
 
 import yaml
 
+from gradcapture.config.checking import by_key, keys_of, unknown_key
 from gradcapture.config.sources import plain
+from gradcapture.config.values import convert
 from gradcapture.errors import ConfigError
 
 
@@ -23,6 +25,18 @@ class _TextLoader(yaml.SafeLoader):
             if key.value in names[:index]:
                 raise ConfigError(f"line {key.start_mark.line + 1}: {key.value} is set twice.")
         return super().construct_mapping(node, deep)
+
+
+def settings_in_file(schema: type, name: str) -> dict[str, Any]:
+    """The file's settings by dotted key, each checked by itself. Whether they fit together depends on the rest."""
+    path, keys = Path(name).expanduser(), keys_of(schema)
+    try:
+        settings = by_key(read_yaml(path))
+        for key in settings.keys() - keys.keys():
+            raise unknown_key(key, keys)
+        return {key: convert(key, value, keys[key]) for key, value in settings.items()}
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
 
 
 def read_yaml(path: Path) -> dict[Any, Any]:

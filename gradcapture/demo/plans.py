@@ -80,6 +80,24 @@ def moe(model: Transformer, device: torch.device) -> ForwardBackward:
     return forward_backward
 
 
+def accelerate(model: Transformer, device: torch.device) -> ForwardBackward:
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=device.type == "cpu", gradient_accumulation_steps=MICROBATCHES)
+    prepared = accelerator.prepare(model)
+
+    def forward_backward(inputs: Tensor, targets: Tensor) -> Tensor:
+        parts = (whole.chunk(accelerator.num_processes)[accelerator.process_index] for whole in (inputs, targets))
+        losses = []
+        for characters, following in zip(*(part.chunk(MICROBATCHES) for part in parts), strict=True):
+            with accelerator.accumulate(prepared):
+                losses.append(next_character_loss(prepared(characters), following))
+                accelerator.backward(losses[-1])
+        return torch.stack(losses).mean()
+
+    return forward_backward
+
+
 def _on_part_of_batch(model: nn.Module, part: int, parts: int) -> ForwardBackward:
     def forward_backward(inputs: Tensor, targets: Tensor) -> Tensor:
         logits = model(inputs.chunk(parts)[part])

@@ -2,25 +2,32 @@
 
 import argparse
 import os
+import re
 import secrets
+import shlex
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 
 from gradcapture.config.checking import build
 from gradcapture.config.composition import VERSION_BASE, compose_settings, config_dir, own_hydra, settings_in
 from gradcapture.config.overrides import combinations, parse
-from gradcapture.config.schema import LaunchConfig
-from gradcapture.errors import ConfigError
+from gradcapture.config.schema import LaunchConfig, WandbConfig
+from gradcapture.errors import ConfigError, GradcaptureError
+from gradcapture.integrations.sweep import Sweep, SweepJob
 from gradcapture.integrations.torchrun import Job
+from gradcapture.integrations.wandb import WAIT_FOR_WANDB
+from gradcapture.integrations.wandb_process import publish_sweep
+from gradcapture.render.notation import printable
 from gradcapture.terminal import say
 
 _RUNS = Path("gradcapture-runs")
@@ -30,46 +37,87 @@ _FOLDER_RESOLVER = "gradcapture.folder"
 def drive(arguments: list[str], *, multirun: bool) -> int:
     """Run the job, or each job of the sweep. Returns the highest exit status."""
     overrides = parse(LaunchConfig, arguments, sweeps=multirun)
-    swept = [override.key_or_group for override in overrides if override.is_sweep_override()]
-    if "capture.dir" in swept:
-        raise ConfigError("capture.dir cannot be swept. Give one folder, and each job gets a numbered folder in it.")
     keys = {override.key_or_group for override in overrides}
     if "capture.dir" in keys and keys & {"hydra.run.dir", "hydra.sweep.dir"}:
         raise ConfigError("capture.dir and Hydra's output folder are the same folder. Set only capture.dir.")
     # Hydra would find a typo in the last job only after running the others.
+    dirs = set()
     for job_arguments in combinations(overrides):
         settings = compose_settings(LaunchConfig, job_arguments)
-        config = build(LaunchConfig, settings)
-        _check_unused(Path(config.capture.dir or _RUNS / "new"))
+        dirs.add(chosen := build(LaunchConfig, settings).capture.dir)
+        _check_unused(Path(chosen or _RUNS / "new"))
         if not multirun:
             Job(settings)
+    if len(dirs) > 1:
+        raise ConfigError("capture.dir cannot be swept. Give one folder, and each job gets a numbered folder in it.")
 
-    statuses: list[int] = []
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    jobs = _Jobs(overrides, Sweep(f"sweep-{stamp}") if multirun else None)
 
     def run_job(composed: DictConfig) -> None:
-        context = HydraConfig.get()
-        folder = Path(context.runtime.output_dir)
-        if multirun:
-            chosen = [line for line in context.overrides.task if line.partition("=")[0] in swept]
-            say(f"job {context.job.num}: {' '.join(chosen)}")
-        try:
-            _check_unused(folder)
-            job = Job(settings_in(composed, overrides))
-            statuses.append(job.run(folder))
-        except ConfigError as error:
-            say(str(error))
-            statuses.append(2)
-        else:
-            job.report(folder, statuses[-1], briefly=multirun)
-        with suppress(OSError):
-            folder.rmdir()  # if the job left nothing
+        jobs.run(composed)
 
     command_line = ["--multirun"] * multirun + [str(override.input_line) for override in overrides]
-    with own_hydra(), _as_hydra_app(command_line):
+    with own_hydra(), _as_hydra_app(command_line, dirs.pop() or str(_RUNS / stamp)):
         hydra.main(config_path=str(config_dir()), config_name="launch", version_base=VERSION_BASE)(run_job)()
-    if multirun and any(statuses):
-        say(f"jobs that failed: {', '.join(str(job) for job, status in enumerate(statuses) if status)}")
-    return max(statuses, default=0)
+    jobs.conclude()
+    return max(jobs.statuses, default=0)
+
+
+class _Jobs:
+    """Runs each job that Hydra hands over, and keeps the score."""
+
+    def __init__(self, overrides: list[Override], sweep: Sweep | None) -> None:
+        self._overrides, self._sweep = overrides, sweep
+        self.statuses: list[int] = []
+        self._root = Path()
+        self._wandb: WandbConfig | None = None
+
+    def run(self, composed: DictConfig) -> None:
+        context = HydraConfig.get()
+        folder, entry = Path(context.runtime.output_dir), None
+        if self._sweep is not None:
+            self._root = Path(context.sweep.dir).absolute()
+            swept = [override.key_or_group for override in self._overrides if override.is_sweep_override()]
+            lines = (line.partition("=") for line in context.overrides.task)
+            varied = {key: re.sub(r"'([\w./*=-]+)'", r"\1", value) for key, _, value in lines if key in swept}
+            entry = SweepJob(int(context.job.num), varied, "skipped", os.path.relpath(folder, self._root))
+            self._sweep.jobs.append(entry)
+            say(f"job {entry.number}: {entry.label}")
+        try:
+            _check_unused(folder)
+            job = Job(settings_in(LaunchConfig, composed, self._overrides))
+            if self._sweep is not None and entry is not None and job.config.wandb.mode != "disabled":
+                job.join_sweep(self._sweep.group, entry.label, entry.settings)
+                self._wandb = replace(job.config.wandb, name=None)
+            status = job.run(folder)
+        except ConfigError as error:
+            say(str(error))
+            status = 2
+        else:
+            job.report(folder, status, briefly=entry is not None)
+            if entry is not None:
+                entry.outcome = "failed" if status else "finished"
+                entry.measure(folder)
+        self.statuses.append(status)
+        with suppress(OSError):
+            folder.rmdir()  # if the job left nothing
+        if self._sweep is not None:
+            self._sweep.save(self._root)
+
+    def conclude(self) -> None:
+        if self._sweep is None:
+            return
+        root = os.path.relpath(self._root) if self._root.is_relative_to(Path.cwd()) else str(self._root)
+        print(f"\n{self._sweep.text()}\nEach job's capture is in a numbered folder in {printable(root)}", flush=True)
+        if self._wandb is not None:
+            try:
+                say(f"the sweep is in wandb, as {publish_sweep(self._wandb, self._root, WAIT_FOR_WANDB)}")
+            except GradcaptureError as error:
+                later = f"To send it later: gradcapture upload {shlex.quote(root)}"
+                say(f"the sweep's table was not published to wandb: {str(error).rstrip('.')}. {later}")
+        if any(self.statuses):
+            say(f"jobs that failed: {', '.join(str(job) for job, status in enumerate(self.statuses) if status)}")
 
 
 def _check_unused(folder: Path) -> None:
@@ -83,14 +131,9 @@ def _check_unused(folder: Path) -> None:
 
 
 @contextmanager
-def _as_hydra_app(command_line: list[str]) -> Iterator[None]:
-    @cache
-    def folder(chosen: str | None) -> str:
-        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-        return str(_RUNS / name if chosen is None else Path(chosen).expanduser())
-
+def _as_hydra_app(command_line: list[str], folder: str) -> Iterator[None]:
     with ExitStack() as stack:
-        OmegaConf.register_new_resolver(_FOLDER_RESOLVER, folder)
+        OmegaConf.register_new_resolver(_FOLDER_RESOLVER, lambda: folder)
         stack.callback(OmegaConf.clear_resolver, _FOLDER_RESOLVER)
         stack.enter_context(mock.patch.object(sys, "argv", ["gradcapture launch", *command_line]))
         if hasattr(argparse.ArgumentParser, "_check_help"):  # from Python 3.14, and it rejects a help text of Hydra's

@@ -1,6 +1,7 @@
 """One job of `gradcapture launch`: what to start, starting it, and what to look at next."""
 
 import dataclasses
+import json
 import os
 import shlex
 import shutil
@@ -16,6 +17,7 @@ from gradcapture.config.overrides import arguments_for
 from gradcapture.config.schema import Config, LaunchConfig
 from gradcapture.demo import choices
 from gradcapture.errors import ConfigError, GradcaptureError
+from gradcapture.integrations.wandb_process import JOB_SETTINGS
 from gradcapture.terminal import say
 
 
@@ -24,6 +26,9 @@ class Job:
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self.is_demo = settings.get("script") is None
+        self._environment = {"OMP_NUM_THREADS": "1", **os.environ} if self.is_demo else dict(os.environ)
+        if settings.get("fault") == "nan":
+            settings = {"capture.stats": "ops", **settings}  # which finding the first op needs
         self.config = config = build(LaunchConfig, {"wandb.mode": "offline", **settings} if self.is_demo else settings)
         if config.nproc is not None and config.nproc < 1:
             raise ConfigError(f"nproc must be 1 or more, not {config.nproc}.")
@@ -34,15 +39,21 @@ class Job:
                 f"the last rank is {self.nproc - 1}."
             )
 
+    def join_sweep(self, group: str, label: str, varied: dict[str, str]) -> None:
+        """Put the job's wandb run, whether ours or the script's, in the sweep's group."""
+        wandb = self.config.wandb
+        wandb.group = wandb.group or os.environ.get("WANDB_RUN_GROUP") or group
+        wandb.name = f"{wandb.name} {label}" if wandb.name else label
+        self._environment |= {"WANDB_RUN_GROUP": wandb.group, JOB_SETTINGS: json.dumps(varied)}
+
     def run(self, folder: Path) -> int:
         """Run the job with its capture in `folder`, and return torchrun's exit status."""
         config = Config(dataclasses.replace(self.config.capture, dir=str(folder)), self.config.wandb)
         torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         # After `--`, torchrun no longer takes a script's flag for an abbreviation of its own.
         worker = ["-m", "--", "gradcapture", "run", *arguments_for(config), *self.target]
-        environment = {"OMP_NUM_THREADS": "1", **os.environ} if self.is_demo else None
         command = [sys.executable, *torchrun, f"--nproc-per-node={self.nproc}", *worker]
-        return _wait(subprocess.Popen(command, env=environment))
+        return _wait(subprocess.Popen(command, env=self._environment))
 
     def report(self, folder: Path, status: int, *, briefly: bool) -> None:
         """Say how the job ended, and which commands to try on it."""
@@ -57,12 +68,16 @@ class Job:
         if not has_steps:
             say(f"the job {ending}, and no step was captured.")
             return
+        if self.config.fault:
+            _diagnose(folder, f"{_program()} check {shlex.quote(str(shown))}", ending)
+            return
         if briefly:
             if status:
                 say(f"the job {ending}.")
             return
         hints = [
             ("info", "", "ranks, steps, collectives and gaps"),
+            ("check", "", "what is wrong, if anything"),
             ("show", "--phase backward", "the backward pass, as code"),
         ]
         if self.is_demo:
@@ -78,17 +93,30 @@ class Job:
             print(f"or open {readable} and the files beside it.")
 
 
+def _diagnose(folder: Path, command: str, ending: str) -> None:
+    from gradcapture.checks.runner import Checker
+    from gradcapture.checks.text import findings_text
+    from gradcapture.render.terminal import print_text
+
+    checker = Checker(folder)
+    diagnosis = findings_text(checker.run, checker.findings(), checker.groups)
+    print_text(f"\nThe job {ending}. This is what `{command}` says:\n\n{diagnosis}")
+
+
 def _demo(config: LaunchConfig) -> tuple[int, list[str]]:
     if config.args:
         raise ConfigError("args are for a script of your own. Add script=FILE, or leave them out.")
-    model, parallel, nproc = choices.choose(config.model, config.parallel, config.nproc)
+    model, parallel, nproc = choices.choose(config.model, config.parallel, config.nproc, config.fault)
     steps = max(choices.STEPS, 0 if config.capture.steps == "all" else max(config.capture.steps) + 2)
-    return nproc, ["-m", "gradcapture.demo", f"--model={model}", f"--parallel={parallel}", f"--steps={steps}"]
+    options = [f"--model={model}", f"--parallel={parallel}", f"--steps={steps}"]
+    return nproc, ["-m", "gradcapture.demo", *options, *[f"--fault={config.fault}"] * bool(config.fault)]
 
 
 def _script(config: LaunchConfig, script: str) -> tuple[int, list[str]]:
     if config.model or config.parallel:
         raise ConfigError("model and parallel choose the built-in demo, so they cannot go with script.")
+    if config.fault:
+        raise ConfigError("fault plants a mistake in the built-in demo, so it cannot go with script.")
     path = os.path.expanduser(script)
     if not os.path.exists(path):
         raise ConfigError(f"there is no script {script!r} in {os.getcwd()}.")

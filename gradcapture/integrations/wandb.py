@@ -5,6 +5,7 @@ This module never imports wandb. Importing it wraps stdout, and starting a run r
 """
 
 import os
+import shlex
 import sys
 import threading
 import time
@@ -18,7 +19,7 @@ from typing import Any
 from gradcapture.config import Config
 from gradcapture.errors import GradcaptureError, GradcaptureWarning
 from gradcapture.integrations.wandb_artifact import log_capture
-from gradcapture.integrations.wandb_process import publish_in_own_run
+from gradcapture.integrations.wandb_process import digested, publish_in_own_run
 from gradcapture.ir import RankInfo
 from gradcapture.store.folder import load
 from gradcapture.terminal import say
@@ -37,12 +38,22 @@ class Publisher:
     """Logs the capture in `folder` as one artifact, once `ranks` have all sealed their parts.
 
     `settle` is called when the job is about to finish its own wandb run. It ends a step that has nothing left to do,
-    and returns whether this rank is then sealed or about to be.
+    and returns whether this rank is then sealed or about to be. `job_run` gives that run where it need not be
+    `wandb.run`.
+
+    Each node has a publisher, on the first of its `nearby` ranks. Of those that share the folder, the lowest acts.
     """
 
     def __init__(
-        self, config: Config, folder: Path, ranks: list[int], settle: Callable[[], bool] = lambda: False
+        self,
+        config: Config,
+        folder: Path,
+        ranks: list[int],
+        settle: Callable[[], bool] = lambda: False,
+        nearby: list[int] | None = None,
+        job_run: Callable[[], Any] = lambda: None,
     ) -> None:
+        self._nearby, self._find_job_run = sorted(nearby or ranks), job_run
         self._config, self._folder, self._ranks, self._settle = config, folder.absolute(), sorted(ranks), settle
         self._cwd = Path.cwd()
         self._pid = os.getpid()
@@ -58,11 +69,9 @@ class Publisher:
 
     def watch(self) -> None:
         """Take note of the job's own run, if it has one by now, so that its `finish()` lets us log first."""
-        run = getattr(sys.modules.get("wandb"), "run", None)
-        if run is None or run is self._job_run or self._done.is_set():
-            return
         with suppress(Exception):
-            if run.disabled:
+            run = self._find_job_run() or getattr(sys.modules.get("wandb"), "run", None)
+            if run is None or run is self._job_run or self._done.is_set() or run.disabled:
                 return
             self._job_run, self._job_run_finished = run, False
             asked = self._config.wandb
@@ -92,41 +101,49 @@ class Publisher:
             return
         self._closed = True
         self.start()
-        own = self._info(self._ranks[0])
+        own = self._info(self._nearby[0])
         if own is None or own.outcome == "failed":
             self._deadline = min(self._deadline, time.monotonic() + WAIT_AFTER_FAILURE)
         if self._thread is not None and self._thread.ident is None:
             self._work()
         if not self._done.wait(max(self._deadline - time.monotonic(), 0) + WAIT_FOR_WANDB + 1):
-            self._fail(f"wandb did not take the capture within {WAIT_FOR_WANDB:.0f} s. It is in {self._folder}")
+            self._fail(f"wandb did not take the capture within {WAIT_FOR_WANDB:.0f} s. {self._later()}")
         if self._problem is not None and self._config.capture.strict:
             raise GradcaptureError(self._problem)
 
     def _work(self) -> None:
         try:
-            sealed = self._wait_for_ranks()
+            sharing = [rank for rank in self._ranks if rank in self._nearby or (self._folder / f"rank{rank}").exists()]
+            if sharing[0] != self._nearby[0]:
+                return
+            sealed = self._wait_for_ranks(sharing)
             where = self._publish(sealed)
         except Exception as error:
             cause = str(error) if isinstance(error, GradcaptureError) else f"{type(error).__name__}: {error}"
-            self._fail(f"the capture was not published to wandb: {cause.rstrip('.')}. It is in {self._folder}")
+            self._fail(f"the capture was not published to wandb: {cause.rstrip('.')}. {self._later()}")
         else:
             say(f"the capture is in wandb, as {where}")
-            if left_out := [rank for rank in self._ranks if rank not in sealed]:
+            if sharing != self._ranks:
+                say(f"that artifact has ranks {sealed}; nodes that do not share {self._folder} send their own")
+            if left_out := [rank for rank in sharing if rank not in sealed]:
                 self._fail(
                     f"ranks {left_out} are left out of the wandb artifact: they had not finished writing to "
-                    f"{self._folder} in time, or do not share that folder with rank {self._ranks[0]}"
+                    f"{self._folder} in time, or do not share it with rank {sharing[0]}. {self._later()}"
                 )
         finally:
             self._done.set()
 
-    def _wait_for_ranks(self) -> list[int]:
+    def _later(self) -> str:
+        return f"To send it later: gradcapture upload {shlex.quote(str(self._folder))}"
+
+    def _wait_for_ranks(self, ranks: list[int]) -> list[int]:
         """The ranks that sealed in time. Their files say so, as a collective of ours would change the job."""
-        waiting = list(self._ranks)
+        waiting = list(ranks)
         while True:
             late = time.monotonic() >= self._deadline
             waiting = [rank for rank in waiting if not ((info := self._info(rank)) and info.sealed)]
             if late or not waiting:
-                return [rank for rank in self._ranks if rank not in waiting]
+                return [rank for rank in ranks if rank not in waiting]
             time.sleep(_POLL * min(len(waiting), 20))
 
     def _info(self, rank: int) -> RankInfo | None:
@@ -142,7 +159,8 @@ class Publisher:
         with self._using_job_run:
             if self._job_run is not None and not self._job_run_finished:
                 try:
-                    return log_capture(self._job_run, self._folder, ranks)
+                    with digested(self._folder, ranks, WAIT_FOR_WANDB) as digest:
+                        return log_capture(self._job_run, self._folder, ranks, digest, self._config.wandb.tensors)
                 except Exception:
                     # At exit, wandb may have shut down before us. Any other cause will show again below.
                     self._job_run_finished = True

@@ -1,85 +1,58 @@
-"""What goes to wandb: the capture's files as one artifact, and a table that sums them up."""
+"""Hands a capture to a wandb run: its files as one artifact, and its digest as entries of the run's summary.
 
+`run.log` would move the run's step. Artifacts and the summary do not.
+"""
+
+import json
 import re
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gradcapture.errors import FormatError
-from gradcapture.ir import Run
-from gradcapture.store.folder import SELECTED, load, step_folder
+from gradcapture.store.folder import find_ranks, load
 
 ARTIFACT_TYPE = "gradcapture"
-SUMMARY_KEY = "gradcapture/summary"
-COLUMNS = [
-    "rank",
-    "step",
-    "ops",
-    "forward_ops",
-    "backward_ops",
-    "optimizer_ops",
-    "selected_ops",
-    "collectives",
-    "collective_bytes",
-    "gradients",
-    "complete",
-    "gaps",
-]
+PREFIX = "gradcapture/"
+DIGEST, REPORT, CONFIG = "digest.json", "report.html", "config.yaml"
 
 
-def log_capture(wandb_run: Any, folder: Path, ranks: list[int]) -> str:
-    """Log these ranks' parts of the capture, and say where they went. The run's step does not move."""
+def log_capture(wandb_run: Any, folder: Path, ranks: list[int], digest: Path, tensors: bool) -> str:
+    """Log these ranks' parts of the capture, and say where they went. `digest` is what `write_digest` filled."""
     import wandb
 
-    capture = load(folder)
-    infos = [capture.info[rank] for rank in ranks]
-    artifact = wandb.Artifact(
-        re.sub(r"[^A-Za-z0-9_.-]", "-", f"capture-{infos[0].run_id}")[:128],
-        type=ARTIFACT_TYPE,
-        metadata={
-            "ranks": ranks,
-            "steps": sorted({step for info in infos for step in info.steps}),
-            "world_size": capture.world_size,
-        },
-    )
-    name = artifact.name
-    for rank in ranks:
-        for path in _files(folder / f"rank{rank}"):
-            artifact.add_file(str(path), name=path.relative_to(folder).as_posix())
-    rows = [_row(capture, folder, info.rank, step) for info in infos for step in info.steps]
+    capture, first = load(folder), min(ranks)
+    # Nodes that share no folder each send their own part, and those must not look like versions of one another.
+    part = f"-from-rank{first}" if any(rank < first for rank in capture.missing_ranks) else ""
+    name = re.sub(r"[^A-Za-z0-9_.-]", "-", f"capture-{capture.info[first].run_id}")[:100] + part
+    steps = sorted({step for rank in ranks for step in capture.info[rank].steps})
+    metadata = {"ranks": ranks, "steps": steps, "world_size": capture.world_size, "tensors": tensors}
+    artifact = wandb.Artifact(name, type=ARTIFACT_TYPE, metadata=metadata)
+    for home, info in find_ranks(folder).items():
+        for path in _files(home, tensors) if info.rank in ranks else ():
+            artifact.add_file(str(path), name=f"rank{info.rank}/{path.relative_to(home).as_posix()}")
+    artifact.add_file(str(digest / CONFIG), name=CONFIG)
     wandb_run.log_artifact(artifact)
-    wandb_run.summary[SUMMARY_KEY] = wandb.Table(columns=list(COLUMNS), data=rows)
-    place = f"the offline run {wandb_run.settings.sync_dir}" if wandb_run.offline else wandb_run.url
-    return f"artifact {name} of {place}"
+
+    contents = json.loads((digest / DIGEST).read_text())
+    entries = {key: wandb.Table(**table) for key, table in contents["tables"].items()} | contents["numbers"]
+    if (digest / REPORT).exists():
+        with (digest / REPORT).open(encoding="utf-8") as page:
+            # wandb's own additions would fetch a stylesheet, and open the page's inner links in new tabs.
+            entries["report"] = wandb.Html(page, inject=False)
+    for key, entry in entries.items():
+        wandb_run.summary[PREFIX + key] = entry
+    without = f", without {' and '.join(contents['left_out'])}" if contents["left_out"] else ""
+    return f"artifact {name} of {place_of(wandb_run)}{without}"
 
 
-def _files(rank_folder: Path) -> Iterator[Path]:
-    """The manifest, graphs and readable files. Saved tensors stay behind: they are the user's weights and data."""
-    yield rank_folder / "manifest.json"
-    yield from sorted(path for path in rank_folder.glob("step*/*") if path.is_file())
+def place_of(wandb_run: Any) -> str:
+    return f"the offline run {wandb_run.settings.sync_dir}" if wandb_run.offline else wandb_run.url
 
 
-def _row(capture: Run, folder: Path, rank: int, step: int) -> list[Any]:
-    try:
-        graph = capture.graph(rank, step)
-        has_selection = (step_folder(folder / f"rank{rank}", step) / SELECTED).exists()
-        selected = len(capture.graph(rank, step, selected=True).nodes) if has_selection else None
-    except FormatError as error:
-        return [rank, step, *[None] * (len(COLUMNS) - 4), False, str(error)]
-    phases = Counter(node.phase for node in graph.nodes)
-    collectives = [node.collective for node in graph.nodes if node.collective]
-    return [
-        rank,
-        step,
-        len(graph.nodes),
-        phases["forward"],
-        phases["backward"],
-        phases["optimizer"],
-        selected,
-        len(collectives),
-        sum(collective.bytes for collective in collectives),
-        len(graph.gradients),
-        graph.complete,
-        ", ".join(sorted({gap.kind for gap in graph.gaps})),
-    ]
+def _files(rank_folder: Path, tensors: bool) -> Iterator[Path]:
+    """Saved tensors are the user's weights and data. A link could lead to any file of theirs."""
+    home = rank_folder.resolve()
+    for pattern in ("manifest.json", "progress", "step*/*", *["step*/tensors/*"] * tensors):
+        for path in sorted(rank_folder.glob(pattern)):
+            if path.is_file() and path.resolve() == home / path.relative_to(rank_folder):
+                yield path

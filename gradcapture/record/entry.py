@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import multiprocessing.util
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,13 @@ from torch import nn
 
 from gradcapture.config import Config, resolve
 from gradcapture.errors import ConfigError, GradcaptureError
+from gradcapture.integrations import accelerate
 from gradcapture.ir import Graph
 from gradcapture.record.events import Events
+from gradcapture.record.follower import Follower, is_clean_exit
 from gradcapture.record.models import Models, has_parameters, unwrapped
 from gradcapture.record.session import Session, describe_error
+from gradcapture.record.trainers import GlobalStep
 from gradcapture.record.watcher import Watcher
 from gradcapture.store.folder import load
 
@@ -71,7 +74,7 @@ class Capture:
         session, events, self._events = self._session, self._events, None
         if session is None or events is None or session.closed:
             return
-        failure = error and describe_error(error)
+        failure = None if error is None else describe_error(error)
         try:
             session.end(failure and f"the block raised {failure}")
             session.keep(0)
@@ -119,12 +122,10 @@ def capture(model: ModelArgument = None, **settings: Any) -> Capture:
 class Hook:
     """What `gradcapture.attach` returns. It takes itself off after the last chosen step."""
 
-    def __init__(self, session: Session, optimizers: list[Any] | None) -> None:
-        self._session = session
-        self._watcher = None if session.stopped else Watcher(session, optimizers, count_to_the_end=False)
+    def __init__(self, follower: Follower) -> None:
+        self._follower = follower
         self._earlier_error = getattr(sys, "last_value", None)
-        if self._watcher is not None:
-            self._watcher.before_recording = self._close_first_at_exit
+        follower.before_recording = self._close_first_at_exit
         self._close_first_at_exit()
         if multiprocessing.parent_process() is not None:  # its workers skip atexit
             multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
@@ -132,12 +133,16 @@ class Hook:
     @property
     def dir(self) -> Path:
         """The capture's folder."""
-        return self._session.dir
+        return self._follower.dir
 
     def step(self) -> None:
         """End the current step here. From the first call on, only these calls end steps."""
-        if self._watcher is not None:
-            self._watcher.manual_step()
+        if watcher := self._follower.watcher:
+            watcher.manual_step()
+
+    def _mark(self, inside_step: bool) -> None:
+        if watcher := self._follower.watcher:
+            watcher.mark(inside_step)
 
     def close(self) -> None:
         """End the capture, and wait until its files are written and sent. Happens by itself when the process exits."""
@@ -145,8 +150,7 @@ class Hook:
 
     def _close(self, error: BaseException | None) -> None:
         atexit.unregister(self._at_exit)
-        if self._watcher is not None:
-            self._watcher.close(error)
+        self._follower.close(error)
 
     def _close_first_at_exit(self) -> None:
         """Handlers run last in, first out, and the job's wandb run may have started after `attach`."""
@@ -164,19 +168,39 @@ class Hook:
         self._close(None if is_clean_exit(error) else error)
 
 
-def is_clean_exit(error: BaseException | None) -> bool:
-    return error is None or (isinstance(error, SystemExit) and not error.code)
-
-
-def attach(model: ModelArgument = None, optimizer: Any = None, config: Any = None) -> Hook:
+def attach(
+    model: Any = None,
+    optimizer: Any = None,
+    config: Any = None,
+    *,
+    accelerator: Any = None,
+    global_step: Callable[[], int] | None = None,
+) -> Hook:
     """Capture the chosen steps of the training loop that follows.
 
         hook = gradcapture.attach(model, optimizer, {"capture": {"dir": "out", "steps": [0, 2]}})
 
     `optimizer` may be several, or None to follow whichever the job has. docs/config.md lists the forms of `config`.
+    An Accelerator, in place of the model or as `accelerator`, supplies what it has prepared and its wandb tracker.
+    `global_step` returns how many steps the job has finished, for a loop whose count we cannot find.
     """
+    if accelerate.is_accelerator(model):
+        model, accelerator = None, model
+    if accelerator is not None:
+        if not accelerate.is_accelerator(accelerator):
+            raise ConfigError(f"accelerator must be an accelerate.Accelerator, not {type(accelerator).__name__}")
+        its_model, its_optimizers = accelerate.prepared(accelerator)
+        model, optimizer = its_model if model is None else model, its_optimizers if optimizer is None else optimizer
+    if global_step is not None and not callable(global_step):
+        raise ConfigError("global_step must be a function, as in global_step=lambda: step")
+
+    def prepare(session: Session, watcher: Watcher) -> None:
+        watcher.global_step = GlobalStep(global_step)
+        if accelerator is not None:
+            session.job_run = lambda: accelerate.tracked_run(accelerator)
+
     settings, models, optimizers = resolve(config), Models(model), _optimizers(optimizer)
-    return Hook(Session(settings, models, background=True), optimizers)
+    return Hook(Follower(settings, models, optimizers, whole_job=False, prepare=prepare))
 
 
 def _optimizers(given: Any) -> list[Any] | None:

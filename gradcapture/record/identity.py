@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import datetime
+import functools
 import hashlib
+import itertools
 import os
 import secrets
 from collections import Counter
@@ -11,6 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from gradcapture.record.simulation.driver import RUN_ID as SIMULATED_RUN
 from gradcapture.record.torch_private import default_store
 
 _LAUNCHERS = (
@@ -39,12 +42,56 @@ def rank_and_world() -> tuple[int, int] | None:
     return None
 
 
+def may_change() -> bool:
+    """Whether the script could still make this process another rank, or the parent of the real ones."""
+    return dist.is_available() and not dist.is_initialized() and "RANK" not in os.environ
+
+
+def rank_is_withheld() -> bool:
+    """This process is one of several, and only its process group will say which. Lightning starts ranks so."""
+    world = os.environ.get("WORLD_SIZE", "")
+    return world.isdigit() and int(world) > 1 and rank_and_world() is None
+
+
+def node_ranks(rank: int, world_size: int) -> range:
+    """The ranks on this machine, as far as torchrun says; otherwise all."""
+    local, count = os.environ.get("LOCAL_RANK", ""), os.environ.get("LOCAL_WORLD_SIZE", "")
+    if local.isdigit() and count.isdigit() and int(local) < int(count):
+        return range(rank - int(local), rank - int(local) + int(count))
+    return range(world_size)
+
+
 def attempt() -> int:
-    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+    """How often torchrun has restarted the job."""
+    restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+    return _agreed_attempt(restarts) if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else restarts
+
+
+@functools.cache
+def _agreed_attempt(restarts: int) -> int:
+    """An agent counts only the failures of its own workers, so a node that restarts for another's sake lags behind.
+
+    The store outlives the workers, and knows which attempts this rank has been in.
+    """
+    rank, world_size = rank_and_world() or (0, 1)
+    store, size = _shared_store(world_size), str(world_size)
+    return next(
+        number
+        for number in itertools.count(restarts)
+        if store.compare_set(f"gradcapture/attempt/{number}", "", size).decode() == size
+        and store.add(f"gradcapture/attempt/{number}/{rank}", 1) == 1
+    )
+
+
+def forget(dir: str | None) -> None:
+    """The last capture into `dir` was withdrawn, and other ranks never knew of it."""
+    _captures[dir] -= 1
 
 
 def run_id(dir: str | None, world_size: int) -> str:
     """The same for every rank's n-th capture into `dir`, and for torchrun's restarts of them."""
+    if SIMULATED_RUN in os.environ:
+        return os.environ[SIMULATED_RUN]
     _captures[dir] += 1
     mine = f"{datetime.datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
     store = _shared_store(world_size)

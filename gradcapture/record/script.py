@@ -5,26 +5,25 @@ from __future__ import annotations
 import importlib.util
 import os
 import runpy
-import shlex
 import signal
 import sys
 from types import TracebackType
 
 from gradcapture.config import Config
 from gradcapture.errors import ConfigError
-from gradcapture.record.entry import is_clean_exit
+from gradcapture.record.follower import Follower, is_clean_exit
 from gradcapture.record.models import Models
-from gradcapture.record.session import Session
+from gradcapture.record.simulation import rank
 from gradcapture.record.sources import is_ours
-from gradcapture.record.watcher import Watcher
-from gradcapture.terminal import say
 
 
 def run_script(config: Config, target: str, args: list[str], *, module: bool) -> int:
     """Returns the exit status. The script's own SystemExit passes through."""
     _prepare(target, args, module)
-    session = Session(config, Models(None), background=True)
-    watcher = None if session.stopped else Watcher(session, None, count_to_the_end=True)
+    simulated = config.simulate.world_size is not None
+    follower = Follower(rank.settings(config) if simulated else config, Models(None), None, whole_job=True)
+    session, watcher = follower.session, follower.watcher
+    simulation = rank.SimulatedRank(session, watcher) if simulated and session and watcher else None
     error: BaseException | None = None
     try:
         _run(target, module)
@@ -34,14 +33,10 @@ def run_script(config: Config, target: str, args: list[str], *, module: bool) ->
     except BaseException as raised:
         error = raised.with_traceback(_own_frames(raised.__traceback__))
         sys.excepthook(type(error), error, error.__traceback__)
+        if simulation is not None and isinstance(error, Exception):
+            simulation.explain(error)
     finally:
-        if watcher is not None and not session.closed:
-            watcher.close(None if is_clean_exit(error) else error)
-            if session.captured and session.rank == session.ranks[0]:
-                where = shlex.quote(
-                    os.path.relpath(session.dir) if session.dir.is_relative_to(os.getcwd()) else str(session.dir)
-                )
-                say(f"the capture is in {where}; start with: gradcapture info {where}")
+        follower.close(None if is_clean_exit(error) else error)
     if isinstance(error, KeyboardInterrupt):
         return 128 + signal.SIGINT
     return 0 if error is None else 1

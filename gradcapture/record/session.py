@@ -29,6 +29,7 @@ from gradcapture.record.environment import environment
 from gradcapture.record.models import Models
 from gradcapture.record.place import Place
 from gradcapture.record.saving import Allowance, Saver
+from gradcapture.record.simulation.driver import RUN_ID as SIMULATED_RUN
 from gradcapture.record.sources import Sources, encodable
 from gradcapture.record.step import Step
 from gradcapture.record.tape import Tape
@@ -75,7 +76,12 @@ class Session:
     def __init__(self, config: Config, models: Models, background: bool) -> None:
         self.config, self._models = config, models
         capture = config.capture
+        if config.simulate.world_size is not None and SIMULATED_RUN not in os.environ:
+            raise ConfigError(
+                "a simulation starts the script itself; use `gradcapture run simulate.world_size=N SCRIPT`"
+            )
         self.rank, world_size = identity.rank_and_world() or (0, 1)
+        self.world_size = world_size
         self.ranks = list(range(world_size)) if capture.ranks == "all" else sorted(capture.ranks)
         if self.ranks[-1] >= world_size:
             raise ConfigError(f"capture.ranks has rank {self.ranks[-1]}, but this job's last is {world_size - 1}")
@@ -85,6 +91,8 @@ class Session:
         self.captured: list[int] = []
         self.settle: Callable[[], bool] = lambda: False
         """Ends a step that only waits for the next to begin, and says whether it was the last chosen one."""
+        self.job_run: Callable[[], Any] = lambda: None
+        """The job's wandb run, where that need not be `wandb.run`."""
         self.stopped = self.closed = not capture.wants_rank(self.rank)
         if self.stopped:
             return
@@ -109,23 +117,29 @@ class Session:
         self._manifest_lock = threading.Lock()
         self._sealing: threading.Thread | None = None
         self._publisher: Any = None
-        if config.wandb.mode != "disabled" and self.rank == self.ranks[0]:
+        nearby = [rank for rank in identity.node_ranks(self.rank, world_size) if capture.wants_rank(rank)]
+        if config.wandb.mode != "disabled" and self.rank == nearby[0]:
             from gradcapture.integrations.wandb import Publisher
 
-            self._publisher = Publisher(config, self.dir, self.ranks, lambda: self.settle())
+            self._publisher = Publisher(
+                config, self.dir, self.ranks, lambda: self.settle(), nearby, lambda: self.job_run()
+            )
         _sessions.add(self)
 
     def reached(self, index: int) -> None:
         self._folder.note_progress(index)
 
-    def begin(self, index: int, engine: CodeType) -> Step:
+    def begin(self, index: int, engine: CodeType, global_step: int | None = None) -> Step:
         capture, info = self.config.capture, self._folder.info
         folder = step_folder(self._folder.path, index)
         shutil.rmtree(folder, ignore_errors=True)  # a pass that turned out not to be training
         folder.mkdir()
         with hidden():
-            settings = {**environment(), "random_state": f"{zlib.crc32(torch.get_rng_state().numpy()):08x}"}
+            settings = {**environment(), "random_state": f"{zlib.crc32(torch.get_rng_state().numpy().data):08x}"}
         header = Header(self.rank, info.world_size, index, threads=torch.get_num_threads(), environment=settings)
+        if self.config.simulate.world_size is not None:
+            header.origin = "simulated"
+        header.global_step = global_step
         writer = GraphWriter(folder / GRAPH, header)
         values, saver = ValueTable(writer), None
         if capture.tensors:
@@ -207,6 +221,13 @@ class Session:
         self._update(sealed=True)
         if self._publisher is not None:
             self._publisher.start()
+
+    def withdraw(self) -> None:
+        """Close, and leave the folder free for another run."""
+        self.end()
+        self.stopped = self.closed = True
+        self._finisher.close()
+        self._folder.remove()
 
     def close(self, error: str | None) -> None:
         if self.closed:

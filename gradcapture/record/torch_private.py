@@ -60,7 +60,9 @@ def is_tracing() -> bool:
 
 
 def has_own_dispatch(kind: type) -> bool:
-    """Whether a tensor subclass, such as DTensor, turns each op into other ops."""
+    """Whether a tensor subclass, such as DTensor, turns each op into other ops. A fake tensor only skips the kernel."""
+    if kind is torch._subclasses.FakeTensor:
+        return False
     return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl  # type: ignore[attr-defined]
 
 
@@ -113,7 +115,9 @@ def set_mode(mode: TorchDispatchMode, on: bool) -> bool:
     """
     modes = _modes()
     if (mode in modes) != on:
-        _replace_modes([mode, *modes] if on else [other for other in modes if other is not mode])
+        others = [other for other in modes if other is not mode]
+        beneath = sum(hasattr(other, "beneath_recorder") for other in others)  # a simulation stands in for the kernels
+        _replace_modes([*others[:beneath], *[mode] * on, *others[beneath:]])
     return mode in modes
 
 
@@ -149,7 +153,7 @@ def passes_through(function: F) -> F:
     return _skip(function, "DEFAULT")
 
 
-def annotations() -> dict[str, Any] | None:
+def current_annotations() -> dict[str, Any] | None:
     """What `torch.fx.traceback.annotate` has set."""
     return torch.fx.traceback.current_meta.get("custom")
 
@@ -187,9 +191,24 @@ def all_groups() -> dict[Any, list[int]]:
     return {group: list(ranks) for group, ranks in dist.distributed_c10d._world.pg_group_ranks.items()}
 
 
+def work_from_future(future: Any) -> Any:
+    """A Work, boxed as c10d's ops return it."""
+    return _C._distributed_c10d._create_work_from_future(future).boxed()
+
+
 def default_store() -> Any:
     """Lets ranks agree on a run id without a collective."""
     return dist.distributed_c10d._get_default_store()
+
+
+def default_group_setter() -> tuple[Any, str]:
+    """What `init_process_group` ends with. A script may have imported that function itself before we could wrap it."""
+    return dist.distributed_c10d, "_update_default_pg"
+
+
+def accelerate_is_in_use() -> bool:
+    """Asking in public would set up accelerate's state, and with it a process group."""
+    return bool(getattr(loaded("accelerate.state", "AcceleratorState"), "_shared_state", None))
 
 
 def loaded(module: str, name: str) -> Any:

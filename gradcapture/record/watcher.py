@@ -16,6 +16,7 @@ from gradcapture.record.events import Events
 from gradcapture.record.ledger import optimizer_parameters
 from gradcapture.record.models import any_model_in_sight, has_parameters, parameters
 from gradcapture.record.session import Session, describe_error
+from gradcapture.record.trainers import GlobalStep
 
 
 @dataclass
@@ -54,19 +55,29 @@ class Watcher:
         self._blind = False
         """The job's forward passes go through no module that we can see, so each step starts when the last ends."""
         self._ours = True
+        self.lingers = False
+        """Keep every captured step open until the next one begins."""
+        self._paused = False
+        """A trainer has said that the job is between two steps."""
+        self.global_step = GlobalStep()
         self.before_recording: Callable[[], None] = lambda: None
+        self.after_last_step: Callable[[], None] = lambda: None
         self._events = Events(session, self)
         session.settle = self._settle
 
     def _begin(self, module: nn.Module | None, preview: bool = False) -> Progress:
+        if self._paused:
+            return Progress()
         self._open = progress = Progress(preview)
         session = self._session
         self._events.bind_thread()
         if not session.stopped:
             session.reached(self.index)
+            if self.index == 0:
+                self.global_step.note_first_step(self._optimizers)
             if self._capture.wants_step(self.index):
                 self.before_recording()
-                step = session.begin(self.index, self._events.engine_code)
+                step = session.begin(self.index, self._events.engine_code, self.global_step.of(self.index))
                 step.tape.guarded(step.start, module, list(self._optimizers))
         return progress
 
@@ -88,6 +99,12 @@ class Watcher:
             session.seal()
             if not self._count_to_the_end:
                 self._detach()
+            self.after_last_step()
+
+    @property
+    def is_computing(self) -> bool:
+        """The job is in its model, a backward pass or an update, and not, say, loading data."""
+        return self._events.is_computing
 
     def _detach(self) -> None:
         self._detached = True
@@ -190,7 +207,7 @@ class Watcher:
         if self._blind and (whole or step is None):
             self._end()
             self._current()
-        elif whole and step is not None and self._capture.wants_step(self.index + 1):
+        elif whole and step is not None and (self.lingers or self._capture.wants_step(self.index + 1)):
             step.tape.guarded(step.seal)  # it stays open, so that nothing falls between two captured steps
         elif whole or (step is not None and self._session.stopped):
             self._end()
@@ -206,12 +223,36 @@ class Watcher:
             self._end()
             self._current()
 
+    def mark(self, inside_step: bool) -> None:
+        """A trainer says that a step begins or ends here. Nothing between its steps is recorded."""
+        self._manual, self._paused = True, not inside_step
+        if self._detached or self._session.closed:
+            return
+        try:
+            self._end()
+            if inside_step:
+                self._current()
+        except Exception as error:
+            if self._session.stopped:
+                raise
+            self._session.fail(error)
+
+    def withdraw(self) -> bool:
+        """Take back a capture that has seen no training. False if it has."""
+        if self.index or (self._open and self._open.trained) or self._session.closed:
+            return False
+        self._open = None
+        self._session.withdraw()
+        self._detach()
+        return True
+
     def close(self, error: BaseException | None) -> None:
         """The job is over, because of `error` if there is one."""
         session = self._session
         if session.closed:
             return
-        failure = error and describe_error(error)
+        failure = None if error is None else describe_error(error)
+        self.after_last_step = lambda: None
         try:
             progress, index, recorded = self._open, self.index, session.step is not None
             between = progress is None or progress.updated
@@ -251,7 +292,8 @@ class Watcher:
             else:
                 note(
                     "nothing was captured, because this process called no nn.Module with parameters and ran no "
-                    "backward pass. If the script starts its own workers, call gradcapture.attach in them"
+                    "backward pass. If the script starts its own workers, call gradcapture.attach in them, or have "
+                    "torchrun start them: `torchrun --nproc-per-node N -m gradcapture run SCRIPT`"
                 )
             return
         if not self._ever_updated:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+import shutil
 from pathlib import Path
 
 import msgspec
@@ -24,19 +26,12 @@ def load(dir: str | os.PathLike[str]) -> Run:
     >>> gradcapture.load("out").graph(rank=0, step=2)
     <Graph of rank 0, step 2: 412 nodes>
     """
-    root = Path(dir).expanduser().absolute()
-    if not root.is_dir():
-        raise FormatError(f"{dir} {'is not a folder' if root.exists() else 'does not exist'}; give a capture.dir")
-    folders = [root] if (root / _MANIFEST).exists() else list(_numbered(root, "rank", _MANIFEST).values())
-    if not folders:
-        inside = sorted(path.parents[1].name for path in root.glob(f"*/rank*/{_MANIFEST}"))
-        hint = f"; its subfolders do, such as {Path(dir) / inside[-1]}" if inside else ""
-        raise FormatError(f"{dir} holds no capture (no rank*/{_MANIFEST}){hint}")
-    infos = {folder: _read_manifest(folder) for folder in folders}
-    runs = {(info.run_id, info.attempt): folder.name for folder, info in infos.items()}
-    if len(runs) > 1:
-        raise FormatError(f"{dir} mixes different runs ({' and '.join(runs.values())}); keep each in its own folder")
+    root, infos = Path(dir).expanduser().absolute(), find_ranks(dir)
     by_rank = {info.rank: folder for folder, info in infos.items()}
+    nodes = {folder.parent for folder in infos}
+    if later := ", ".join(sorted({path.name for node in nodes for path in _numbered(node, "attempt", "").values()})):
+        for info in infos.values():
+            info.notes.append(f"torchrun restarted the job; this is its first attempt, and the rest are in {later}")
 
     def read(rank: int, step: int, selected: bool) -> Graph:
         path = step_folder(by_rank[rank], step) / (SELECTED if selected else GRAPH)
@@ -45,6 +40,30 @@ def load(dir: str | os.PathLike[str]) -> Run:
         return read_graph(path, rank, step)
 
     return Run({info.rank: info for info in infos.values()}, read, root)
+
+
+def find_ranks(dir: str | os.PathLike[str]) -> dict[Path, RankInfo]:
+    """The folders of one run's ranks. They lie in `dir`, or one level down, in a folder for each node."""
+    root = Path(dir).expanduser().absolute()
+    if not root.is_dir():
+        raise FormatError(f"{dir} {'is not a folder' if root.exists() else 'does not exist'}; give a capture.dir")
+    folders = [root] if (root / _MANIFEST).exists() else list(_numbered(root, "rank", _MANIFEST).values())
+    if not folders:
+        folders = [folder for node in sorted(root.glob("*/")) for folder in _numbered(node, "rank", _MANIFEST).values()]
+        # Nodes have different ranks. The jobs of a sweep, and a job's attempts, each have a rank 0.
+        if len({folder.parent for folder in folders}) < 2 or len({folder.name for folder in folders}) < len(folders):
+            hint = f"; its subfolders do, such as {Path(dir) / folders[-1].parent.name}" if folders else ""
+            raise FormatError(f"{dir} holds no capture (no rank*/{_MANIFEST}){hint}")
+    infos = {folder: _read_manifest(folder) for folder in folders}
+    runs = {(info.run_id, info.attempt): str(folder.relative_to(root)) for folder, info in infos.items()}
+    if len(runs) > 1:
+        what = "runs" if len({run_id for run_id, _ in runs}) > 1 else "attempts of one run"
+        raise FormatError(f"{dir} mixes different {what} ({' and '.join(runs.values())}); keep each in its own folder")
+    homes: dict[int, Path] = {}
+    for folder, info in infos.items():
+        if homes.setdefault(info.rank, folder) != folder:
+            raise FormatError(f"{homes[info.rank]} and {folder} both hold rank {info.rank}; remove one")
+    return infos
 
 
 def step_folder(rank_folder: Path, step: int) -> Path:
@@ -104,6 +123,15 @@ class RankFolder:
 
     def close(self) -> None:
         self._progress.close()
+
+    def remove(self) -> None:
+        """Undo the claim of a process that turned out not to be this rank."""
+        self.close()
+        shutil.rmtree(self.path, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            (self.root / _CLAIM).unlink(missing_ok=True)
+            if self.root.name == self.info.run_id:  # we chose the name
+                self.root.rmdir()
 
 
 def claim(root: Path, info: RankInfo) -> Path:

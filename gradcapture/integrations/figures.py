@@ -1,0 +1,34 @@
+"""The few numbers by which jobs are compared, in a sweep's table and on a wandb dashboard."""
+
+from collections.abc import Sequence
+
+from gradcapture.checks.finding import Finding
+from gradcapture.ir import Graph, Run
+from gradcapture.passes.cost import cost
+
+COSTS = ("ops", "flops", "communication_bytes", "peak_bytes")
+NAMES = ("step", *COSTS, "errors", "warnings")
+
+
+def figures(run: Run, findings: Sequence[Finding] | None) -> dict[str, int]:
+    """Each cost on the rank where it is highest, and the findings by severity. What is unknown is left out."""
+    found = {}
+    if run.steps:
+        step = typical_step(run)
+        costs = [cost(run.graph(rank, step)) for rank, info in run.info.items() if step in info.steps]
+        found = {"step": step, **{name: max(getattr(each, name) for each in costs) for name in COSTS}}
+    if findings is not None:
+        found |= {f"{kind}s": sum(each.severity == kind for each in findings) for kind in ("error", "warning")}
+    return found
+
+
+def typical_step(run: Run) -> int:
+    """The last step that ran to its end on every rank. The first one also sets up buckets and optimizer state."""
+    for step in reversed(run.steps):
+        if all(step in info.steps and _ended(run.graph(rank, step)) for rank, info in run.info.items()):
+            return step
+    return run.steps[-1]
+
+
+def _ended(graph: Graph) -> bool:
+    return not any(gap.kind in ("unfinished", "interrupted") for gap in graph.gaps)

@@ -1,0 +1,86 @@
+"""The jobs of a sweep, side by side. Its folder keeps them in sweep.json, from which `upload` can send it later."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from gradcapture.checks.runner import check
+from gradcapture.errors import FormatError, GradcaptureError
+from gradcapture.integrations.figures import NAMES, figures
+from gradcapture.render.notation import counted, printable, size_text
+from gradcapture.store.folder import load
+
+FILE = "sweep.json"
+
+
+class SweepJob(Struct):
+    number: int
+    settings: dict[str, str]
+    """Those that the sweep varies, as they were typed."""
+    outcome: str
+    """"finished", "failed" or "skipped"."""
+    folder: str
+    """Relative to the sweep's."""
+    figures: dict[str, int] = {}
+    rules: list[str] = []
+    """The rules that found an error or gave a warning."""
+
+    @property
+    def label(self) -> str:
+        return " ".join(f"{key}={value}" for key, value in self.settings.items()) or f"job {self.number}"
+
+    def measure(self, capture: Path) -> None:
+        """Fill in the numbers, if the job left a step to read them from."""
+        try:
+            run = load(capture)
+            findings = check(run) if run.steps else None
+            self.figures = figures(run, findings)
+        except GradcaptureError:
+            return
+        self.rules = list(dict.fromkeys(each.rule for each in findings or () if each.severity in ("error", "warning")))
+
+
+class Sweep(Struct):
+    group: str
+    jobs: list[SweepJob] = []
+
+    def save(self, folder: Path) -> None:
+        (folder / FILE).write_bytes(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+
+    @staticmethod
+    def read(folder: Path) -> "Sweep":
+        try:
+            return msgspec.json.decode((folder / FILE).read_bytes(), type=Sweep)
+        except (OSError, msgspec.DecodeError) as error:
+            raise FormatError(f"cannot read {folder / FILE}: {error}") from None
+
+    def table(self) -> dict[str, list[Any]]:
+        """For wandb: plain numbers, and a column for each setting that varies."""
+        keys = list(dict.fromkeys(key for job in self.jobs for key in job.settings))
+        data = [
+            [job.number, *map(job.settings.get, keys), job.outcome, *map(job.figures.get, NAMES), ", ".join(job.rules)]
+            for job in self.jobs
+        ]
+        return {"columns": ["job", *keys, "outcome", *NAMES, "findings"], "data": data}
+
+    def text(self) -> str:
+        rows = [["job", "settings", "outcome", "step", "ops", "FLOPs", "communication", "peak memory", "findings"]]
+        rows += [[str(job.number), printable(job.label), job.outcome, *_cells(job)] for job in self.jobs]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        aligns = "><<>>>>><"
+        lines = ["  ".join(map("{:{}{}}".format, row, aligns, widths)).rstrip() for row in rows]
+        return "\n".join([*lines, "Each figure is for one step, on the rank where it is highest."])
+
+
+def _cells(job: SweepJob) -> list[str]:
+    found = job.figures
+    if not found:
+        return ["-"] * 6
+    counts = ", ".join(counted(found[f"{kind}s"], kind) for kind in ("error", "warning") if found[f"{kind}s"])
+    return [
+        *(f"{found[name]:,}" for name in ("step", "ops", "flops")),
+        *(size_text(found[name]) for name in ("communication_bytes", "peak_bytes")),
+        f"{counts}: {', '.join(job.rules)}" if counts else "none",
+    ]
