@@ -137,10 +137,10 @@ class Replayer:
             return None
         tensor, sharding = self.machine.tensor(value), value.sharding
         replayed = fingerprint(tensor)
-        difference = replayed and self.standard.difference(recorded, replayed, scale)
+        difference = None if replayed is None else self.standard.difference(recorded, replayed, scale)
         if difference and sharding and sharding.flat:  # once named, an FSDP1 shard is measured in its parameter's shape
             replayed = fingerprint(tensor, (sharding.shape, sharding.flat[0]))
-            difference = replayed and self.standard.difference(recorded, replayed, scale)
+            difference = None if replayed is None else self.standard.difference(recorded, replayed, scale)
         return difference
 
     def _compare(

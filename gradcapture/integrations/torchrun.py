@@ -32,6 +32,10 @@ class Job:
         self.config = config = build(LaunchConfig, {"wandb.mode": "offline", **settings} if self.is_demo else settings)
         if config.nproc is not None and config.nproc < 1:
             raise ConfigError(f"nproc must be 1 or more, not {config.nproc}.")
+        if config.simulate.world_size is not None:
+            if config.nproc is not None:
+                raise ConfigError("in a simulation, simulate.world_size is the number of ranks. Leave out nproc.")
+            config.nproc = config.simulate.world_size
         self.nproc, self.target = _demo(config) if config.script is None else _script(config, config.script)
         if config.capture.ranks != "all" and max(config.capture.ranks) >= self.nproc:
             raise ConfigError(
@@ -48,11 +52,15 @@ class Job:
 
     def run(self, folder: Path) -> int:
         """Run the job with its capture in `folder`, and return torchrun's exit status."""
-        config = Config(dataclasses.replace(self.config.capture, dir=str(folder)), self.config.wandb)
+        config = Config(
+            dataclasses.replace(self.config.capture, dir=str(folder)), self.config.wandb, self.config.simulate
+        )
         torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         # After `--`, torchrun no longer takes a script's flag for an abbreviation of its own.
         worker = ["-m", "--", "gradcapture", "run", *arguments_for(config), *self.target]
         command = [sys.executable, *torchrun, f"--nproc-per-node={self.nproc}", *worker]
+        if config.simulate.world_size is not None:
+            command = [sys.executable, "-m", *worker[2:]]
         return _wait(subprocess.Popen(command, env=self._environment))
 
     def report(self, folder: Path, status: int, *, briefly: bool) -> None:

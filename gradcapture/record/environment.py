@@ -12,7 +12,7 @@ def environment() -> dict[str, str]:
         "default_dtype": str(torch.get_default_dtype()).removeprefix("torch."),
         "deterministic": str(torch.are_deterministic_algorithms_enabled()),
         "mkldnn": str(torch.backends.mkldnn.enabled),
-        "matmul_precision": str(getattr(torch.backends.mkldnn.matmul, "fp32_precision", "none")),
+        "matmul_precision": str(getattr(getattr(torch.backends.mkldnn, "matmul", None), "fp32_precision", "none")),
     }
 
 

@@ -83,6 +83,10 @@ class Events:
     def is_training_thread(self) -> bool:
         return self._thread in (None, threading.get_ident()) and not self._session.closed and not is_tracing()
 
+    @property
+    def is_computing(self) -> bool:
+        return self.inside > 0 or self._in_update
+
     def bind_thread(self) -> None:
         self._thread = threading.get_ident()
 

@@ -64,7 +64,7 @@ def start_fingerprint(
 
 def fingerprint(tensor: torch.Tensor, flat_part_of: tuple[Sequence[int], int] | None = None) -> Fingerprint | None:
     pending = start_fingerprint(tensor, flat_part_of)
-    return pending and pending.result()
+    return None if pending is None else pending.result()
 
 
 def forget_tables() -> None:

@@ -44,7 +44,7 @@ class RecordingMode(TorchDispatchMode):
         guarded = step.tape.guarded
         if isinstance(func, HigherOrderOperator):
             return step.regions.higher_order(func, args, kwargs)
-        if types and any(map(has_own_dispatch, types)) and not step.regions.is_tracing():
+        if types and any(map(has_own_dispatch, types)):
             # DTensor and its like come back here with their local ops and collectives.
             guarded(step.subclass_op, func, args)
             return NotImplemented

@@ -124,7 +124,7 @@ class Ops:
             state = generator.get_state() if generator is not None else random_state(device)
             if self._tape.saver:
                 return self._tape.saver.generator(state)
-            return inline_key(hashlib.blake2b(state.numpy(), digest_size=8).digest())
+            return inline_key(hashlib.blake2b(state.numpy().data, digest_size=8).digest())
 
     def _keep_literal(self, value: Value) -> None:
         """`torch.tensor(0.5)` is part of the program, like a number among an op's arguments."""

@@ -96,7 +96,7 @@ class Place:
         label = thread.labels[-1] if thread.labels else ""
         grad_enabled = torch.is_grad_enabled()
         model, module, autograd, forward, recompute = scope.model, scope.module, None, None, False
-        custom = torch_private.annotations()
+        custom = torch_private.current_annotations()
         annotations = json.dumps(custom, default=str, skipkeys=True) if custom else ""
         source = self.sources.here(self._engine)
         if with_callers and source is not None:

@@ -240,7 +240,7 @@ def positions(values: list[Value], wanted: Sequence[Value]) -> list[int]:
 def reduce_op_name(argument: Any) -> str:
     if isinstance(argument, str):
         return argument.lower()
-    return dist.ReduceOp.RedOpType(argument.op()).name.lower()  # type: ignore[call-arg]
+    return dist.ReduceOp.RedOpType(argument.op()).name.lower()
 
 
 def _describe(item: Any) -> Any:

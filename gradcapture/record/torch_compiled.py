@@ -70,21 +70,26 @@ def updates_parameters(compiled: Any, inputs: Sequence[Any]) -> bool:
     return any(isinstance(each, torch.nn.Parameter) for each in mutated_inputs(compiled, inputs))
 
 
+def fake_like(real: torch.Tensor, mode: Any, memory: torch.UntypedStorage) -> torch.Tensor:
+    """A fake tensor that lies in a meta storage as the real one does in its own."""
+    meta = torch.empty(0, dtype=real.dtype, device="meta").set_(
+        memory, real.storage_offset(), real.shape, real.stride()
+    )
+    return torch._subclasses.FakeTensor(mode, meta, real.device)
+
+
 def stand_ins(inputs: Sequence[Any]) -> tuple[Any, list[Any]]:
     """A fake-tensor mode, and fake tensors that share storages as the real inputs do."""
-    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-
-    mode = FakeTensorMode(allow_non_fake_inputs=True, static_shapes=True)
+    mode = torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True, static_shapes=True)
     storages: dict[int, torch.UntypedStorage] = {}
     fakes = []
     for item in inputs:
         if isinstance(item, torch.Tensor):
             with hidden():
                 real = item.untyped_storage()
-                memory = storages.setdefault(id(real), torch.UntypedStorage(real.nbytes(), device="meta"))
-                meta = torch.empty(0, dtype=item.dtype, device="meta")
-                meta.set_(memory, item.storage_offset(), item.shape, item.stride())
-            item = FakeTensor(mode, meta, item.device)
+                item = fake_like(
+                    item, mode, storages.setdefault(id(real), torch.UntypedStorage(real.nbytes(), device="meta"))
+                )
         fakes.append(item)
     return mode, fakes
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
 import zlib
 from typing import Any
@@ -39,15 +40,12 @@ class Unseen:
         ops.followers.append(self._after_op)
         for name in ("numpy", "data_ptr", "__dlpack__"):
             patches.wrap(torch.Tensor, name, self._watch_export)
-        for module, kind in (
-            ("triton.runtime.jit", "JITFunction"),
-            ("triton.runtime.interpreter", "InterpretedFunction"),
-        ):
-            patches.when_imported(
-                module, lambda m, kind=kind: patches.wrap(getattr(m, kind), "run", self._watch_kernel)
-            )  # type: ignore[misc]
+        patches.when_imported("triton.runtime.jit", lambda m: patches.wrap(m.JITFunction, "run", self._watch_kernel))
+        patches.when_imported(
+            "triton.runtime.interpreter", lambda m: patches.wrap(m.InterpretedFunction, "run", self._watch_kernel)
+        )
         for name in ("capture_begin", "capture_end", "replay"):
-            patches.wrap(torch.cuda.CUDAGraph, name, lambda original, name=name: self._watch_cuda_graph(original, name))  # type: ignore[misc]
+            patches.wrap(torch.cuda.CUDAGraph, name, functools.partial(self._watch_cuda_graph, name=name))
 
     def _checksum(self, storage: Storage) -> int | None:
         memory = self._tape.values.memory(storage)
@@ -87,7 +85,7 @@ class Unseen:
             if value.storage in self._watched:
                 self._check(value)
         for value in op.reads:
-            if self._is_blank(value) and _computes_with(op, value):
+            if self._is_blank(value) and _computes_with(op, value, self._blank[value.storage]):
                 self._report(value, "such as a C++ or CUDA extension, or else the job read uninitialised memory")
 
     def _is_blank(self, value: Value) -> bool:
@@ -169,10 +167,10 @@ class Unseen:
         return method
 
 
-def _computes_with(op: Op, value: Value) -> bool:
+def _computes_with(op: Op, value: Value, made_by_torch: bool) -> bool:
     name = op.effects.name
     if op.effects.communicates or name == "copy_":
-        return value.numel > 1  # one element may only serve as a barrier
+        return made_by_torch or value.numel > 1  # a job may send one element only to synchronise
     if op.effects.opaque or value in op.writes or name in _COPIES:
         return False
     unused_addend = op.signature.kwargs.get("beta") == 0 and value is op.values[0]

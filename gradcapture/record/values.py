@@ -45,6 +45,7 @@ class ValueTable:
         known = self._known.get(id(memory))
         if known is None or known() is not memory:
             known = self._add(memory, memory.nbytes(), str(tensor.device), external=not made)
+        place: Any
         place = tensor.storage_offset(), tensor.size(), tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
         key = identity(tensor), place
         value = None if made else known.values.get(key) or known.values.get(place)

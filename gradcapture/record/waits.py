@@ -88,7 +88,7 @@ class Waits:
         """Add the wait node of a c10d collective, whose results are now safe to read."""
         self._flights.pop(flight, None)
         self._forget(flight, {value.storage for value in flight.receives})
-        tape, sparse = self._tape, flight.sparse and flight.sparse()
+        tape, sparse = self._tape, None if flight.sparse is None else flight.sparse()
         writes = flight.receives if sparse is None else [tape.value_of(sparse)]
         detail = tape.results(writes, save=True)
         detail.wait = Wait(flight.node, observed)

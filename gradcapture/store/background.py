@@ -17,6 +17,7 @@ from pathlib import Path
 
 from gradcapture.errors import ConfigError
 from gradcapture.store.folder import GRAPH, SELECTED, step_folder
+from gradcapture.store.nonfinite import first_nonfinite, report_nonfinite, turned_nonfinite
 from gradcapture.store.reader import read_graph
 from gradcapture.store.save import save_graph
 
@@ -28,11 +29,20 @@ class Finisher:
         self.folder, self.formats, self.wrt, self.keep = Path(folder), formats, wrt, keep
         self.notes: dict[str, None] = {}
         self._kept: deque[int] = deque()
+        self._watching = bool(keep)
 
     def begin(self, step: int) -> None:
         """The step's file has been opened."""
 
     def finish(self, step: int) -> None:
+        # In the training process, so that the report is on disk before a rank that syncs with this one is a step on.
+        if self._watching and turned_nonfinite(step_folder(self.folder, step) / GRAPH):
+            self._watching = False
+            report_nonfinite(self.folder.parent, step)
+        self.complete(step)
+
+    def complete(self, step: int) -> None:
+        """Write a closed step's other files, and drop the steps that are no longer kept."""
         folder = step_folder(self.folder, step)
         if not (folder / GRAPH).exists():
             return
@@ -43,7 +53,9 @@ class Finisher:
         if step not in self._kept:
             self._kept.append(step)
         while self.keep and len(self._kept) > self.keep:
-            shutil.rmtree(step_folder(self.folder, self._kept.popleft()), ignore_errors=True)
+            oldest = self._kept.popleft()
+            if oldest != first_nonfinite(self.folder.parent):
+                shutil.rmtree(step_folder(self.folder, oldest), ignore_errors=True)
 
     def _write(self, folder: Path, step: int) -> None:
         if not (self.formats or self.wrt):
@@ -92,7 +104,7 @@ class BackgroundFinisher(Finisher):
     def begin(self, step: int) -> None:
         self._send(f"begin {step}")
 
-    def finish(self, step: int) -> None:
+    def complete(self, step: int) -> None:
         self._send(f"finish {step}")
 
     def close(self) -> list[str]:
@@ -115,8 +127,8 @@ def serve(settings: str) -> None:
             break
         unfinished = int(step) if command == "begin" else None
         if command == "finish":
-            finisher.finish(int(step))
+            finisher.complete(int(step))
     if unfinished is not None:
-        finisher.finish(unfinished)
+        finisher.complete(unfinished)
     with contextlib.suppress(BrokenPipeError):  # the job is gone
         os.write(sys.stdout.fileno(), json.dumps(finisher.close()).encode())

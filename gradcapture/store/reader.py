@@ -60,10 +60,10 @@ def _changed_unseen(graph: Graph) -> list[Gap]:
 
 def _unfinished(graph: Graph, cut: str | None) -> Gap:
     stuck = [node for node in graph.nodes if not node.finished]
-    node = (stuck or graph.nodes or [None])[-1]
+    node = next(reversed(stuck or graph.nodes), None)
     where = "before its first op" if node is None else f"{'in' if stuck else 'after'} {node.describe()}"
     why = cut or "the job hung, was killed or is still running, or the capture was stopped"
-    return Gap("unfinished", f"the recording ends {where}: {why}", node and node.id)
+    return Gap("unfinished", f"the recording ends {where}: {why}", None if node is None else node.id)
 
 
 class _Reader:

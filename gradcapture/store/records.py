@@ -51,7 +51,7 @@ class Header(Record, tag=0):
     symbols: dict[str, int] = {}
 
 
-class SourceRecord(Record, tag=1, frozen=True):
+class SourceRecord(Record, tag=1, frozen=True):  # type: ignore[misc]
     file: str
     line: int
     function: str
@@ -59,7 +59,7 @@ class SourceRecord(Record, tag=1, frozen=True):
     caller: int | None = None
 
 
-class Context(Record, tag=2, frozen=True):
+class Context(Record, tag=2, frozen=True):  # type: ignore[misc]
     """Where in the step something happened."""
 
     phase: Phase = "other"
@@ -90,7 +90,7 @@ class Signature(Record, tag=3):
     opaque: bool = False
 
 
-class TypeRecord(Record, tag=4, frozen=True):
+class TypeRecord(Record, tag=4, frozen=True):  # type: ignore[misc]
     dtype: str
     itemsize: int
     shape: tuple[int, ...]

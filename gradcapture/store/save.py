@@ -71,7 +71,7 @@ class _Saver:
         return value.id
 
     def optional_values(self, values: Iterable[Value | None]) -> tuple[int | None, ...]:
-        return tuple(value and self.value(value) for value in values)
+        return tuple(None if value is None else self.value(value) for value in values)
 
     def source(self, source: Source | None) -> int | None:
         if source is None:
@@ -132,8 +132,10 @@ class _Saver:
 
     def named(self, table: records.Table, name: str, snapshot: Snapshot, after: bool = False) -> None:
         place = self.value(snapshot.value), snapshot.at, self.writer.context(self.context(snapshot))
-        more = self.stats(snapshot.stats), after, snapshot.occurrence, snapshot.saved
-        self.writer.add(records.NamedRecord(table, None, name, *place, *more))
+        stats = self.stats(snapshot.stats)
+        self.writer.add(
+            records.NamedRecord(table, None, name, *place, stats, after, snapshot.occurrence, snapshot.saved)
+        )
         if isinstance(snapshot, State):
             aliases = tuple((None, alias) for alias in snapshot.aliases)
             gathered = tuple(map(self.value, snapshot.gathered))

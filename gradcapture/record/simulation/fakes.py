@@ -1,0 +1,154 @@
+"""`simulate.tensors=fake`: parameters take no memory, and nor does anything computed from them.
+
+Under one FakeTensorMode for the whole script, samplers and data sets would break. So only parameters start out fake,
+and each op is fake only if it has to be. Data, masks and the optimizer's step counts stay real, and the model takes
+the same branches on them as in the real job. Fake tensors are private to torch, and this is where they are used.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from gradcapture.errors import GradcaptureError
+from gradcapture.record.effects import WRITE, effects_of
+from gradcapture.record.mode import tensors_in
+from gradcapture.record.patches import Patches
+from gradcapture.record.torch_compiled import fake_like
+from gradcapture.record.torch_private import has_own_dispatch, hidden, is_tracing, set_mode
+
+_SMALL = 4096
+"""Up to this many elements, arithmetic on invented numbers is really done."""
+_LARGE = 1 << 20
+"""From this many elements, a new tensor inside the step is fake."""
+_TRUE_WHEN_HEALTHY = {"all", "equal", "allclose", "_is_all_true"}
+
+
+def _invented(dtype: torch.dtype, op: str) -> float:
+    """A value with which a job goes on: a loss or norm of 1, no NaN found, all checks passed."""
+    return op in _TRUE_WHEN_HEALTHY if dtype is torch.bool else int(dtype.is_floating_point)
+
+
+class FakeTensors(TorchDispatchMode):
+    beneath_recorder = True
+
+    def __init__(self, in_step: Callable[[], bool], on_invented: Callable[[], None]) -> None:
+        super().__init__()
+        self._in_step, self._on_invented = in_step, on_invented
+        self._mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._meaningless: weakref.WeakSet[Any] = weakref.WeakSet()
+        """The storages of real tensors whose contents depend on fake ones."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def install(self, patches: Patches) -> None:
+        create = nn.Parameter.__new__
+
+        def new(cls: type, data: Any = None, requires_grad: bool = True) -> Any:
+            plain = cls is nn.Parameter and type(data) in (torch.Tensor, nn.Parameter)
+            return create(cls, self._stand_in(data) if plain else data, requires_grad)  # type: ignore[arg-type]
+
+        patches.set(nn.Parameter, "__new__", staticmethod(new))
+        patches.wrap(torch.utils, "swap_tensors", self._allow_swap)
+        patches.wrap(nn.parallel.DistributedDataParallel, "__init__", _refuse_ddp)
+        logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)  # it logs what it also raises
+        set_mode(self, on=True)
+        patches.on_restore(lambda: set_mode(self, on=False))
+
+    def _stand_in(self, real: torch.Tensor) -> torch.Tensor:
+        if isinstance(real, FakeTensor):
+            return real
+        with hidden():
+            return fake_like(real, self._mode, torch.UntypedStorage(real.untyped_storage().nbytes(), device="meta"))
+
+    def _allow_swap(self, original: Any) -> Any:
+        """`Module.to` swaps fake parameters, which torch refuses while its own memo has weak references to them."""
+
+        def swap_tensors(first: torch.Tensor, second: torch.Tensor) -> None:
+            self._mode.fake_tensor_converter.meta_converter.tensor_memo.clear()
+            original(first, second)
+
+        return swap_tensors
+
+    def _is_meaningless(self, tensor: torch.Tensor) -> bool:
+        return isinstance(tensor, FakeTensor) or (
+            tensor.layout is torch.strided and tensor.untyped_storage() in self._meaningless
+        )
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if is_tracing() or func.namespace == "prim":
+            return func(*args, **kwargs)
+        if any(map(has_own_dispatch, types)):
+            return NotImplemented
+        effects, tensors = effects_of(func), tensors_in((args, kwargs))
+        if not any(map(self._is_meaningless, tensors)):
+            if not tensors and self._is_large(args) and self._in_step():
+                with self._mode:
+                    return func(*args, **kwargs)
+            return func(*args, **kwargs)
+        if effects.name in ("_local_scalar_dense", "equal", "allclose"):
+            self._on_invented()
+        fake = any(isinstance(tensor, FakeTensor) for tensor in tensors)
+        if fake or not (effects.view or all(tensor.numel() <= _SMALL for tensor in tensors)):
+            result = self._run_fake(func, args, kwargs)
+        else:
+            result = func(*args, **kwargs)
+        named = {**dict(zip(effects.arguments, args, strict=False)), **kwargs}
+        written = [named.get(name) for name, access in effects.access_for(args).items() if access & WRITE]
+        for tensor in tensors_in((result, written)):
+            if not isinstance(tensor, FakeTensor) and tensor.layout is torch.strided:
+                self._meaningless.add(tensor.untyped_storage())
+        return result
+
+    @staticmethod
+    def _is_large(args: tuple[Any, ...]) -> bool:
+        return any(isinstance(size, list) and math.prod(size) >= _LARGE for size in args)
+
+    def _run_fake(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        effects = effects_of(func)
+        if effects.name == "_local_scalar_dense":
+            return torch.tensor(_invented(args[0].dtype, ""), dtype=args[0].dtype).item()
+        if effects.name in ("equal", "allclose"):
+            return True
+        originals: dict[torch.UntypedStorage, torch.Tensor] = {}
+
+        def to_fake(tensor: torch.Tensor) -> torch.Tensor:
+            fake = self._stand_in(tensor)
+            if fake is not tensor:
+                originals[fake.untyped_storage()] = tensor
+            return fake
+
+        def to_result(fake: torch.Tensor) -> torch.Tensor:
+            if fake.layout is torch.strided and (real := originals.get(fake.untyped_storage())) is not None:
+                place = fake.shape, fake.stride(), fake.storage_offset()
+                return real if place == (real.shape, real.stride(), real.storage_offset()) else real.as_strided(*place)
+            if fake.dim() or effects.view or effects.mutates or fake.device.type != "cpu":
+                return fake
+            # A loss or a norm becomes a real number, so that the job can print it, test it or hand it to numpy.
+            return torch.full((), _invented(fake.dtype, effects.name), dtype=fake.dtype)
+
+        args, kwargs = tree_map_only(torch.Tensor, to_fake, (args, kwargs))
+        with self._mode:
+            result = func(*args, **kwargs)
+        return tree_map_only(torch.Tensor, to_result, result)
+
+
+def _refuse_ddp(original: Any) -> Any:
+    def __init__(*args: Any, **kwargs: Any) -> None:
+        raise GradcaptureError("DistributedDataParallel's reducer needs real tensors")
+
+    return __init__

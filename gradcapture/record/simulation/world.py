@@ -1,0 +1,69 @@
+"""Puts an unmodified script on a fake process group, whatever backend it asks for."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import device_mesh, distributed_c10d
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gradcapture.record.collectives import FORMS
+from gradcapture.record.effects import effects_of
+from gradcapture.record.mode import tensors_in
+from gradcapture.record.patches import Patches
+from gradcapture.record.torch_private import has_own_dispatch, set_mode, work_from_future
+
+
+class FakeDeliveries(TorchDispatchMode):
+    """What torch's fake backend leaves out: futures that hold the result, as DDP needs, and defined contents."""
+
+    beneath_recorder = True
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if any(map(has_own_dispatch, types)):
+            return NotImplemented
+        result = func(*args, **(kwargs or {}))
+        form = FORMS.get(str(func).rpartition(".")[0]) if func.namespace == "c10d" else None
+        if form is None or result is None:
+            return result
+        named = dict(zip(effects_of(func).arguments, args, strict=False))
+        received = tensors_in(named.get(form.receives or ""))
+        for tensor in received if form.kind == "recv" else ():
+            tensor.zero_()
+        future: Any = torch.futures.Future()
+        future.set_result(received)
+        work = work_from_future(future)
+        return (*result[:-1], work) if isinstance(result, tuple) else work
+
+
+def fake_process_groups(patches: Patches, rank: int, world_size: int) -> None:
+    from torch.testing._internal.distributed.fake_pg import FakeStore  # importing it registers the backend
+
+    def init(original: Any) -> Any:
+        def init_process_group(*args: Any, **kwargs: Any) -> None:
+            original("fake", store=FakeStore(), rank=rank, world_size=world_size)
+
+        return init_process_group
+
+    def subgroup(original: Any) -> Any:
+        def new_group(*args: Any, **kwargs: Any) -> Any:
+            given = inspect.signature(original).bind(*args, **kwargs).arguments
+            return original(**{name: given[name] for name in ("ranks", "group_desc") if name in given})
+
+        return new_group
+
+    set_mode(FakeDeliveries(), on=True)
+    for module in (dist, distributed_c10d, device_mesh):
+        patches.wrap(module, "init_process_group", init)
+        patches.wrap(module, "new_group", subgroup)
+    patches.wrap(dist, "monitored_barrier", lambda original: lambda group=None, *args, **kwargs: dist.barrier(group))

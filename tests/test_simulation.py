@@ -1,0 +1,82 @@
+"""Ranks of a world that does not exist, against real jobs."""
+
+import pytest
+from launching import JOBS, cli, torchrun
+
+import gradcapture
+
+SETTINGS = "capture.formats=[]", "capture.strict=true"
+
+
+def work(graph):
+    """The compute ops and collectives, with their shapes."""
+    return [
+        (node.op, node.phase, node.module, [(value.dtype, value.shape) for value in (*node.reads, *node.writes)], shape)
+        for node in graph.nodes
+        for shape in [node.collective and (node.collective.kind, node.collective.ranks, node.collective.bytes)]
+        if node.collective or (node.writes and not node.wait and node.phase != "other")
+    ]
+
+
+@pytest.mark.parametrize(("parallel", "kinds"), [("ddp", ["real"]), ("fsdp", ["fake"]), ("tp", ["real"])])
+def test_the_simulated_graph_has_the_real_ones_ops_and_collectives(tmp_path, parallel, kinds):
+    demo = "-m", "gradcapture.demo", f"--parallel={parallel}", "--steps=3"
+    torchrun(
+        "-m",
+        "--",
+        "gradcapture",
+        "run",
+        "capture.dir=job",
+        *SETTINGS,
+        *demo,
+        cwd=tmp_path,
+        env={"CUDA_VISIBLE_DEVICES": ""},
+    )
+    for kind in kinds:
+        simulate = "simulate.world_size=2", "simulate.ranks=[1]", f"simulate.tensors={kind}"
+        cli("run", f"capture.dir={kind}", *SETTINGS, *simulate, *demo, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})
+        for step in (0, 2):
+            real, simulated = (gradcapture.load(folder).graph(1, step) for folder in ("job", kind))
+            assert work(simulated) == work(real) and any(node.collective for node in real.nodes)
+            assert (real.origin, simulated.origin) == ("recorded", "simulated")
+
+
+def test_fake_tensors_run_an_ordinary_script_on_real_data(tmp_path):
+    simulate = "simulate.world_size=1024", "simulate.ranks=[0,17]", "simulate.tensors=fake"
+    done = cli("run", "capture.dir=out", "capture.steps=[1]", *SETTINGS, *simulate, JOBS / "simulated.py", cwd=tmp_path)
+    assert "rank 17 of 1024: [17, 41] 1.0" in done.stdout and not (tmp_path / "checkpoint").exists()
+    run = gradcapture.load("out")
+    assert (run.ranks, run.world_size, run.missing_ranks) == ([0, 17], 1024, [])
+    graph = run.graph(17, 1)
+    weight = graph.gradients["1.weight"]
+    assert (weight.shape, weight.dtype, weight.sharding.offset) == ((64, 65_536), "bfloat16", (17 * 64, 0))
+    assert weight.stats is None and {len(node.collective.ranks) for node in graph.nodes if node.collective} == {1024}
+    lines = (JOBS / "simulated.py").read_text().splitlines()
+    invented = [lines[int(gap.message.split("simulated.py:")[1].split()[0]) - 1] for gap in graph.gaps]
+    assert [line.split()[0] for line in invented] == ["assert", 'print(f"rank']
+    assert "simulated" in cli("info", "out", cwd=tmp_path).stdout.lower()
+
+
+def test_what_fake_tensors_cannot_run_names_the_line_and_the_setting(tmp_path):
+    simulate = "simulate.world_size=32", "simulate.tensors=fake"
+    done = cli("run", *simulate, JOBS / "simulated.py", "ddp", cwd=tmp_path, check=False)
+    assert done.returncode == 1 and "simulated.py:18" in done.stderr and "simulate.tensors=real" in done.stderr
+
+
+def test_launch_takes_the_same_keys(tmp_path):
+    cli("launch", "capture.dir=out", "wandb.mode=disabled", "simulate.world_size=4", "parallel=fsdp_tp", cwd=tmp_path)
+    graph = gradcapture.load("out").graph(0, 2)
+    assert {node.collective.ranks for node in graph.nodes if node.collective} == {(0, 1), (0, 2)}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"ranks": [3]}, "Add simulate.world_size"),
+        ({"world_size": 4, "ranks": [4]}, "from 0 to 3"),
+        ({"world_size": 4}, "gradcapture run"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(settings, message):
+    with pytest.raises(gradcapture.GradcaptureError, match=message):
+        gradcapture.attach(config={"simulate": settings})
