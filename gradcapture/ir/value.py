@@ -21,6 +21,8 @@ class Storage(Struct, eq=False):
     """The id of the first node that ran after the job freed it."""
     saved: tuple[tuple[int, str], ...] = ()
     """With `capture.tensors`, what an external storage held at the start: (byte offset, key in `graph.saved`)."""
+    sizes: tuple[tuple[int, int], ...] = ()
+    """If the job resized it, as FSDP does to free a weight: each size, from the first on, as (next node id, bytes)."""
 
 
 class Sharding(Struct, frozen=True):

@@ -112,9 +112,12 @@ class Bytes:
             (start // size - value.offset, -(-stop // size) - value.offset) for _, start, stop in self.within(value)
         ]
 
+    def counts(self) -> dict[Storage, int]:
+        return {storage: sum(edges[1::2]) - sum(edges[::2]) for storage, edges in self._edges.items()}
+
     @property
     def count(self) -> int:
-        return sum(sum(edges[1::2]) - sum(edges[::2]) for edges in self._edges.values())
+        return sum(self.counts().values())
 
 
 def parts_at(value: Value, elements: Sequence[Range]) -> list[Value]:

@@ -44,6 +44,7 @@ class Unseen:
         patches.when_imported(
             "triton.runtime.interpreter", lambda m: patches.wrap(m.InterpretedFunction, "run", self._watch_kernel)
         )
+        patches.wrap(torch.UntypedStorage, "resize_", self._watch_resize)
         for name in ("capture_begin", "capture_end", "replay"):
             patches.wrap(torch.cuda.CUDAGraph, name, functools.partial(self._watch_cuda_graph, name=name))
 
@@ -127,6 +128,16 @@ class Unseen:
             return result
 
         return export
+
+    def _watch_resize(self, original: Any) -> Any:
+        def resize_(memory: torch.UntypedStorage, size: int) -> Any:
+            if torch.compiler.is_dynamo_compiling():
+                return original(memory, size)
+            before, result = memory.nbytes(), original(memory, size)
+            self._tape.guarded(self._tape.values.resized, memory, before)
+            return result
+
+        return resize_
 
     def _watch_kernel(self, original: Any) -> Any:
         tape = self._tape

@@ -140,6 +140,16 @@ class ValueTable:
             return None
         return view_of(memory, value)
 
+    def resized(self, memory: torch.UntypedStorage, before: int) -> None:
+        known = self._known.get(id(memory))
+        if known is None or known() is not memory:
+            return
+        storage = known.storage
+        if not storage.sizes:
+            storage.sizes = ((0, before),)
+            self._writer.add(records.SizeRecord(storage.id, before, 0))
+        self._writer.add(records.SizeRecord(storage.id, memory.nbytes(), self._writer.next_node))
+
     def note_frees(self) -> None:
         freed = []
         while self.dead:

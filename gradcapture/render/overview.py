@@ -10,6 +10,7 @@ from msgspec import structs
 
 from gradcapture.checks.groups import Groups
 from gradcapture.ir import PHASES, Graph, RankInfo, Run
+from gradcapture.render.costs import cost_data, cost_lines
 from gradcapture.render.notation import counted, listed, numbers_text, printable, size_text
 
 Data = dict[str, Any]
@@ -73,6 +74,8 @@ def _counts(graph: Graph) -> Data:
         "gradients": len(graph.gradients),
         "markers": {name: len(occurrences) for name, occurrences in graph.markers.items()},
         "functions": dict(Counter(call.name for call in graph.calls)),
+        "origin": graph.origin,
+        "cost": cost_data(graph),
         "complete": graph.complete,
         "gaps": [structs.asdict(gap) for gap in graph.gaps],
     }
@@ -82,17 +85,19 @@ def overview_text(run: Run) -> str:
     groups = Groups()
     data = overview(run, groups.add)
     graphs = data["graphs"]
-    sections = [_facts(run, data), _table(graphs), groups.lines(), _contents(graphs), _gaps(graphs)]
+    sections = [_facts(run, data), _table(graphs), groups.lines(), _contents(graphs), cost_lines(graphs), _gaps(graphs)]
     return "\n\n".join(filter(None, ("\n".join(map(printable, lines)) for lines in sections))) + "\n"
 
 
 def _facts(run: Run, data: Data) -> Iterator[str]:
     first, jobs = run.info[run.ranks[0]], data["jobs"]
     missing = f"; MISSING: {numbers_text(run.missing_ranks)}" if run.missing_ranks else ""
+    simulated = any(graph["origin"] == "simulated" for graph in data["graphs"])
     facts = {
         "capture": [str(run.path or "")],
         "command": [" ".join(first.command)],
         "started": [first.started],
+        "simulated": ["these ranks ran alone, so shapes and ops are right and values mean nothing"] * simulated,
         "versions": _by_rank(jobs, lambda job: [", ".join(map(" ".join, job["versions"].items()))]),
         "ranks": [f"{numbers_text(run.ranks)} of {run.world_size}{missing}"],
         "steps": [numbers_text(run.steps) or "none"],

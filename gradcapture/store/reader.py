@@ -129,6 +129,8 @@ class _Reader:
                 self.values[record.value].sharding = record.sharding
             case records.ContentsRecord():
                 self.storages[record.storage].saved += ((record.offset, record.key),)
+            case records.SizeRecord():
+                self.storages[record.storage].sizes += ((record.at, record.nbytes),)
             case records.GapRecord():
                 self.graph.gaps.append(record.gap)
             case records.Header():

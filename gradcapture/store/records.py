@@ -226,6 +226,12 @@ class End(Record, tag=18):
     replayable: bool = False
 
 
+class SizeRecord(Record, tag=19):
+    storage: int
+    nbytes: int
+    at: int
+
+
 AnyRecord = (
     Header
     | SourceRecord
@@ -246,6 +252,7 @@ AnyRecord = (
     | ContentsRecord
     | GapRecord
     | End
+    | SizeRecord
 )
 
 _STATS = struct.Struct(f"<Q4d3Q{2 * SKETCHES}d")

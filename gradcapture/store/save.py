@@ -57,6 +57,8 @@ class _Saver:
             self.writer.storage(storage)
             if storage.freed is not None:
                 self.writer.add(records.FreedRecord([storage.id], storage.freed))
+            for at, nbytes in storage.sizes:
+                self.writer.add(records.SizeRecord(storage.id, nbytes, at))
             for offset, key in storage.saved:
                 self.writer.add(records.ContentsRecord(storage.id, offset, key))
 

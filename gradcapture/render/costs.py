@@ -1,0 +1,94 @@
+"""The costs that `gradcapture info` gives, as data and as tables."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import structs
+
+from gradcapture.ir import Graph
+from gradcapture.passes.breakdown import breakdown
+from gradcapture.passes.cost import Cost, total
+from gradcapture.render.notation import numbers_text, size_text
+
+_MODULE_ROWS = 12
+_HEADINGS = ["ops", "FLOPs", "saved activations", "peak memory", "communication"]
+
+
+def cost_data(graph: Graph) -> dict[str, Any]:
+    parts = breakdown(graph)
+    groups = [
+        {"ranks": list(ranks), "axis": axis, **structs.asdict(each)} for (ranks, axis), each in parts.groups.items()
+    ]
+    return {
+        **structs.asdict(parts.total),
+        "phases": {phase: structs.asdict(each) for phase, each in parts.phases.items()},
+        "modules": {module: structs.asdict(each) for module, each in parts.modules.items()},
+        "groups": groups,
+    }
+
+
+def cost_lines(graphs: list[dict[str, Any]]) -> Iterator[str]:
+    """Tables for the last step: one for each set of ranks that cost the same."""
+    last = max((graph["step"] for graph in graphs), default=None)
+    tables: dict[tuple[str, ...], list[int]] = defaultdict(list)
+    for graph in graphs:
+        if graph["step"] == last:
+            tables[tuple(_table(graph["cost"]))].append(graph["rank"])
+    for number, (table, ranks) in enumerate(tables.items()):
+        if number:
+            yield ""
+        yield f"cost of step {last} on {'each of ranks' if len(ranks) > 1 else 'rank'} {numbers_text(ranks)}"
+        yield from table
+
+
+def _cost(data: dict[str, Any]) -> Cost:
+    return Cost(**{name: data[name] for name in Cost.__struct_fields__})
+
+
+def _table(data: dict[str, Any]) -> Iterator[str]:
+    named = [("total", _cost(data)), *((f"phase {phase}", _cost(each)) for phase, each in data["phases"].items())]
+    named += [(f"module {name}", each) for name, each in _folded(data["modules"])]
+    for group in data["groups"]:
+        name = (
+            f"{group['axis']}, {len(group['ranks'])} ranks"
+            if group["axis"]
+            else f"of ranks {numbers_text(group['ranks'])}"
+        )
+        named.append((f"group {name}", _cost(group)))
+    rows = [["", *_HEADINGS]]
+    for name, each in named:
+        sizes = each.saved_activation_bytes, each.peak_bytes, each.communication_bytes
+        rows.append(
+            [name, f"{each.ops:,}", _flops_text(each.flops), *(size_text(size) if size else "-" for size in sizes)]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for first, *cells in rows:
+        yield "  ".join(
+            ["", first.ljust(widths[0]), *(cell.rjust(w) for cell, w in zip(cells, widths[1:], strict=True))]
+        )
+
+
+def _folded(modules: dict[str, Any]) -> list[tuple[str, Cost]]:
+    """Repeated layers as one row, down to the depth that still fits the table."""
+    paths = {module: re.sub(r"(?<=\.)\d+(?=\.|$)", "*", module).split(".") for module in modules if module}
+    for depth in range(max(map(len, paths.values()), default=1), 0, -1):
+        rows = defaultdict(list)
+        for module, path in paths.items():
+            rows[".".join(path[:depth])].append(_cost(modules[module]))
+        if len(rows) <= _MODULE_ROWS:
+            break
+    folded = [(name, total(parts)) for name, parts in rows.items()]
+    rest = [(f"({len(folded) - _MODULE_ROWS} more)", total([each for _, each in folded[_MODULE_ROWS:]]))]
+    return folded[:_MODULE_ROWS] + rest * (len(folded) > _MODULE_ROWS)
+
+
+def _flops_text(flops: float) -> str:
+    for unit in ("", " k", " M", " G", " T", " P"):
+        if flops < 999.5 or unit == " P":
+            break
+        flops /= 1000
+    return f"{flops:.3g}{unit}" if flops else "-"
