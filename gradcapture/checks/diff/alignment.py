@@ -93,9 +93,11 @@ def align(reference: Graph, run: Graph) -> Alignment:
         _by_key(alignment, real[0], real[1], _place)
     _by_key(alignment, *_left(alignment, sides), _place)
     _moved(alignment, *_left(alignment, sides))
+    _untangle(alignment)
     _backward(alignment)
     _by_key(alignment, *alignment.unpaired(), lambda node: (_place(node), node.autograd))
     _moved(alignment, *alignment.unpaired())
+    _untangle(alignment)
     return alignment
 
 
@@ -152,20 +154,52 @@ def _in_order(alignment: Alignment, references: list[Node], runs: list[Node], le
     _in_order(alignment, references[i:], runs[j:], level + 1)
 
 
+def origins(graph: Graph) -> Callable[[Node], tuple[Node | str | None, ...]]:
+    """Gives, for each tensor argument of a node, the node that made it or the name of the parameter that it is."""
+    names = {state.value: name for table in (graph.parameters, graph.buffers) for name, state in table.items()}
+    return lambda node: tuple(graph.dataflow.definer.get(value) or names.get(value) for value in node.inputs)
+
+
+def _in_run(alignment: Alignment, sources: Iterable[Node | str | None]) -> tuple[Node | str | None, ...]:
+    return tuple(alignment.in_run.get(each, each) if isinstance(each, Node) else each for each in sources)
+
+
 def _moved(alignment: Alignment, references: list[Node], runs: list[Node]) -> None:
     """Pair ops that changed their order or their module, and still work on the same tensors."""
     if not references or not runs:
         return
-    makers = alignment.reference.dataflow.definer, alignment.run.dataflow.definer
+    mine, theirs = origins(alignment.reference), origins(alignment.run)
 
-    def key(node: Node, sources: Iterable[Node | None]) -> Hashable:
+    def key(node: Node, sources: Iterable[Node | str | None]) -> Hashable:
         shapes = tuple(value.shape for value in node.inputs)
-        return node.op, node.phase, node.recompute, repr(constants(node)), shapes, tuple(sources)
+        makers = tuple(each if isinstance(each, Node) else None for each in sources)  # a moved parameter is renamed
+        return node.op, node.phase, node.recompute, repr(constants(node)), shapes, makers
 
     waiting: dict[Hashable, deque[Node]] = defaultdict(deque)
     for node in runs:
-        waiting[key(node, map(makers[1].get, node.inputs))].append(node)
+        waiting[key(node, theirs(node))].append(node)
     for node in references:
-        sources = (maker and alignment.in_run.get(maker, maker) for maker in map(makers[0].get, node.inputs))
-        if candidates := waiting.get(key(node, sources)):
+        if candidates := waiting.get(key(node, _in_run(alignment, mine(node)))):
             alignment.pair(node, candidates.popleft())
+
+
+def _untangle(alignment: Alignment) -> None:
+    """Like ops that ran in another order were paired by their order. Exchange partners where dataflow says so."""
+    mine, theirs = origins(alignment.reference), origins(alignment.run)
+    waiting: dict[Hashable, deque[Node]] | None = None
+    for node in alignment.reference.nodes:
+        twin = alignment.in_run.get(node)
+        if twin is None or (wanted := _in_run(alignment, mine(node))) == theirs(twin):
+            continue
+        if waiting is None:
+            waiting = defaultdict(deque)
+            for other in alignment.run.nodes:
+                waiting[other.op, _place(other), theirs(other)].append(other)
+        candidates = waiting.get((node.op, _place(node), wanted), deque())
+        while candidates and any(wanted):
+            other = candidates.popleft()
+            partner = alignment.in_reference.get(other)
+            if partner is not None and partner.id > node.id:
+                alignment.pair(node, other)
+                alignment.pair(partner, twin)
+                break

@@ -43,10 +43,19 @@ def _once_only(graph: Graph, other: Graph) -> list[Callable[[Node], bool]]:
     if graph.step == 0:  # trial passes, exchanges of shapes, caches being filled
         live, constant = liveness(graph).nodes, _constant_nodes(graph)
         rules.append(lambda node: node not in live or node in constant)
+    if 0 in (graph.step, other.step) and any(liveness(each).has_idle_call for each in (graph, other)):
+        # The messages of a pipeline's trial pass cannot be told from the real ones.
+        rules.append(_passes_message)
     if graph.step == 1 and _is_ddp(graph):  # the buckets are rebuilt before the model is called
         first = min((node.id for node in graph.nodes if node.module and node.phase == "forward"), default=0)
         rules.append(lambda node: node.id < first and node.scope.startswith("DistributedDataParallel"))
     return rules
+
+
+def _passes_message(node: Node) -> bool:
+    if node.collective is not None:
+        return node.collective.kind in ("send", "recv")
+    return node.wait is not None or not (node.reads or node.writes or node.module)
 
 
 def _constant_nodes(graph: Graph) -> set[Node]:

@@ -75,6 +75,7 @@ class Liveness:
         self._starts = sorted({snapshot.at for snapshot in graph.inputs.values()})
         self._calls = {bisect.bisect_right(self._starts, node.id) for node in working}
         self.microbatches = {node.microbatch for node in working}
+        self.has_idle_call = not self._calls.issuperset(range(1, len(self._starts) + 1))
         # The last ops of a pipeline stage matter only to the next stage.
         handed_on = [each for name, each in graph.outputs.items() if "loss" not in name and not self.idle(each)]
         self.nodes |= upstream(graph, handed_on, stop=self.nodes)

@@ -7,13 +7,13 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from gradcapture.checks.diff.flow import is_random, liveness
+from gradcapture.checks.diff.draws import unequal_draws
+from gradcapture.checks.diff.flow import liveness
 from gradcapture.checks.diff.layouts import Fit, arrangements, best_fit, poolings
 from gradcapture.checks.diff.pairing import Found, Pairing, after, before, fit_in_any_order, of_batch
-from gradcapture.checks.diff.tensors import Tensor, distance, written
+from gradcapture.checks.diff.tensors import Tensor, distance
 from gradcapture.checks.diff.tolerance import MAX_RTOL, storage_rtol
 from gradcapture.ir import Graph, Node, Snapshot
-from gradcapture.render.notation import op_stem
 
 _AMPLIFICATION = 30
 """How much further apart gradients may lie than the weights that they were computed from."""
@@ -57,7 +57,7 @@ def compare_start(pairing: Pairing, noisy: set[str]) -> Start:
     _buffers(pairing, start)
     _inputs(pairing, start)
     _externals(pairing, start)
-    _draws(pairing, start)
+    start.draws = list(unequal_draws(pairing))
     return start
 
 
@@ -166,6 +166,7 @@ def _outside(graph: Graph) -> Iterator[Snapshot]:
     """Labels, masks and the like. A literal such as `torch.tensor(0.5)` belongs to the program."""
     literals = {value for node in graph.nodes if "lift_fresh" in node.op for value in node.inputs}
     read = {value.storage for node in liveness(graph).nodes for value in node.reads}
+    read -= {snapshot.value.storage for snapshot in graph.inputs.values()}
     for snapshot in graph.externals.values():
         small = snapshot.value in literals and snapshot.value.numel == 1
         if snapshot.stats and snapshot.value.storage in read and not small:
@@ -210,49 +211,3 @@ def _externals(pairing: Pairing, start: Start) -> None:
         if fits and not any(fit.agrees for fit in fits):
             where = f" at {first.source}" if first.source else ""
             start.doubtful.append(f"the {first.dtype}{list(whole.shape)} tensor that forward first reads{where}")
-
-
-def _random_nodes(pairing: Pairing, graphs: Sequence[Graph]) -> dict[Hashable, list[tuple[Graph, Node]]]:
-    found: dict[Hashable, list[tuple[Graph, Node]]] = defaultdict(list)
-    for graph in graphs:
-        uses: Counter[Hashable] = Counter()
-        for node in graph.nodes:
-            if node.writes and not node.recompute and is_random(node) and node in liveness(graph).nodes:
-                kind = pairing.module(graph, node.module), node.op
-                uses[kind, node.microbatch] += 1
-                found[kind, uses[kind, node.microbatch]].append((graph, node))
-    return found
-
-
-def _drawn(pairing: Pairing, found: list[tuple[Graph, Node]]) -> list[Tensor]:
-    """Dropout's mask comes last among its results. Attention keeps its mask to itself."""
-    return pairing.joined(
-        [
-            written(graph, node.writes[-1], node.stats[-1], node.microbatch)
-            if node.stats and "attention" not in node.op
-            else None
-            for graph, node in found
-        ]
-    )
-
-
-def _draws(pairing: Pairing, start: Start) -> None:
-    """A random op that only one side has is a matter of structure."""
-    runs = _random_nodes(pairing, pairing.run)
-    states = {graph.environment.get("random_state") for graph in (*pairing.reference, *pairing.run)}
-    for key, found in _random_nodes(pairing, pairing.reference).items():
-        if key not in runs:
-            continue
-        node, mine, theirs = found[0][1], _drawn(pairing, found), _drawn(pairing, runs[key])
-        if not mine or not theirs:
-            shapes = {each.writes[-1].shape for _, each in (*found, *runs[key])}
-            same = len(states) == len(shapes) == 1
-        elif pairing.alike:
-            fits = [_same_data(pairing, a, [b]) for a, b in zip(mine, theirs, strict=False)]
-            same = all(fit and fit.agrees for fit in fits)
-        else:
-            whole = of_batch(mine)
-            fit = whole and best_fit(whole, arrangements(whole.shape, theirs), storage_rtol(whole.dtype))
-            same = bool(fit and fit.agrees)
-        if not same:
-            start.draws.append(f"{op_stem(node.op)} in {node.module}" if node.module else op_stem(node.op))

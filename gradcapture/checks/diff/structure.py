@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from gradcapture.checks.diff.alignment import Alignment, constants
+from gradcapture.checks.diff.alignment import Alignment, constants, origins
 from gradcapture.checks.diff.expected import expected_nodes
 from gradcapture.checks.diff.flow import unfinished
-from gradcapture.ir import Graph, Node, Value
+from gradcapture.ir import Graph, Node
 from gradcapture.render.notation import clipped, listed, op_stem, op_text, size_text
 
 _COMMUTATIVE = {"add", "mul", "maximum", "minimum"}
@@ -62,9 +63,9 @@ def ops_text(nodes: Sequence[Node]) -> str:
 
 def one_sided(reference: list[Node], run: list[Node]) -> Edit:
     if reference and run:
-        return Edit(f"runs {ops_text(run)} where the reference runs {ops_text(reference)}", reference, run)
+        return Edit(f"calls {ops_text(run)} where the reference calls {ops_text(reference)}", reference, run)
     if run:
-        return Edit(f"runs {ops_text(run)}, which the reference does not", reference, run)
+        return Edit(f"calls {ops_text(run)}, which the reference does not", reference, run)
     return Edit(f"lacks the reference's {ops_text(reference)}", reference, run)
 
 
@@ -90,6 +91,8 @@ def edits(alignment: Alignment, same_data: bool) -> list[Edit]:
         else:
             cause.parameters += edit.parameters
     other_parameters = any(edit.parameters for edit in causes)
+    by_node = {node: edit for edit in causes for node in (*edit.reference, *edit.run)}
+    in_forward = bool(causes)
     autograd: Edit | None = None
     for edit in found:
         if _in_forward(edit):
@@ -97,7 +100,8 @@ def edits(alignment: Alignment, same_data: bool) -> list[Edit]:
         nodes = [(reference, node) for node in edit.reference] + [(run, node) for node in edit.run]
         derived = all(_derived(graph, node) for graph, node in nodes)
         late = other_parameters and all(node.phase != "backward" or node.forward is None for _, node in nodes)
-        cause = _cause_of(alignment, edit, causes) or (causes[0] if causes and (derived or late) else None)
+        cause = _cause_of(run, edit.run, by_node) or _cause_of(reference, edit.reference, by_node)
+        cause = cause or (causes[0] if in_forward and (derived or late) else None)
         if cause := cause or (autograd if derived else None):
             cause.following[0].extend(edit.reference)
             cause.following[1].extend(edit.run)
@@ -128,22 +132,10 @@ def _derived(graph: Graph, node: Node) -> bool:
     return node.recompute or forward is None or forward.source == node.source
 
 
-def _cause_of(alignment: Alignment, edit: Edit, causes: list[Edit]) -> Edit | None:
-    """The edit to forward whose backward this is."""
-    for graph, nodes, side in ((alignment.run, edit.run, "run"), (alignment.reference, edit.reference, "reference")):
-        forward = _forward_of(graph, nodes[0]) if nodes else None
-        if forward is not None and (nodes[0].call is None or forward not in _paired(alignment, graph)):
-            # An edit repeats in every layer, so only the nearest few are looked through.
-            near = (cause for cause in causes[:_NEAR] if forward in getattr(cause, side))
-            return next(near, causes[0] if causes and forward not in _paired(alignment, graph) else None)
-    return None
-
-
-_NEAR = 64
-
-
-def _paired(alignment: Alignment, graph: Graph) -> dict[Node, Node]:
-    return alignment.in_reference if graph is alignment.run else alignment.in_run
+def _cause_of(graph: Graph, nodes: list[Node], causes: dict[Node, Edit]) -> Edit | None:
+    """The edit to forward whose backward these nodes are."""
+    forward = _forward_of(graph, nodes[0]) if nodes else None
+    return causes.get(forward) if forward else None
 
 
 def _hunks(graph: Graph, paired: dict[Node, Node], expected: set[Node]) -> Iterator[tuple[Node | None, list[Node]]]:
@@ -164,24 +156,25 @@ def _hunks(graph: Graph, paired: dict[Node, Node], expected: set[Node]) -> Itera
 
 def _unpaired(alignment: Alignment, expected: set[Node]) -> Iterator[Edit]:
     reference, run = alignment.reference, alignment.run
+    ends = _end(alignment.in_run, run), _end(alignment.in_reference, reference)
     removed: dict[Hashable, list[Node]] = {}
     for before, hunk in _hunks(reference, alignment.in_run, expected):
-        if not _past_the_end(hunk, run, alignment.in_run):
+        if hunk[0].id <= ends[0]:
             removed.setdefault((before and alignment.in_run[before], hunk[0].phase), []).extend(hunk)
     for before, hunk in _hunks(run, alignment.in_reference, expected):
-        if not _past_the_end(hunk, reference, alignment.in_reference):
+        if hunk[0].id <= ends[1]:
             yield one_sided(removed.pop((before, hunk[0].phase), []), hunk)
     yield from (one_sided(hunk, []) for hunk in removed.values())
 
 
-def _past_the_end(hunk: list[Node], other: Graph, paired: dict[Node, Node]) -> bool:
-    """The other side stopped before it got here."""
-    return unfinished(other) and hunk[0].id > max((node.id for node in paired), default=-1)
+def _end(paired: dict[Node, Node], other: Graph) -> float:
+    """The last id that the other side got as far as."""
+    return max((node.id for node in paired), default=-1) if unfinished(other) else math.inf
 
 
 def _changed(alignment: Alignment, expected: set[Node], same_data: bool) -> Iterator[Edit]:
     reference, run = alignment.reference, alignment.run
-    names = [_state_names(graph) for graph in (reference, run)]
+    mine, theirs = origins(reference), origins(run)
     same_place = same_data and (reference.rank, reference.step) == (run.rank, run.step)
     numbers_apart = False  # Once `.item()` has given other numbers, any numeric argument may come from them.
     for node in run.nodes:
@@ -194,7 +187,7 @@ def _changed(alignment: Alignment, expected: set[Node], same_data: bool) -> Iter
         builtin = node.forward is not None and not node.recompute and _derived(run, node)
         numbers = "none" if numbers_apart or scheduled else "all" if same_place else "factors"
         what = None if builtin else _other_arguments(twin, node, numbers)
-        if what := what or _other_sources(alignment, twin, node, names, expected):
+        if what := what or _other_sources(alignment, twin, node, (mine(twin), theirs(node)), expected):
             yield Edit(what, [twin], [node])
 
 
@@ -228,19 +221,14 @@ def _other_arguments(twin: Node, node: Node, numbers: str) -> str | None:
     return f"passes {shown[0]} to {op_text(node.op)}, where the reference passes {shown[1]}"
 
 
-def _state_names(graph: Graph) -> dict[Value, str]:
-    return {state.value: name for table in (graph.parameters, graph.buffers) for name, state in table.items()}
-
-
 def _other_sources(
-    alignment: Alignment, twin: Node, node: Node, names: list[dict[Value, str]], expected: set[Node]
+    alignment: Alignment, twin: Node, node: Node, sources: Sequence[Sequence[Node | str | None]], expected: set[Node]
 ) -> str | None:
     """The same op, fed by other nodes. One that is fed by an unpaired node differs only because of that one."""
     reference, run = alignment.reference, alignment.run
-    if len(twin.inputs) != len(node.inputs):
+    before, after = map(list, sources)
+    if len(before) != len(after):
         return None
-    before = [reference.dataflow.definer.get(value) or names[0].get(value) for value in twin.inputs]
-    after = [run.dataflow.definer.get(value) or names[1].get(value) for value in node.inputs]
     writers = reference.dataflow.writers[twin], run.dataflow.writers[node]
     for side, paired in (((*before, *writers[0]), alignment.in_run), ((*after, *writers[1]), alignment.in_reference)):
         if any(isinstance(item, Node) and (item not in paired or item in expected) for item in side):
@@ -251,15 +239,17 @@ def _other_sources(
     for position, (old, new) in enumerate(zip(mapped, after, strict=True)):
         renamed = isinstance(old, str) and isinstance(new, str) and old not in run.parameters
         if old is not None and new is not None and old != new and not renamed:
-            origins = _origin_text(new), _origin_text(before[position])
-            return f"gives {op_text(node.op)} {origins[0]}, where the reference gives it {origins[1]}"
+            texts = _origin_text(new), _origin_text(before[position])
+            return f"gives {op_text(node.op)} {texts[0]}, where the reference gives it {texts[1]}"
     written = {alignment.in_run[writer] for writer in writers[0]}
+    apart = written ^ writers[1]
     # Which bytes a collective fills depends on the rank, and which ones an optimizer sets on the step.
-    apart = [each for each in written ^ writers[1] if reference.rank == run.rank or not (each.wait or each.collective)]
-    if written and writers[1] and apart and not node.wait and (node.phase != "optimizer" or reference.step == run.step):
+    by_rank = reference.rank != run.rank and any(each.wait or each.collective for each in apart)
+    by_step = reference.step != run.step and node.phase == "optimizer"
+    if written and writers[1] and apart and not (node.wait or by_rank or by_step):
         last = max(apart, key=lambda writer: writer.id)
         order = "after" if last in writers[1] else "before"
-        return f"runs {op_text(node.op)} {order} {ops_text([last])} has written its input, unlike the reference"
+        return f"calls {op_text(node.op)} {order} {ops_text([last])} has written its input, unlike the reference"
     return None
 
 

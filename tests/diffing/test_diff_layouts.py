@@ -1,0 +1,56 @@
+"""Putting pieces together, against tensors that were cut up here."""
+
+import itertools
+
+import pytest
+import torch
+
+from gradcapture.checks.diff.layouts import arrangements, best_fit, by_placements
+from gradcapture.checks.diff.tensors import Tensor
+from gradcapture.ir import Sharding
+from gradcapture.record.fingerprint import fingerprint
+
+WHOLE = torch.randn(8, 6, 4, generator=torch.Generator().manual_seed(0))
+
+
+def tensor(data, rank=0, turn=0, sharding=None):
+    return Tensor(tuple(data.shape), "float32", fingerprint(data), rank, turn, sharding)
+
+
+def take(data, role, index):
+    if role == "copy":
+        return data
+    return data * (0.25, 0.75)[index] if role == "sum" else data.chunk(2, role)[index]
+
+
+def fit(pieces):
+    return best_fit(tensor(WHOLE), arrangements(tuple(WHOLE.shape), pieces, sums=True), 1e-5)
+
+
+@pytest.mark.parametrize("roles", list(itertools.product([0, "copy"], [1, 2, "copy", "sum"], [0, "copy", "sum"])))
+def test_two_axes_of_ranks_and_micro_batches_are_inferred_from_shapes(roles):
+    def pieces(whole):
+        return [
+            tensor(take(take(take(whole, roles[0], outer), roles[1], inner), roles[2], turn), 2 * outer + inner, turn)
+            for outer, inner, turn in itertools.product(range(2), repeat=3)
+        ]
+
+    assert fit(pieces(WHOLE)).agrees
+    assert not fit(pieces(WHOLE.roll(1, 1))).agrees
+    assert fit(pieces(WHOLE * -3)).ratio < 0
+
+
+def test_pieces_on_the_wrong_ranks_do_not_agree():
+    assert not fit([tensor(part, rank) for rank, part in enumerate(WHOLE.chunk(2, 1)[::-1])]).agrees
+
+
+@pytest.mark.parametrize(("placement", "weights"), [("Partial(sum)", (0.25, 0.75)), ("Partial(avg)", (0.5, 1.5))])
+def test_placements_join_shards_and_partial_terms(placement, weights):
+    pieces = []
+    for outer, inner in itertools.product(range(2), repeat=2):
+        groups = (inner, inner + 2), (2 * outer, 2 * outer + 1)
+        sharding = Sharding(tuple(WHOLE.shape), ("Shard(0)", placement), ("", ""), groups, (5 * outer, 0, 0))
+        pieces.append(tensor(WHOLE.split(5)[outer] * weights[inner], 2 * outer + inner, sharding=sharding))
+    (whole,) = by_placements(pieces)
+    assert best_fit(tensor(WHOLE), arrangements(whole.shape, [whole]), 1e-5).agrees
+    assert by_placements(pieces[:3]) == []
