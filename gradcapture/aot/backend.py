@@ -17,7 +17,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from torch import fx, nn
+from torch import fx, nn, optim
 
 from gradcapture import marker
 from gradcapture.aot import torch_aot, torch_dynamo
@@ -28,9 +28,11 @@ from gradcapture.aot.observer import Observer
 from gradcapture.aot.provenance import Provenance
 from gradcapture.ir import Gap, Graph
 from gradcapture.record.entry import is_clean_exit
+from gradcapture.record.models import unwrapped
 from gradcapture.record.sources import encodable, is_users
 from gradcapture.terminal import say
 
+_OPTIMIZERS = os.path.dirname(optim.__file__) + os.sep
 _OUTSIDE = {
     "DistributedDataParallel": "DDP averages the gradients",
     "FullyShardedDataParallel": "FSDP gathers the weights and reduces the gradients",
@@ -90,7 +92,10 @@ def _compile(frame: _Frame, module: fx.GraphModule, inputs: Sequence[Any]) -> An
         except Exception as error:
             target.dump.fail(error)
             continue
-        graph.origin, graph.fragment = "compiled", _title(frame.code, graph)
+        graph.origin, graph.fragment = "compiled", _title(frame.code, running)
+        if frame.code is not None and frame.code.co_filename.startswith(_OPTIMIZERS):
+            for node in graph.nodes:
+                node.phase = "optimizer"
         wrappers = (kind.__name__ for each in running for kind in type(each).__mro__)
         for what in dict.fromkeys(_OUTSIDE[name] for name in wrappers if name in _OUTSIDE):
             graph.gaps.append(Gap("not_compiled", f"{what} outside the compiled code; a recording shows that"))
@@ -98,11 +103,10 @@ def _compile(frame: _Frame, module: fx.GraphModule, inputs: Sequence[Any]) -> An
     return compiled
 
 
-def _title(code: CodeType | None, graph: Graph) -> str:
+def _title(code: CodeType | None, running: Sequence[nn.Module]) -> str:
     """Dynamo names the rest of a function after the line at which it resumes."""
     if code is None or not is_users(code.co_filename):
-        source = next((node.source for node in graph.nodes if node.source), None)
-        return f"{source.function} ({Path(source.file).name}:{source.line})" if source else "forward"
+        return f"{type(unwrapped(running[-1])).__name__}.forward" if running else code.co_name if code else "forward"
     name, line = code.co_name, str(code.co_firstlineno)
     if name.startswith("torch_dynamo_resume_in_"):
         name, _, line = name.removeprefix("torch_dynamo_resume_in_").rpartition("_at_")
@@ -145,7 +149,8 @@ def _gap(kind: str, what: str, reason: str, stack: Sequence[Any], code: CodeType
 def _write(frame: _Frame, gaps: list[Gap]) -> None:
     dump = frame.target.dump
     try:
-        for graph in frame.graphs:
+        for part, graph in enumerate(frame.graphs, 1):
+            graph.fragment += f", part {part} of {len(frame.graphs)}" if len(frame.graphs) > 1 else ""
             graph.gaps += gaps if graph is frame.graphs[-1] else []
             dump.add(graph)
         dump.add_gaps(gaps)

@@ -1,4 +1,4 @@
-"""Names a fragment's inputs and modules as a recording would. Dynamo knows them only by the variables that hold them."""
+"""Names a fragment's inputs and modules as a recording would. Dynamo knows them only by their variables."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from torch import fx, nn
 
 from gradcapture.aot import torch_dynamo
 from gradcapture.aot.importer import Given
-from gradcapture.record.models import join, walk
+from gradcapture.aot.subject import positional_names
+from gradcapture.record.models import join, unwrapped, walk
 from gradcapture.record.torch_private import own_state
 from gradcapture.record.torch_sharded import unwrap
 
@@ -20,6 +21,7 @@ _PLUMBING = {"_modules", "_parameters", "_buffers", "_orig_mod", "__dict__", "_c
 
 def _words(source: str) -> list[str]:
     """ "L['self']._modules['fc']._parameters['bias']" gives self, fc, bias."""
+    source = re.sub(r"list\(dict\.keys\(.*?\)\)", "", source)  # a key that is known only by its position
     inside = re.search(r"\b[LG]\[(.*)", source)
     return [word for word in re.findall(r"[^\s.\[\]'\"(),]+", inside[1] if inside else source) if word not in _PLUMBING]
 
@@ -36,28 +38,30 @@ class FragmentNames:
                 for key, tensor in held.items():
                     given = self._state.setdefault(id(tensor), Given(table, join(path, key)))
                     given.aliases += () if given.name == join(path, key) else (join(path, key),)
+        self._called = unwrapped(running[-1]) if running else None
         self._innermost = self._paths.get(str(id(running[-1])), "") if running else ""
         origins = [torch_dynamo.origin_of(node) for node in module.graph.find_nodes(op="placeholder")]
         pairs = zip(origins, examples, strict=False)
-        self._inputs = [(source, example if real is None else real) for (source, real), example in pairs]
-        strangers = (source for source, real in self._inputs if id(real) not in self._state)
+        inputs = [(source, example if real is None else real) for (source, real), example in pairs]
+        self._inputs: dict[int | str, tuple[str, Any]] = {**dict(enumerate(inputs)), **torch_dynamo.held_by(module)}
+        strangers = (source for source, real in inputs if id(real) not in self._state)
         holders = {_words(source)[0] for source in strangers if re.search("_parameters|_buffers", source)}
-        self._prefixed = len(holders) > 1 or any(id(real) in self._state for _, real in self._inputs)
+        self._prefixed = len(holders) > 1 or any(id(real) in self._state for _, real in inputs)
         """With several models, names start with the variable that holds theirs."""
         last = module.graph.output_node().args[0]
         count = len(last) if isinstance(last, list | tuple) else 1
         self.outputs = ["output"] if count == 1 else [f"output.{index}" for index in range(count)]
 
-    def given(self) -> list[Given]:
-        found, taken = [], set()
-        for source, real in self._inputs:
+    def given(self) -> dict[int | str, Given]:
+        found, taken = {}, set()
+        for key, (source, real) in self._inputs.items():
             given = self._state.get(id(real)) or self._stranger(source, real)
             while given.name in taken:
                 given = Given(given.table, given.name + "_")
             taken.add(given.name)
             if isinstance(real, torch.Tensor):
                 given.needs_grad, given.sharding = real.requires_grad, unwrap(real)[1]
-            found.append(given)
+            found[key] = given
         return found
 
     def _stranger(self, source: str, real: Any) -> Given:
@@ -65,11 +69,13 @@ class FragmentNames:
         if "._parameters" in source or "._buffers" in source:
             return Given("buffers" if "._buffers" in source else "parameters", self._path(words))
         if isinstance(real, nn.Parameter):
-            return Given("parameters", ".".join(words))
+            return Given("parameters", ".".join(words).removeprefix("self."))
         if words[0] == "self" and len(words) > 1:
             return Given("externals", join(self._innermost, ".".join(words[1:])))
-        if words[0] in ("args", "kwargs") and len(words) > 1:  # Dynamo's own wrapper around torch's modules
-            words = words[1:] if words[0] == "kwargs" else [f"arg{words[1]}", *words[2:]]
+        if words[0] == "kwargs" and len(words) > 1:
+            words = words[1:]
+        elif words[0] == "args" and len(words) > 1 and words[1].isdigit():  # as in Dynamo's wrapper of torch's modules
+            words = [positional_names(self._called, int(words[1]) + 1)[int(words[1])], *words[2:]]
         return Given("inputs", ".".join(words).lstrip("_"))
 
     def _path(self, words: list[str]) -> str:

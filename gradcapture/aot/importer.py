@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,7 +40,12 @@ class Given:
 class Importer:
     """Make it before the joint graph is partitioned."""
 
-    def __init__(self, module: fx.GraphModule, observer: Observer, given: Sequence[Given], outputs: Sequence[str]):
+    def __init__(
+        self, module: fx.GraphModule, observer: Observer, given: Mapping[int | str, Given], outputs: Sequence[str]
+    ):
+        """`given` has the arguments by position, and the tensors that the traced module holds itself by name."""
+        if observer.fault is not None:
+            raise observer.fault
         self._given, self._outputs = given, outputs
         self._nodes = Nodes(module, observer.provenance)
         self._calls = [call for call in observer.provenance.calls if call.graph is module.graph]
@@ -60,7 +65,7 @@ class Importer:
         self._graph = Graph(threads=torch.get_num_threads(), environment=environment())
 
     def graph(self, again: Collection[str] = (), *, backward: bool = True, all_markers: bool = True) -> Graph:
-        """`again` names the nodes of the backward half. Without `all_markers`, no op is kept for a marker's gradient."""
+        """`again` names the nodes of the backward half. Without `all_markers`, markers' gradients keep no op alive."""
         graph, nodes = self._graph, self._nodes
         later = self._backward_nodes()
         for node in self._joint:
@@ -129,10 +134,8 @@ class Importer:
         match _kind(description):
             case "PlainAOTInput":
                 return self._given[description.idx]
-            case "ParamAOTInput":
-                return Given("parameters", description.target, True)
-            case "BufferAOTInput":
-                return Given("buffers", description.target)
+            case "ParamAOTInput" | "BufferAOTInput":
+                return self._given[description.target]
             case "TangentAOTInput":
                 return Given("externals", self._output(description.output) + TANGENT)
             case "SubclassGetAttrAOTInput":

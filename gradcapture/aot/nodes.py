@@ -93,7 +93,7 @@ class Nodes:
                 self._held[id(held)] = self._tree(held, self._external, external=True)
                 self.constants[self._held[id(held)]] = held
             return self._held[id(held)]
-        args, kwargs = self._arguments[node]
+        args = self._arguments[node][0]
         if node.target is operator.getitem and isinstance(self.results[args[0]], list):
             return self.results[args[0]][args[1]]
         name = getattr(node.target, "__name__", "").partition(".")[0]
@@ -154,7 +154,7 @@ class Nodes:
         form = collectives.FORMS.get(effects.op.rpartition(".")[0])
         if form is not None:
             made.opaque, made.reads = False, tuple(values_in(named.get(form.sends or "")))
-            group = {key: examples[key] for key in ("group_name", "process_group") if key in examples}
+            group = {"group_name": torch_aot.real_object(examples["group_name"])}
             made.collective = self._groups._describe(form, effects, named | group, list(made.reads or made.writes))
             self._launchers.update((value.storage, made.id) for value in made.writes)
 

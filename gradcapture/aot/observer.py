@@ -63,6 +63,7 @@ class Observer:
     def __init__(self, provenance: Provenance) -> None:
         self.provenance = provenance
         self.marks: list[Mark] = []
+        self.fault: Exception | None = None
         self._thread = threading.get_ident()
         self._uses: Counter[tuple[fx.Graph, str]] = Counter()
         self._forwards: list[_Running] = []
@@ -89,11 +90,18 @@ class Observer:
     def _graph(self) -> fx.Graph | None:
         return torch_aot.graph_being_traced() if threading.get_ident() == self._thread else None
 
+    def _guarded(self, action: Callable[..., None], *args: Any) -> None:
+        """A fault of ours spoils the graph that we write, and not the job's compilation."""
+        try:
+            action(*args)
+        except Exception as error:
+            self.fault = self.fault or error
+
     def _watch_nodes(self, original: Any) -> Any:
         def create_node(*args: Any, **kwargs: Any) -> fx.Node:
             node = original(*args, **kwargs)
             if threading.get_ident() == self._thread:
-                self.provenance.created(node)
+                self._guarded(self.provenance.created, node)
             return node
 
         return create_node
@@ -168,6 +176,9 @@ class Observer:
         return apply
 
     def log_tensor(self, tensor: Any, name: str) -> None:
+        self._guarded(self._mark, tensor, name)
+
+    def _mark(self, tensor: Any, name: str) -> None:
         """A marker's gradient means what it means in a recording."""
         graph = self._graph()
         node = None if graph is None else node_of(tensor)

@@ -6,6 +6,7 @@ Nothing is added to the graph, so what the compiler makes of it stays the same.
 from __future__ import annotations
 
 import bisect
+import itertools
 import json
 import linecache
 import sys
@@ -92,7 +93,7 @@ class Provenance:
 
     def now(self, graph: fx.Graph) -> Place:
         meta, running = torch_aot.interpreted_meta(), torch_private.current_autograd_node()
-        given = (torch_private.annotations() or {}).items()
+        given = (torch_private.current_annotations() or {}).items()
         custom = {key: item for key, item in given if not str(key).startswith("_torchdynamo")}  # torch's own
         paths = *self.modules[-1:], self._module_of(meta) if meta else ""
         place = Place(
@@ -128,7 +129,11 @@ class Provenance:
         index = bisect.bisect_right(ops, number, key=lambda entry: entry[0]) - running.name().endswith("CopySlices")
         if not 0 <= index < len(ops):
             return Place()
-        return replace(self.places[ops[index][1]], forward=ops[index][1])
+        # One op of the user's may be traced as several, as under DTensor. Prefer the one that the node is named after.
+        stem = running.name().partition("Backward")[0].lower()
+        same = itertools.takewhile(lambda entry: entry[0] == ops[index][0], (ops[i] for i in range(index, len(ops))))
+        node = next((node for _, node in same if _stem(node) == stem), ops[index][1])
+        return replace(self.places[ops[index][1]], forward=node)
 
     def _call(self, meta: dict[str, Any] | None, graph: fx.Graph) -> Call | None:
         """Where no gradient is needed Dynamo inlines a Function's forward, and only our metadata tells of it."""
@@ -157,3 +162,8 @@ class Provenance:
 
     def _source(self, file: str, line: int, function: str) -> Source:
         return Source(encodable(file), line, function, linecache.getline(file, line).strip())
+
+
+def _stem(node: fx.Node) -> str:
+    """ "nativelayernorm", as in NativeLayerNormBackward0."""
+    return getattr(node.target, "__name__", "").partition(".")[0].replace("_", "")

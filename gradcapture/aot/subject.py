@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import inspect
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -37,7 +36,11 @@ class Subject:
         self.slots: list[list[Slot]] = []
         for table in ("parameters", "buffers", "externals"):
             self._find_state(table)
-        self.positional = _positional_names(model, args, kwargs)
+        try:
+            _signature(model).bind(*args, **kwargs)
+        except TypeError as error:
+            raise ConfigError(f"args and kwargs do not fit a model that takes {_signature(model)}: {error}") from None
+        self.positional = positional_names(model, len(args))
         self._count = len(args)
         inputs: dict[str, torch.Tensor] = {}
         self.layout = take_apart({**dict(zip(self.positional, args, strict=False)), **kwargs}, "", inputs)
@@ -146,20 +149,19 @@ def _apart(outputs: list[torch.Tensor], inputs: Sequence[torch.Tensor]) -> tuple
     return tuple(output.clone() if copy else output for output, copy in zip(outputs, shared, strict=True))
 
 
-def _positional_names(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[str]:
+def positional_names(model: Any, count: int) -> list[str]:
+    """The names of a model's positional arguments, at least `count` of them. Those in `*args` are numbered."""
+    signature = _signature(model)
+    kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+    names = [name for name, each in signature.parameters.items() if each.kind in kinds]
+    return names + [f"arg{index}" for index in range(len(names), count)]
+
+
+def _signature(model: Any) -> inspect.Signature:
     try:
-        signature = inspect.signature(model.forward if isinstance(model, nn.Module) else model)
-    except (TypeError, ValueError):
-        return [f"arg{index}" for index in range(len(args))]
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as error:
-        raise ConfigError(f"args and kwargs do not fit the model, which takes {signature}: {error}") from None
-    names = [p.name for p in signature.parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return [
-        *names,
-        *itertools.islice((f"arg{index}" for index in itertools.count()), len(names), max(len(args), len(names))),
-    ]
+        return inspect.signature(model.forward if isinstance(model, nn.Module) else model)
+    except (TypeError, ValueError):  # torch's functions in C have none
+        return inspect.signature(lambda *args, **kwargs: None)
 
 
 def _keep(modules: list[nn.Module]) -> Callable[[], None]:

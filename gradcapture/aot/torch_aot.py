@@ -87,6 +87,17 @@ def without_checkpoints(seen: Callable[[], None]) -> Iterator[None]:
         patches.restore()
 
 
+@contextlib.contextmanager
+def without_onednn() -> Iterator[None]:
+    """Its LSTM kernel keeps nothing for backward when it runs without grad mode, as a compiled forward does."""
+    before = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(before)
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
@@ -188,3 +199,8 @@ def failed_node_meta(error: BaseException) -> dict[str, Any]:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     nodes = [frame.f_locals.get("n") for frame in frames if frame.f_code is fx.Interpreter.run_node.__code__]
     return next((node.meta for node in reversed(nodes) if isinstance(node, fx.Node)), {})
+
+
+def real_object(example: Any) -> Any:
+    """Newer tracers pass a process group as an object, inside a fake of it, where older ones pass its name."""
+    return getattr(example, "real_obj", example)

@@ -125,8 +125,19 @@ def stack_of(error: BaseException) -> Sequence[Any]:
 def origin_of(placeholder: fx.Node) -> tuple[str, Any]:
     """How the frame reaches an input of Dynamo's graph, as in "L['self']._parameters['bias']", and the real object."""
     source, argument = getattr(placeholder, "_dynamo_source", None), placeholder.meta.get("grapharg")
-    name = placeholder.name if source is None else source.name
-    return name() if callable(name) else name, argument and argument.example
+    return _spelled(source, placeholder.name), argument and argument.example
+
+
+def held_by(module: fx.GraphModule) -> dict[str, tuple[str, Any]]:
+    """Likewise for the tensors that Dynamo builds into its graph, such as an optimizer's state, by name."""
+    sources = getattr(module, "_param_name_to_source", None) or {}
+    held = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
+    return {name: (_spelled(sources.get(name), name), tensor) for name, tensor in held}
+
+
+def _spelled(source: Any, otherwise: str) -> str:
+    name = otherwise if source is None else source.name
+    return name() if callable(name) else name
 
 
 def running_modules() -> list[nn.Module]:

@@ -17,6 +17,7 @@ from gradcapture.aot.joint import Joint, JointModule
 from gradcapture.aot.observer import Observer
 from gradcapture.aot.provenance import Provenance
 from gradcapture.aot.subject import Subject
+from gradcapture.aot.torch_collectives import functional_collectives
 from gradcapture.errors import ConfigError, GradcaptureError
 from gradcapture.execute.fx_decompose import Table
 from gradcapture.execute.fx_internals import decomposition_table
@@ -43,7 +44,7 @@ def trace(
     decompositions: str | Table | None = None,
     wrt: str | Iterable[str] | None = None,
 ) -> Joint:
-    """The joint forward and backward graph of `model(*args, **kwargs)`. Nothing is computed, and the model stays as it is.
+    """The joint forward and backward graph of `model(*args, **kwargs)`. Nothing is computed or changed.
 
     `decompositions` is "core_aten" or a table. `wrt` keeps only the gradients that it names, as in `select`.
 
@@ -59,13 +60,15 @@ def trace(
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.set_grad_enabled(bool(patterns) or torch.is_grad_enabled()))
         stack.enter_context(torch_aot.backward_outside_autocast())
+        if any(isinstance(module, torch.nn.LSTM) for _, module in subject.modules):
+            stack.enter_context(torch_aot.without_onednn())
         fakes = stack.enter_context(torch_aot.stand_ins(subject.tensors, [each.needs_grad for each in subject.given]))
         try:
-            with subject.as_function() as function, observer.watching():
+            with subject.as_function() as function, observer.watching(), functional_collectives():
                 exported = torch_aot.export_joint(stack, function, fakes, table)
         except Exception as error:
             raise _cannot_trace(subject, error, provenance) from error
-        importer = Importer(exported.graph_module, observer, subject.given, subject.outputs)
+        importer = Importer(exported.graph_module, observer, dict(enumerate(subject.given)), subject.outputs)
         function_or_error: Callable[..., Any] | Exception
         try:  # only possible while the stack is open, and the graph is of use even if this fails
             function_or_error = torch_aot.differentiable(exported)
