@@ -38,7 +38,8 @@ def python_read_text(node: Node) -> str:
 
 
 def failure_text(node: Node) -> str:
-    return f"in the recording, {python_read_text(node)}; these inputs give another. Capture a step with them, or pass guards=False"
+    fix = "Capture a step with them, or pass guards=False"
+    return f"in the recording, {python_read_text(node)}; these inputs give another. {fix}"
 
 
 def guard_read(call: Call, node: Node, args: list[Any], kwargs: dict[str, Any]) -> None:
