@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from gradcapture.cli import check, diff, info, launch, replay, run, show, upload
+from gradcapture.cli import check, diff, info, launch, replay, report, run, show, upload
 from gradcapture.version import __version__
 
 app = typer.Typer(
@@ -37,5 +37,14 @@ def _run() -> None:
     raise typer.BadParameter("`run` must be the first argument")
 
 
-for _command in (launch.launch, info.info, show.show, replay.replay, check.check, diff.diff, upload.upload):
+for _command in (
+    launch.launch,
+    info.info,
+    show.show,
+    replay.replay,
+    check.check,
+    diff.diff,
+    report.report,
+    upload.upload,
+):
     app.command()(_command)

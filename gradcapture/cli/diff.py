@@ -26,6 +26,9 @@ def diff(
         tuple[int, int] | None,
         typer.Option(metavar="A B", help="Only step A of REFERENCE and step B of DIR. Default: the steps of both."),
     ] = None,
+    html: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Also write a page that shows both runs and how they differ.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Say where a run departs from a reference: another run, rank or step, or one process for a parallel job."""
@@ -33,7 +36,12 @@ def diff(
     from gradcapture.render.terminal import print_text
     from gradcapture.store.folder import load
 
-    result = comparing.diff(load(reference), load(dir), ranks=ranks, steps=steps)
+    runs = load(reference), load(dir)
+    result = comparing.diff(*runs, ranks=ranks, steps=steps)
+    if html is not None:
+        from gradcapture.render.report import write_diff_report
+
+        write_diff_report(*runs, result, html)
     if as_json:
         print_text(json.dumps({"differences": [each.to_json() for each in result]}, indent=2) + "\n")
         for note in result.notes:

@@ -78,6 +78,7 @@ class Job:
             return
         if self.config.fault:
             _diagnose(folder, f"{_program()} check {shlex.quote(str(shown))}", ending)
+            _write_report(folder, shown)
             return
         if briefly:
             if status:
@@ -91,6 +92,8 @@ class Job:
         if self.is_demo:
             # Rank 0 holds the first block under every plan.
             hints += [("show", "--wrt blocks.0.attn.query.weight", "what one gradient needs")]
+        else:
+            hints += [("report", "", "all of it as one HTML page")]
         if self.config.capture.tensors:
             hints += [("replay", "", "run the graphs again, and compare")]
         commands = [f"{_program()} {name} {shlex.quote(str(shown))} {flags}" for name, flags, _ in hints]
@@ -99,6 +102,16 @@ class Job:
             print(f"  {command.ljust(max(map(len, commands)))}  # {purpose}")
         for readable in sorted(shown.glob("rank*/step*/backward.py"))[:1]:
             print(f"or open {readable} and the files beside it.")
+        if self.is_demo:
+            _write_report(folder, shown)
+
+
+def _write_report(folder: Path, shown: Path) -> None:
+    from gradcapture.render.report import write_report
+    from gradcapture.store.folder import load
+
+    write_report(load(folder), folder / "report.html")
+    print(f"\nThe report, for your browser: {shown / 'report.html'}")
 
 
 def _diagnose(folder: Path, command: str, ending: str) -> None:

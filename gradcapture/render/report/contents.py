@@ -13,7 +13,7 @@ from gradcapture.checks.runner import Checker
 from gradcapture.errors import ConfigError, FormatError, GradcaptureError
 from gradcapture.ir import Graph, Run, Source
 from gradcapture.render.notation import numbers_text, printable
-from gradcapture.render.overview import job_summary
+from gradcapture.render.overview import _job as job_summary
 from gradcapture.render.report.charts import gradient_norms, live_memory
 from gradcapture.render.report.lanes import Lanes
 from gradcapture.render.report.page import Page

@@ -29,7 +29,7 @@ class Lanes:
         self._lanes[graph.rank] = {
             "rank": graph.rank,
             "phases": [(run[0].phase, run[0].microbatch, run[0].id, run[-1].id + 1) for run in runs],
-            "stopped": bool(unfinished) or any(gap.kind in ("unfinished", "exception") for gap in graph.gaps),
+            "stopped": bool(unfinished) or any(gap.kind in ("unfinished", "interrupted") for gap in graph.gaps),
         }
 
     def data(self, drawn: Collection[int], blamed: Collection[tuple[int, int]]) -> dict[str, Any]:
