@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from msgspec import structs
 
-from gradcapture.checks.flow import Flow, numbers_in
+from gradcapture.checks.flow import Flow
 from gradcapture.checks.replicas import Drift, Replicas
 from gradcapture.checks.rule import NAMES, Draft, Rule
 from gradcapture.checks.step import Step
@@ -35,9 +35,9 @@ class DriftRule(Rule):
 
     def finish(self, run: Run, drafts: Sequence[Draft]) -> Iterable[Draft]:
         _sorted.cache_clear()
-        rejoined = self._replicas.rejoined if self._replicas else {}
+        rejoined = self._replicas.rejoined if self._replicas else set()
         for draft in drafts:
-            if draft.parameters and rejoined.get(draft.parameters[0], -1) > (draft.step or 0):
+            if draft.parameters and draft.parameters[0] in rejoined:
                 text = f"the copies of {NAMES} part, but a later step begins with equal copies again."
                 fix = "Something outside the captured steps brings them together, as local SGD does."
                 draft = structs.replace(draft, severity="note", text=text, fix=fix, key="rejoined")
@@ -106,8 +106,3 @@ def added_after_sync(flow: Flow, name: str) -> Node | None:
                 return node
             stack += flow.writers(node)
     return None
-
-
-def action(node: Node) -> tuple[object, ...]:
-    """What two ranks must share to be doing the same thing."""
-    return node.op, node.source and (node.source.file, node.source.line), numbers_in(node)

@@ -50,6 +50,11 @@ def numbers_in(node: Node) -> tuple[object, ...]:
     return tuple(repr(item) for item in items if isinstance(item, int | float))
 
 
+def action(node: Node) -> tuple[object, ...]:
+    """What two ranks must share to be doing the same thing: the op, its line and its numbers."""
+    return node.op, node.source and (node.source.file, node.source.line), numbers_in(node)
+
+
 def span(value: Value) -> tuple[int, int]:
     return hull(value.shape, value.strides, value.offset, value.itemsize)
 
@@ -168,6 +173,11 @@ class Flow:
                 for name in own.names(node.writes):
                     updates.setdefault(name, node)
         return updates
+
+    @cached_property
+    def after_backward(self) -> set[tuple[object, ...]]:
+        """The ops and lines that run outside forward and backward."""
+        return {action(node)[:2] for node in self.graph.nodes if node.phase in ("other", "optimizer")}
 
     def passes_on(self, node: Node) -> bool:
         """Whether a node only moves, scales or adds up gradients that other nodes computed."""

@@ -72,8 +72,8 @@ class Replicas:
         self._declared, self._whole_shapes = declared, whole_shapes
         self._inferred: dict[str, dict[tuple[int, ...], Copies]] = defaultdict(dict)
         self._drifted: dict[str, set[tuple[int, ...]]] = defaultdict(set)
-        self.rejoined: dict[str, int] = {}
-        """The last step that began with equal copies of a parameter that had drifted: something averages them."""
+        self.rejoined: set[str] = set()
+        """Parameters whose copies drifted, and were equal again in a later step: something averages them."""
 
     def compare(self, step: int, summaries: Mapping[int, Summary]) -> list[Drift]:
         view = _View(step, summaries)
@@ -88,7 +88,7 @@ class Replicas:
                 len({held[rank].before if rank in held else rank for rank in ranks}) == 1
                 for ranks in self._drifted[name]
             ):
-                self.rejoined[name] = step
+                self.rejoined.add(name)
             reported: set[int] = set()
             for copies in self._copies(view, name, held):
                 ranks = tuple(rank for rank in copies.ranks if rank in held)
@@ -137,7 +137,8 @@ class Replicas:
         elif not holding.before.constant and (view.step or not (trait.role.routed or trait.role.split)):
             yield Copies(everyone, "values")
         elif trait.role.routed or trait.role.split:
-            yield Copies(everyone, "none")
+            if not holding.before.constant:
+                yield Copies(everyone, "none")
         elif view.same_model(everyone):
             yield Copies(everyone, "model")
         else:
@@ -149,7 +150,6 @@ class Replicas:
             for party in by_value({rank: view.starts(rank, near) for rank in ranks}):
                 if len(party) > 1:
                     yield Copies(tuple(party), view.basis_of_constant(name, tuple(party)))
-            yield Copies(everyone, "none")
 
 
 def _megatron_replicates(flags: Mapping[str, int]) -> bool:

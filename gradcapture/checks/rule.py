@@ -61,6 +61,8 @@ class Rule:
     name: ClassVar[str]
     follows: ClassVar[tuple[str, ...]] = ()
     """The rules whose findings explain this one's."""
+    needs_real_values: ClassVar[bool] = True
+    """`values` is left out for a simulated or traced graph."""
 
     def structure(self, flow: Flow) -> Iterable[Draft]:
         """Called once for all ranks and steps that ran the same ops, so it must not look at statistics."""

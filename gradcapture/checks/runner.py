@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from weakref import WeakKeyDictionary
 
 from msgspec import structs
 
@@ -18,11 +19,14 @@ from gradcapture.checks.rule import Draft
 from gradcapture.checks.rules import RULES
 from gradcapture.checks.step import Step
 from gradcapture.checks.summary import Structure, Summary, find_structure, structure_key, summarise
+from gradcapture.checks.twins import Twins
 from gradcapture.errors import ConfigError, nearest
 from gradcapture.ir import Graph, Run
 from gradcapture.store.folder import load
 
 Capture = Run | str | os.PathLike[str]
+MANY_RANKS = 4
+"""From this many on, ranks that ran the same program share one graph."""
 
 
 def check(
@@ -63,10 +67,14 @@ class Checker:
         self._replicas = Replicas(self._declared, {} if reference is None else _whole_shapes(_as_run(reference)))
         self._structures: dict[int, Structure] = {}
         self._names: set[str] = set()
+        self._read = Twins(self.run).graph if len(self.run.ranks) >= MANY_RANKS else self.run.graph
+        self._keys: WeakKeyDictionary[Graph, tuple[bytes, int]] = WeakKeyDictionary()
 
     def findings(self, advance: Callable[[], object] = lambda: None) -> list[Finding]:
         """`advance` is called after each graph."""
         drafts: dict[str, list[Draft]] = defaultdict(list)
+        if self.run.steps and self.run.graph(self._first_rank()).selection:
+            raise ConfigError("check needs whole steps, and this run is a selection; check the run that it came from")
         for number in self.run.steps:
             for name, draft in self._step(number, advance):
                 drafts[name].append(structs.replace(draft, step=number))
@@ -81,12 +89,15 @@ class Checker:
         )
         return fold([draft for draft in kept if draft], self._rules)
 
+    def _first_rank(self) -> int:
+        return next(rank for rank, info in self.run.info.items() if info.steps)
+
     def _step(self, number: int, advance: Callable[[], object]) -> Iterator[tuple[str, Draft]]:
         summaries: dict[int, Summary] = {}
         drafts: dict[str, list[Draft]] = defaultdict(list)
         summary = None
         for rank in (rank for rank, info in self.run.info.items() if number in info.steps):
-            summary = summaries[rank] = self._take(self.run.graph(rank, number), summary, drafts)
+            summary = summaries[rank] = self._take(self._read(rank, number), summary, drafts)
             advance()
         step = Step(self.run, number, summaries, self._replicas)
         # Steps tend to repeat the one before; anything older only takes room.
@@ -100,17 +111,19 @@ class Checker:
             yield from ((name, draft) for draft in rule.across(step, drafts[name]))
 
     def _take(self, graph: Graph, previous: Summary | None, drafts: dict[str, list[Draft]]) -> Summary:
-        if graph.selection:
-            raise ConfigError("check needs whole steps, and this run is a selection; check the run that it came from")
-        ops = trace(graph)
+        if graph not in self._keys:
+            ops = trace(graph)
+            self._keys[graph] = ops, structure_key(graph, ops)
+        ops, key = self._keys[graph]
         self.groups.add(graph, ops)
-        key = structure_key(graph, ops)
         if key not in self._structures:
             flow = Flow(graph)
             self._structures[key] = structure = find_structure(flow)
-            structure.drafts = {name: list(rule.structure(flow)) for name, rule in self._rules.items()}
+            whole = graph.origin in ("recorded", "simulated")  # a compiler's graph is only a part of a step
+            structure.drafts = {name: list(rule.structure(flow) if whole else ()) for name, rule in self._rules.items()}
         for name, rule in self._rules.items():
-            drafts[name] += _on([graph.rank], rule.values(graph))
+            if graph.origin == "recorded" or not rule.needs_real_values:
+                drafts[name] += _on([graph.rank], rule.values(graph))
         return summarise(graph, self._structures[key], previous)
 
 

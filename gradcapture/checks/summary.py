@@ -132,7 +132,7 @@ def summarise(graph: Graph, structure: Structure, previous: Summary | None) -> S
     """What equals the previous rank's is shared with it, so that a thousand replicas take the room of one."""
     holdings = {}
     for name, state in graph.parameters.items():
-        holding = _holding(state, graph.gradients.get(name))
+        holding = _holding(state, graph.gradients.get(name), graph.origin == "recorded")
         twin = previous.holdings.get(name) if previous else None
         holdings[name] = twin if twin is not None and twin == holding else holding
     collectives = [compact(graph.nodes[call.index].collective) for call in structure.calls]
@@ -145,7 +145,7 @@ def _print(snapshot: Snapshot | None) -> Print | None:
     return stats and Print(stats.hash, stats.norm, stats.sketches[0], stats.min >= stats.max)
 
 
-def _holding(state: State, gradient: Snapshot | None) -> Holding:
+def _holding(state: State, gradient: Snapshot | None, real: bool) -> Holding:
     sharding, part = state.sharding, None
     axes: dict[bool, list[tuple[int, ...]]] = {True: [], False: []}
     if sharding:
@@ -153,5 +153,5 @@ def _holding(state: State, gradient: Snapshot | None) -> Holding:
         for placement, ranks in zip(sharding.placements, sharding.groups, strict=False):
             axes[placement == "Replicate"].append(shared(ranks))
     ddp = shared(tuple(state.attributes.get("ddp", ())))
-    prints = _print(state), _print(gradient), _print(state.after)
-    return Holding(*prints, part, ddp, tuple(axes[True]), tuple(axes[False]))
+    before, given, after = (_print(each) if real else None for each in (state, gradient, state.after))
+    return Holding(before, given, after, part, ddp, tuple(axes[True]), tuple(axes[False]))

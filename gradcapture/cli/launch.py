@@ -26,7 +26,7 @@ def launch(
     \b
     parallel: ddp, fsdp, tp, pp, moe, fsdp_tp, accelerate or none
     model:    transformer or moe
-    fault:    unreduced, copy, clip, hang or nan
+    fault:    unreduced, copy, clip, hang or nonfinite
     """
     from gradcapture.integrations.hydra_app import drive
 

@@ -14,7 +14,7 @@ EXPERTS = 4
 
 MODELS = ("transformer", "moe")
 
-FAULTS = ("unreduced", "copy", "clip", "hang", "nan")
+FAULTS = ("unreduced", "copy", "clip", "hang", "nonfinite")
 
 PLANS: dict[str, tuple[tuple[int, ...], str]] = {
     # The process counts that each plan allows, its default first, and why.

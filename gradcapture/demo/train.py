@@ -6,7 +6,7 @@ import os
 import torch
 import torch.distributed as dist
 
-from gradcapture.demo import choices, plans
+from gradcapture.demo import choices, faults, plans
 from gradcapture.demo.experts import MixtureOfExperts
 from gradcapture.demo.model import MLP, Transformer
 from gradcapture.demo.text import batches
@@ -20,6 +20,7 @@ def main() -> None:
     parser.add_argument("--model", choices=choices.MODELS)
     parser.add_argument("--parallel", choices=choices.PLANS, help="default: ddp under torchrun, otherwise none")
     parser.add_argument("--steps", type=int, default=choices.STEPS)
+    parser.add_argument("--fault", choices=choices.FAULTS, help="plant a mistake, for `gradcapture check` to find")
     options = parser.parse_args()
 
     under_torchrun = "RANK" in os.environ
@@ -27,7 +28,10 @@ def main() -> None:
         parser.error(f"--parallel {options.parallel} needs torchrun")
     try:
         model, parallel, _ = choices.choose(
-            options.model, options.parallel if under_torchrun else "none", int(os.environ.get("WORLD_SIZE", 1))
+            options.model,
+            options.parallel if under_torchrun else "none",
+            int(os.environ.get("WORLD_SIZE", 1)),
+            options.fault,
         )
     except ConfigError as error:
         parser.error(str(error))
@@ -35,7 +39,7 @@ def main() -> None:
     device = pick_device()
     if parallel != "none":
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    train(model, parallel, device, options.steps)
+    train(model, parallel, device, options.steps, options.fault)
     if parallel != "none":
         dist.barrier()
         dist.destroy_process_group()
@@ -50,10 +54,10 @@ def pick_device() -> torch.device:
     return device
 
 
-def train(kind: str, parallel: str, device: torch.device, steps: int) -> Transformer:
+def train(kind: str, parallel: str, device: torch.device, steps: int, fault: str | None = None) -> Transformer:
     torch.manual_seed(SEED)
     model = Transformer(MixtureOfExperts if kind == "moe" else MLP).to(device)
-    forward_backward = getattr(plans, parallel)(model, device)
+    forward_backward = (getattr(faults, fault) if fault else getattr(plans, parallel))(model, device)
     # The foreach kernels refuse a mix of DTensors and plain tensors, which tensor parallelism leaves.
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, foreach=False if "tp" in parallel else None)
     prints = parallel == "none" or dist.get_rank() == dist.get_world_size() - 1

@@ -8,14 +8,20 @@ from gradcapture.checks.rule import Draft, Place, Rule
 from gradcapture.checks.step import Step
 from gradcapture.checks.wording import some
 from gradcapture.ir import Graph, Run
+from gradcapture.render.notation import clipped
 
 _KEEP = "capture.steps=all capture.keep=2"
 
 
 class IncompleteCapture(Rule):
     name = "incomplete-capture"
+    needs_real_values = False
 
     def values(self, graph: Graph) -> Iterable[Draft]:
+        if graph.origin != "recorded":
+            unchecked = "its values were" if graph.origin == "simulated" else "it is not a whole step, and was"
+            text = f"the graph is {graph.origin}, so {unchecked} not checked."
+            yield Draft(severity="note", text=text, fix="Capture the real job with `gradcapture run`.", key="origin")
         for gap in graph.gaps:
             text = f"the graph has a gap, in which no rule can see: {gap.message}."
             yield Draft(severity="note", text=text, key=gap.kind, place=Place(gap.node))
@@ -43,7 +49,7 @@ class IncompleteCapture(Rule):
             if info.outcome != "finished" and last is not None and (last not in info.steps or info.error):
                 if last in info.steps and not any("the job failed" in note for note in info.notes):
                     continue
-                what = f"raised {info.error}" if info.error else "was last seen"
-                text = f"the job {what} in or after step {last}, outside what was captured."
+                what, error = ("failed", f" ({clipped(info.error, 120)})") if info.error else ("was last seen", "")
+                text = f"the job {what} in or after step {last}, outside what was captured{error}."
                 fix = f"Capture with 'capture.steps=[{last},{last + 1}]', or with {_KEEP}."
                 yield Draft(severity="note", text=text, fix=fix, key=("outside", last), ranks=(rank,))

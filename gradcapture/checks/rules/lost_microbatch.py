@@ -62,7 +62,7 @@ def _probes(flow: Flow) -> set[int]:
     measured = flow.upstream(node for node in nodes if stem(node) == "_local_scalar_dense")
     probes = {node.microbatch for node in measured if node.forward is not None} - accumulated
     piped = any(node.collective and node.collective.kind in ("send", "recv") for node in nodes)
-    if any(node.op == UNINITIALISED for node in nodes) or (piped and accumulated and 0 not in accumulated):
+    if piped and (0 not in accumulated or any(node.op == UNINITIALISED for node in nodes)):
         probes.add(0)
     return probes
 

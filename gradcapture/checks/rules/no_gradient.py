@@ -76,8 +76,11 @@ class NoGradient(Rule):
         return drafts
 
     def finish(self, run: Run, drafts: Sequence[Draft]) -> Iterable[Draft]:
-        """A parameter that is trained in some steps only is meant to be."""
-        return (draft for draft in drafts if self._trained[draft.parameters[0]].isdisjoint(draft.ranks))
+        """A parameter that is trained in some steps only is meant to be, and so is one that only some ranks use."""
+        for draft in drafts:
+            ranks = self._trained[draft.parameters[0]]
+            if not ranks or (draft.severity != "advice" and ranks.isdisjoint(draft.ranks)):
+                yield draft
 
 
 def _has_gradient(flow: Flow, name: str) -> bool:
@@ -130,7 +133,7 @@ def _find_cuts(flow: Flow) -> dict[str, Cut]:
         if kind and (cut is None or (cut[0] == "no_grad" and _ORDER.index(kind) < _ORDER.index(cut[0]))):
             cut = kind, node
         for value in () if is_fsdp(node) else node.inputs:
-            if value not in node.reads and node.writes:
+            if value not in node.reads and all(value.storage is not each.storage for each in node.outputs):
                 continue  # only its shape is used
             own = cut or _dropped_by_function(node, value)
             maker = graph.dataflow.definer.get(value)

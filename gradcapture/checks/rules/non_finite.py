@@ -87,7 +87,7 @@ class NonFinite(Rule):
         for draft in faults:
             if draft.ranks[0] in recipients:
                 through = f" through {op_at(draft.place)}" if draft.key == _RECEIVED else ""
-                text = f"the non-finite values were not born but received{through}."
+                text = f"the non-finite values come from another rank{through}."
                 yield structs.replace(draft, text=text, fix="", key="recipient")
 
     def finish(self, run: Run, drafts: Sequence[Draft]) -> Iterable[Draft]:
@@ -123,11 +123,13 @@ def _from_names(graph: Graph, losses: list[Snapshot], in_gradients: bool) -> Dra
         return Draft(severity="error", text=f"a NaN or Inf is born {when}.", fix=_MORE, key=_UNPLACED)
     kind, first = min(named, key=lambda item: item[1].at)
     writers = graph.producers(first)
-    place = Place(writers[-1].id if writers else None, "", first.module, first.source)
+    place = Place(
+        writers[-1].id if writers else None, "", first.module, first.source or (writers[-1].source if writers else None)
+    )
     joint = any(node.collective and not node.scope.startswith("FSDP") for node in graph.ancestors([first]))
     text = f"the first named tensor that is not finite is the {kind} {first.name!r} {HERE}, with {_count(first.stats)}."
     fix = "Check the batch and how it is prepared." if kind == "input" and not writers else _MORE
-    return Draft(severity="error", text=text, fix=fix, key="joint loss" if joint else (kind, first.source), place=place)
+    return Draft(severity="error", text=text, fix=fix, key="joint loss" if joint else (kind, place.source), place=place)
 
 
 def _written(node: Node) -> list[Fingerprint]:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from weakref import WeakKeyDictionary
 
 from gradcapture.checks.flow import Flow, is_fsdp, numbers_in, place_of, stem
-from gradcapture.checks.rule import HERE, Draft, Rule
-from gradcapture.checks.summary import has_ended
+from gradcapture.checks.groups import trace
+from gradcapture.checks.rule import HERE, Draft, Place, Rule
+from gradcapture.checks.summary import has_ended, structure_key
 from gradcapture.ir import Fingerprint, Graph, Node, Storage
 from gradcapture.render.notation import op_text, type_text
 
@@ -28,7 +30,9 @@ class RecomputeDiffers(Rule):
     follows = ("recompute-differs",)
 
     def __init__(self) -> None:
-        self._pairs: dict[tuple[int, ...], list[Pair]] = {}
+        self._pairs: dict[int, list[Pair]] = {}
+        self._telling: WeakKeyDictionary[Graph, list[Pair]] = WeakKeyDictionary()
+        """For a graph that stands for several ranks, the pairs that can differ on any of them."""
 
     def structure(self, flow: Flow) -> Iterable[Draft]:
         if any(node.recompute for node in flow.graph.nodes):
@@ -36,16 +40,10 @@ class RecomputeDiffers(Rule):
 
     def values(self, graph: Graph) -> Iterable[Draft]:
         """Numbers among the arguments, and fingerprints, differ between graphs that ran the same ops."""
-        key = tuple(node.id for node in graph.nodes if node.recompute)
-        if not key:
-            return
-        key = (hash(key), hash(tuple(node.op for node in graph.nodes)))
-        if key not in self._pairs:
-            aligned = list(_align(Flow(graph)))
-            whole = [(node.id, tuple(each.id for each in twins)) for node, twins, _ in aligned if twins]
-            self._pairs[key] = whole
+        if graph not in self._telling:
+            self._telling[graph] = [pair for pair in self._aligned(graph) if _can_differ(graph, pair)]
         unseen = None
-        for id, twin_ids in self._pairs[key]:
+        for id, twin_ids in self._telling[graph]:
             node, twins = graph.node(id), [graph.node(each) for each in twin_ids]
             drafts = [_value_difference(node, twin) for twin in twins]
             if all(drafts):
@@ -59,14 +57,30 @@ class RecomputeDiffers(Rule):
             text = f"whether {op_text(unseen.op)} {HERE} draws the same numbers when it is recomputed is not known."
             yield Draft(severity="note", text=text, fix="Capture with capture.stats=ops.", place=place_of(unseen))
 
+    def _aligned(self, graph: Graph) -> list[Pair]:
+        if not any(node.recompute for node in graph.nodes):
+            return []
+        key = structure_key(graph, trace(graph))
+        if key not in self._pairs:
+            aligned = _align(Flow(graph))
+            self._pairs[key] = [(node.id, tuple(each.id for each in twins)) for node, twins, _ in aligned if twins]
+        return self._pairs[key]
+
+
+def _can_differ(graph: Graph, pair: Pair) -> bool:
+    node = graph.node(pair[0])
+    return bool(node.stats) or _is_random(node) or numbers_in(node) != numbers_in(graph.node(pair[1][0]))
+
 
 def _is_random(node: Node) -> bool:
-    return stem(node).rstrip("_") in _RANDOM
+    drops = "attention" in node.op and any(type(each) is float and 0 < each < 1 for each in node.args)
+    return drops or stem(node).rstrip("_") in _RANDOM
 
 
-def _draft(node: Node, what: str, fix: str) -> Draft:
+def _draft(node: Node, what: str, fix: str, twin: Node | None = None) -> Draft:
+    place = Place(node.id, node.op, (twin or node).module, node.source)
     text = f"a checkpointed block is not recomputed as it first ran: {op_text(node.op)} {HERE} {what}."
-    return Draft(severity="error", text=text, fix=fix, key=(node.op, node.source), place=place_of(node), spreads=True)
+    return Draft(severity="error", text=text, fix=fix, key=(node.op, node.source), place=place, spreads=True)
 
 
 def _types(node: Node) -> str:
@@ -101,19 +115,21 @@ def _align(flow: Flow) -> Iterator[tuple[Node, list[Node], Draft | None]]:
     for node in flow.graph.nodes:
         if not node.writes or node.region or node.collective or node.wait or is_fsdp(node):
             continue
-        line = node.op, node.module, node.source and (node.source.file, node.source.line)
+        line = node.op, node.source and (node.source.file, node.source.line)
         inputs = line, *(originals.get(value.storage, value.storage) for value in node.reads)
         if node.phase == "forward":
             by_line[line].append(node)
             by_inputs[inputs].append(node)
-            lines.add(line[2])
+            lines.add(line[1])
         elif node.recompute and lines:
-            candidates = by_inputs.get(inputs) or by_line.get(line, [])
+            # Outside the block's own modules, a recomputed op counts to the module whose backward asked for it.
+            alike = by_inputs.get(inputs) or by_line.get(line, [])
+            candidates = [each for each in alike if each.module == node.module] or alike
             twins = [each for each in candidates if _shapes(each) == _shapes(node)]
             if len(twins) == 1:
                 originals.update((a.storage, b.storage) for a, b in zip(node.outputs, twins[0].outputs, strict=False))
             if node in matters:
-                draft = _structural_difference(node, candidates, twins, line[2] in lines, inputs in by_inputs)
+                draft = _structural_difference(node, candidates, twins, line[1] in lines, inputs in by_inputs)
                 yield node, twins, draft
                 if draft:
                     return
@@ -124,7 +140,7 @@ def _structural_difference(
 ) -> Draft | None:
     if twins:
         if stem(node) in _ACCUMULATES and node.writes[0].storage.external:
-            return _draft(node, "updates a tensor from outside the block for a second time", _STATE)
+            return _draft(node, "updates a tensor from outside the block for a second time", _STATE, twins[0])
         return None
     # Reentrant checkpointing runs forward without gradients, and the first op may be torch's own preparation.
     if any(part in stem(node) for part in _KERNEL_CHOICES) and not (
@@ -132,7 +148,8 @@ def _structural_difference(
     ):
         return None if line_ran or not node.grad_enabled else _draft(node, "did not run in the forward pass", _STATE)
     if candidates:
-        return _draft(node, f"takes {_types(node)}, where the forward pass had {_types(candidates[-1])}", _STATE)
+        twin = candidates[-1]
+        return _draft(node, f"takes {_types(node)}, where the forward pass had {_types(twin)}", _STATE, twin)
     return _draft(node, "did not run in the forward pass", _STATE) if node.grad_enabled else None
 
 
@@ -151,18 +168,18 @@ def _result_stats(node: Node) -> tuple[Fingerprint | None, str]:
 
 
 def _value_difference(node: Node, twin: Node) -> Draft | None:
-    if "batch_norm" not in node.op and (now := numbers_in(node)) != (then := numbers_in(twin)):
-        if not any(part in stem(node) for part in _KERNEL_CHOICES):
-            what = f"is given {', '.join(map(str, now))}, where the forward pass had {', '.join(map(str, then))}"
-            return _draft(node, what, "Draw Python's random numbers, and read counters, outside the block.")
+    now, then = (", ".join(map(str, numbers_in(each))) for each in (node, twin))
+    if now != then and not any(part in stem(node) for part in (*_KERNEL_CHOICES, "batch_norm")):
+        what = f"is given {now}, where the forward pass had {then}"
+        return _draft(node, what, "Draw Python's random numbers, and read counters, outside the block.", twin)
     (stats, dtype), (before, _) = _result_stats(node), _result_stats(twin)
     if stats and before:
         if not _apart(stats, before, dtype):
             return None
-        what = f"gives other values (norm {stats.norm:.4g}, sum {stats.sum:.4g}; first {before.norm:.4g}, {before.sum:.4g})"
-        return _draft(node, what, _SEEDS if _is_random(node) else _STATE)
+        what = f"gives other values, about {stats.distance(before):.3g} away from the first at norm {before.norm:.3g}"
+        return _draft(node, what, _SEEDS if _is_random(node) else _STATE, twin)
     if _is_random(node) and node.rng and twin.rng and node.rng != twin.rng:
-        return _draft(node, "starts from another random state", _SEEDS)
+        return _draft(node, "starts from another random state", _SEEDS, twin)
     return None
 
 

@@ -29,8 +29,9 @@ class RepeatedGather(Rule):
             wasted = sum(value.nbytes for _, node in pairs for value in node.writes)
             names = tuple(dict.fromkeys(name for _, node in pairs for name in flow.weights.names(node.reads)))
             text = (
-                f"{names_text(names) or type_text(again.reads[0])} is gathered {where(first.module, first.source)}, and "
-                f"again, unchanged, {HERE}. That wastes {size_text(wasted)} a step in {counted(len(pairs), 'all_gather')}."
+                f"{names_text(names) or type_text(again.reads[0])} is gathered {where(first.module, first.source)}, "
+                f"and again, unchanged, {HERE}. "
+                f"That wastes {size_text(wasted)} a step in {counted(len(pairs), 'all_gather')}."
             )
             fix = "Gather once and keep the result, unless the memory matters more."
             yield Draft(severity="advice", text=text, fix=fix, key=key, place=place_of(again), parameters=names)

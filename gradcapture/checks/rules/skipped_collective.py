@@ -13,7 +13,7 @@ from gradcapture.checks.traffic import describe_calls
 from gradcapture.checks.wording import ranks_do, some
 from gradcapture.ir import Run
 
-_FIX = "Every rank of a group must make the same calls in the same order: run the branch everywhere, if need be on no data."
+_FIX = "Make the same calls in the same order on all ranks: run the branch everywhere, if need be on no data."
 
 
 class SkippedCollective(Rule):

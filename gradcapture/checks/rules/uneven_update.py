@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import structs
 
-from gradcapture.checks.drift_rule import CAUSES, DriftRule, action, after_sync
-from gradcapture.checks.flow import Flow, numbers_in, place_of, stem
+from gradcapture.checks.drift_rule import CAUSES, DriftRule, after_sync
+from gradcapture.checks.flow import Flow, action, numbers_in, place_of, stem
 from gradcapture.checks.replicas import Drift
 from gradcapture.checks.rule import HERE, NAMES, Draft
 from gradcapture.checks.step import Step
@@ -32,7 +32,7 @@ class UnevenUpdate(DriftRule):
         tails = {rank: after_sync(step.flow(rank), drift.name) for rank in pair}
         opening = f"the gradients of {NAMES} agree after the sync, but"
         result = f"The copies drift apart ({drift.evidence})."
-        if extra := _first_extra(tails, 2):
+        if extra := _first_unshared(step, tails) or _first_extra(tails, 2):
             rank, node = extra
             same = [each for each in drift.ranks if step.summaries[each].structure is step.summaries[rank].structure]
             text = f"{opening} only {ranks_do(same or [rank], 'run')} {op_text(node.op)} {HERE}. {result}"
@@ -77,10 +77,18 @@ class UnevenUpdate(DriftRule):
     def across(self, step: Step, drafts: Sequence[Draft]) -> Iterable[Draft]:
         compared = list(super().across(step, drafts))
         yield from compared
-        drifted = {drift.name for drift in step.drifts if drift.stage != "before"}
-        for draft in _one_sided(step, drafts):
-            if drifted.isdisjoint(draft.parameters) and all(each.key != draft.key for each in compared):
-                yield draft
+        explained = {name for draft in compared for name in draft.parameters}
+        yield from (draft for draft in _one_sided(step, drafts) if explained.isdisjoint(draft.parameters))
+
+
+def _first_unshared(step: Step, tails: dict[int, list[Node]]) -> tuple[int, Node] | None:
+    """The first op on the way to a weight that the other rank runs nowhere after backward."""
+    for rank, other in zip(tails, reversed(tails), strict=True):
+        theirs = step.flow(other).after_backward
+        for node in tails[rank]:
+            if node.phase != "backward" and action(node)[:2] not in theirs:
+                return rank, node
+    return None
 
 
 def _first_extra(tails: dict[int, list[Node]], detail: int) -> tuple[int, Node] | None:
@@ -112,7 +120,8 @@ def _one_sided(step: Step, drafts: Sequence[Draft]) -> Iterator[Draft]:
             if any(other.traits[each].has_gradient for each in draft.parameters if each in other.traits)
         ]
         if idle:
-            harmless = bool(holding.after and not holding.shards)
+            parted = any(drift.name in draft.parameters for drift in step.drifts)
+            harmless = bool(holding.after and not holding.shards and not parted)
             text = (
                 f"the gradients of {NAMES} are synced, but only {ranks_do(draft.ranks, 'run')} "
                 f"{op_text(draft.place.op)} {HERE} on them, and not {some('rank', idle)}."
