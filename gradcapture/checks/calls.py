@@ -45,7 +45,7 @@ class Call(Struct, frozen=True):
         return f"{what} {where(self.place.module, self.place.source)}"
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.cache
 def shared(ranks: tuple[int, ...]) -> tuple[int, ...]:
     """One copy of each group's members, which every collective of every rank repeats."""
     return ranks

@@ -48,10 +48,10 @@ class DriftRule(Rule):
 def _sorted(step: Step) -> list[tuple[Drift, tuple[int, int], str]]:
     """Each drift with its rule. Ranks with the same graphs stand in for each other, so that few graphs are read."""
     stand_ins: dict[object, tuple[int, int]] = {}
-    paired = [
-        (stand_ins.setdefault(tuple(step.summaries[rank].structure for rank in drift.pair), drift.pair), drift)
-        for drift in step.drifts
-    ]
+    paired = []
+    for drift in step.drifts:
+        key = drift.name, drift.basis, *(step.summaries[rank].structure for rank in drift.pair)
+        paired.append((stand_ins.setdefault(key, drift.pair), drift))
     return [(drift, pair, _rule_for(step, drift, pair)) for pair, drift in sorted(paired, key=lambda each: each[0])]
 
 

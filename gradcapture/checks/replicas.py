@@ -89,6 +89,9 @@ class Replicas:
                 for ranks in self._drifted[name]
             ):
                 self.rejoined.add(name)
+            first = next(iter(held.values()))
+            if len(first.ddp) == len(held) and all(each is first for each in held.values()):
+                continue
             reported: set[int] = set()
             for copies in self._copies(view, name, held):
                 ranks = tuple(rank for rank in copies.ranks if rank in held)

@@ -131,8 +131,13 @@ def find_structure(flow: Flow) -> Structure:
 def summarise(graph: Graph, structure: Structure, previous: Summary | None) -> Summary:
     """What equals the previous rank's is shared with it, so that a thousand replicas take the room of one."""
     holdings = {}
+    groups: dict[object, tuple[int, ...]] = {}
     for name, state in graph.parameters.items():
-        holding = _holding(state, graph.gradients.get(name), graph.origin == "recorded")
+        ddp = state.attributes.get("ddp", ())
+        key = len(ddp), *ddp[:2], *ddp[-2:]  # enough to tell apart one rank's groups, and quick for large ones
+        if key not in groups:
+            groups[key] = shared(tuple(ddp))
+        holding = _holding(state, graph.gradients.get(name), groups[key], graph.origin == "recorded")
         twin = previous.holdings.get(name) if previous else None
         holdings[name] = twin if twin is not None and twin == holding else holding
     collectives = [compact(graph.nodes[call.index].collective) for call in structure.calls]
@@ -145,13 +150,12 @@ def _print(snapshot: Snapshot | None) -> Print | None:
     return stats and Print(stats.hash, stats.norm, stats.sketches[0], stats.min >= stats.max)
 
 
-def _holding(state: State, gradient: Snapshot | None, real: bool) -> Holding:
+def _holding(state: State, gradient: Snapshot | None, ddp: tuple[int, ...], real: bool) -> Holding:
     sharding, part = state.sharding, None
     axes: dict[bool, list[tuple[int, ...]]] = {True: [], False: []}
     if sharding:
         part = sharding.offset, sharding.flat
         for placement, ranks in zip(sharding.placements, sharding.groups, strict=False):
             axes[placement == "Replicate"].append(shared(ranks))
-    ddp = shared(tuple(state.attributes.get("ddp", ())))
     before, given, after = (_print(each) if real else None for each in (state, gradient, state.after))
     return Holding(before, given, after, part, ddp, tuple(axes[True]), tuple(axes[False]))

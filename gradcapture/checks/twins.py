@@ -1,6 +1,6 @@
 """Reads the graphs of many ranks quickly, by building one graph for all whose files hold the same program.
 
-Building a graph costs far more than decoding its records. So the records are compared with those of a graph already
+Building a graph costs far more than comparing bytes. So a file's records are compared with those of a graph already
 built, and if they differ only in statistics, groups and offsets, that graph is changed to stand for the new rank.
 """
 
@@ -8,21 +8,28 @@ from __future__ import annotations
 
 import itertools
 import operator
+import struct
+import zlib
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import msgspec
+import zstandard
 from msgspec import structs
 
 from gradcapture.ir import Graph, Run, Snapshot
 from gradcapture.store import records
 from gradcapture.store.folder import GRAPH, step_folder
 from gradcapture.store.reader import read_graph
-from gradcapture.store.stream import CutShort, read_records
+from gradcapture.store.stream import FORMAT_VERSION, MAGIC, MAX_CHUNK_BYTES
 
 _MAX_GRAPHS, _MAX_NODES = 4, 200_000
 """How much is kept, for jobs in which a few kinds of rank alternate."""
-_UNUSED = {records.FreedRecord, records.ContentsRecord}
+_START, _FRAME = MAGIC + struct.pack("<I", FORMAT_VERSION), struct.Struct("<II")
+_split = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
+_decode = msgspec.msgpack.Decoder(records.AnyRecord).decode
+_UNUSED = {kind.__struct_config__.tag for kind in (records.FreedRecord, records.ContentsRecord, records.SizeRecord)}
 _MAY_DIFFER: dict[type, tuple[str, ...]] = {
     records.Header: ("rank", "step", "global_step", "environment"),
     records.StatsRecord: ("data",),
@@ -44,7 +51,7 @@ class Twins:
     def graph(self, rank: int, step: int) -> Graph:
         root = self._run.path
         path = root and step_folder(root / f"rank{rank}", step) / GRAPH
-        own = _whole_records(path) if path and path.exists() else None
+        own = _encoded_records(path) if path else None
         if own is None or path is None:
             return self._run.graph(rank, step)
         for template in self._templates:
@@ -59,12 +66,23 @@ class Twins:
         return graph
 
 
-def _whole_records(path: Path) -> list[Any] | None:
+def _encoded_records(path: Path) -> list[bytes] | None:
+    """A whole file's records, still encoded. For anything unusual it gives None, and the reader says what is wrong."""
+    found: list[bytes] = []
     try:
-        found = [record for record in read_records(path) if type(record) not in _UNUSED]
-    except CutShort:
+        data, position = path.read_bytes(), len(_START)
+        while data.startswith(_START) and position < len(data):
+            length, checksum = _FRAME.unpack_from(data, position)
+            position += _FRAME.size + length
+            payload = data[position - length : position]
+            if zlib.crc32(payload) != checksum or not 0 <= zstandard.frame_content_size(payload) <= MAX_CHUNK_BYTES:
+                return None
+            found += map(bytes, _split(zstandard.ZstdDecompressor().decompress(payload)))
+        # A record is a short array whose first item is its tag.
+        found = [record for record in found if record[1] not in _UNUSED]
+        return found if isinstance(_decode(found[-1]), records.End) else None
+    except (OSError, IndexError, RecursionError, ValueError, struct.error, zstandard.ZstdError, msgspec.DecodeError):
         return None
-    return found if found and type(found[-1]) is records.End else None
 
 
 def _fits(old: Any, new: Any) -> bool:
@@ -72,7 +90,7 @@ def _fits(old: Any, new: Any) -> bool:
     if kind is not type(new) or kind not in _MAY_DIFFER:
         return False
     if kind is records.StatsRecord:
-        return old.slot == new.slot
+        return old.slot == new.slot and len(old.data) == len(new.data)
     if kind is records.NodeRecord:
         a, b = old.detail, new.detail
         if not (a and b and structs.replace(b, collective=a.collective, rng=a.rng, saved=a.saved) == a):
@@ -83,7 +101,7 @@ def _fits(old: Any, new: Any) -> bool:
 
 
 class _Template:
-    def __init__(self, graph: Graph, own: list[Any]) -> None:
+    def __init__(self, graph: Graph, own: list[bytes]) -> None:
         self.graph, self._records = graph, own
         self._indexed = False
 
@@ -94,7 +112,7 @@ class _Template:
         self._node_slots: dict[int, list[tuple[int, str, int]]] = defaultdict(list)
         self._prefixes: dict[int | None, str] = {None: ""}
         slots, next_id = {}, 0
-        for position, record in enumerate(self._records):
+        for position, record in enumerate(map(_decode, self._records)):
             if type(record) is records.NodeRecord:
                 id = self._node_ids[position] = next_id if record.id == records.NEXT else record.id
                 next_id = max(next_id, id + 1)
@@ -111,20 +129,24 @@ class _Template:
                 self._snapshots[slots.get((snapshot.value.id, snapshot.at))].append(snapshot)
         self._values = {snapshot.value.id: snapshot.value for snapshot in graph.snapshots()}
 
-    def adopt(self, own: list[Any]) -> bool:
+    def adopt(self, own: list[bytes]) -> bool:
         """Make the graph stand for these records, if they hold the same program."""
         if len(own) != len(self._records):
             return False
         changed = []
         for position in itertools.compress(itertools.count(), map(operator.ne, self._records, own)):
-            if not _fits(self._records[position], own[position]):
+            try:
+                record = _decode(own[position])
+            except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
                 return False
-            changed.append(position)
+            if not _fits(_decode(self._records[position]), record):
+                return False
+            changed.append((position, record))
         if not self._indexed:
             self._index()
-        for position in changed:
+        for position, record in changed:
             self._records[position] = own[position]
-            self._apply(position, own[position])
+            self._apply(position, record)
         return True
 
     def _apply(self, position: int, record: Any) -> None:

@@ -1,4 +1,7 @@
-"""Captures each case with its fault and without, in one process group: fault_job.py FOLDER MODULE[,MODULE] [CASE ...]"""
+"""Captures each case with its fault and without, in one process group.
+
+fault_job.py FOLDER MODULE[,MODULE] [CASE ...]
+"""
 
 import contextlib
 import gc

@@ -10,10 +10,11 @@ import sys
 import time
 
 import pytest
+import torch
 from launching import cli, python, start, torchrun, torchrun_args
 
 import gradcapture
-from gradcapture.checks import groups
+from gradcapture.checks import groups, runner, twins
 from gradcapture.checks.rules import RULES
 from gradcapture.cli import main
 from gradcapture.demo import choices
@@ -66,8 +67,6 @@ def test_rules_are_silenced_by_name_and_glob(faults, capsys):
 
 
 def test_replicas_can_be_declared_or_shown_by_a_reference(faults, tmp_path):
-    import torch
-
     path = faults.path("experts_from_one_seed", bad=False)
     assert rules(path) == [("replica-drift", "note")]
     assert set(gradcapture.check(path, replicated=["expert.*"])[0].parameters) == {"expert.weight", "expert.bias"}
@@ -99,6 +98,17 @@ def test_ranks_with_the_same_graph_are_grouped(faults, capsys):
     (line,) = found.lines()
     assert line.startswith("step 0: ranks 0-6 agree; rank 7 differs at node")
     assert faults.line("scale") in line
+
+
+def test_sharing_graphs_between_ranks_changes_no_finding(faults, matrix, monkeypatch):
+    runs = [gradcapture.load(path) for path in sorted(faults.folder.glob("*-*"))] + [matrix["fsdp2_tp"].run]
+    found = {}
+    for many in (1, 99):
+        monkeypatch.setattr(runner, "MANY_RANKS", many)
+        found[many] = [[each.to_json() for each in gradcapture.check(run)] for run in runs]
+    assert found[1] == found[99]
+    reader = twins.Twins(gradcapture.load(faults.path("ddp_inner")))
+    assert reader.graph(0, 2) is reader.graph(1, 2)
 
 
 def test_check_needs_no_torch_and_shows_progress_only_on_a_terminal(faults, tmp_path):

@@ -48,7 +48,7 @@ class NonFinite(Rule):
         last = None if ended else next((n for n in reversed(graph.nodes) if any(s and s.nans for s in n.stats)), None)
         if not (weights or gradients or losses or last):
             return
-        stems = {stem(node) for node in graph.nodes if node.phase != "forward"}
+        stems = {stem(node) for node in graph.nodes if node.phase in ("other", "optimizer")}
         updated = any(
             s.stats and s.after and s.after.stats and s.stats.hash != s.after.stats.hash
             for s in graph.parameters.values()

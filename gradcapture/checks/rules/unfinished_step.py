@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from gradcapture.checks.rule import HERE, Draft, Rule
 from gradcapture.checks.step import Step
-from gradcapture.render.notation import op_text
+from gradcapture.render.notation import clipped, op_text
 
 _EXPLAINED_BY = ("recompute-differs", "skipped-collective", "collective-mismatch", "non-finite", "missing-wait")
 
@@ -29,7 +29,7 @@ class UnfinishedStep(Rule):
             if info.error and not info.error.startswith(("KeyboardInterrupt", "SystemExit")):
                 # An error of a rank's own making is why the others hang, unless a checkpoint's check raised it.
                 own = stuck is None and not any(word in info.error for word in ("CheckpointError", "reduction"))
-                text = f"the job raised {at}: {info.error.rstrip('.')}."
+                text = f"the job raised {at}: {clipped(info.error.rstrip('.'), 200)}."
                 draft = Draft(severity="error", text=text, key=key, place=place, ranks=(rank,), spreads=own)
                 draft.is_cause = own and any(map(step.traffic.stuck, step.summaries))
                 yield draft
