@@ -43,7 +43,8 @@ class FragmentNames:
         origins = [torch_dynamo.origin_of(node) for node in module.graph.find_nodes(op="placeholder")]
         pairs = zip(origins, examples, strict=False)
         inputs = [(source, example if real is None else real) for (source, real), example in pairs]
-        self._inputs: dict[int | str, tuple[str, Any]] = {**dict(enumerate(inputs)), **torch_dynamo.held_by(module)}
+        self._inputs: dict[int | str, tuple[str, Any]] = dict(enumerate(inputs))
+        self._inputs.update(torch_dynamo.held_by(module).items())
         strangers = (source for source, real in inputs if id(real) not in self._state)
         holders = {_words(source)[0] for source in strangers if re.search("_parameters|_buffers", source)}
         self._prefixed = len(holders) > 1 or any(id(real) in self._state for _, real in inputs)

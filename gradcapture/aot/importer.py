@@ -51,16 +51,16 @@ class Importer:
         self._calls = [call for call in observer.provenance.calls if call.graph is module.graph]
         self._marks = [mark for mark in observer.marks if mark.node.graph is module.graph]
         *self._joint, last = module.graph.nodes
-        self._results = [
+        self._results: list[tuple[Any, Any]] = [
             (description, node)
             for description, node in zip(last.meta["desc"], _leaves(last.args), strict=False)
             if description is not None and isinstance(node, fx.Node)
         ]
         # Writes to the inputs come last, as `copy_`. Here they become results, which leaves no op in place.
         for node in list(self._joint):
-            if node.target is _COPY and node.args[0].op == "placeholder":  # type: ignore[union-attr]
+            if node.target is _COPY and node.args[0].op == "placeholder":
                 self._joint.remove(node)
-                self._results.append((node.args[0].meta["desc"], node.args[1]))  # type: ignore[union-attr, arg-type]
+                self._results.append((node.args[0].meta["desc"], node.args[1]))
         self._results = [(what, node.args[1] if node.target is _COPY else node) for what, node in self._results]
         self._graph = Graph(threads=torch.get_num_threads(), environment=environment())
 

@@ -79,7 +79,7 @@ class Nodes:
         if call is not None and call not in self.calls:
             parent = self.call(call.parent)
             self.calls[call] = FunctionCall(len(self.calls), call.name, parent)
-        return call and self.calls[call]
+        return None if call is None else self.calls[call]
 
     def _convert(self, node: fx.Node) -> Any:
         example = node.meta.get("val")

@@ -57,11 +57,18 @@ class Place:
     forward: fx.Node | None = None
 
 
+class Entered:
+    """A module whose forward has begun. Unflattening an exported program moves annotations to the module's call."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self.annotations = path, dict(torch_private.current_annotations() or {})
+
+
 class Provenance:
-    def __init__(self, module_of: Callable[[dict[str, Any]], str], modules: list[str] | None = None) -> None:
+    def __init__(self, module_of: Callable[[dict[str, Any]], str], modules: list[Entered] | None = None) -> None:
         """`module_of` finds a node's module in its metadata, when the traced code is a graph.
 
-        `modules` follows the paths of the running modules. Dynamo's graphs have none, and in them it is the partitioner
+        `modules` follows the running modules. Dynamo's graphs have none, and in them it is the partitioner
         that recomputes, so that grad mode in backward means nothing.
         """
         self._module_of, self._compiled = module_of, modules is None
@@ -93,9 +100,10 @@ class Provenance:
 
     def now(self, graph: fx.Graph) -> Place:
         meta, running = torch_aot.interpreted_meta(), torch_private.current_autograd_node()
-        given = (torch_private.current_annotations() or {}).items()
-        custom = {key: item for key, item in given if not str(key).startswith("_torchdynamo")}  # torch's own
-        paths = *self.modules[-1:], self._module_of(meta) if meta else ""
+        given = {key: item for each in self.modules for key, item in each.annotations.items()}
+        given |= torch_private.current_annotations() or {}
+        custom = {key: item for key, item in given.items() if not str(key).startswith("_torchdynamo")}  # torch's own
+        paths = *(each.path for each in self.modules[-1:]), self._module_of(meta) if meta else ""
         place = Place(
             order=len(self.places),
             module=".".join(filter(None, paths)),

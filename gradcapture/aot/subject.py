@@ -13,6 +13,7 @@ from torch import fx, nn
 
 from gradcapture.aot import torch_aot
 from gradcapture.aot.importer import Given
+from gradcapture.aot.provenance import Entered
 from gradcapture.aot.trees import Layout, put_together, take_apart
 from gradcapture.errors import ConfigError
 from gradcapture.record.models import join, walk
@@ -46,8 +47,8 @@ class Subject:
         self.layout = take_apart({**dict(zip(self.positional, args, strict=False)), **kwargs}, "", inputs)
         for name, tensor in inputs.items():
             self._add(Given("inputs", name, tensor.requires_grad), tensor)
-        self.running: list[str] = []
-        """The paths of the modules whose forward has begun."""
+        self.running: list[Entered] = []
+        """The modules whose forward has begun."""
         self._graphs = {path for path, module in self.modules if isinstance(module, fx.GraphModule)}
         self.checkpoints = False
         self.outputs: list[str] = []
@@ -77,7 +78,7 @@ class Subject:
 
     def module_of(self, meta: dict[str, Any]) -> str:
         """A GraphModule's nodes come from submodules that no longer run."""
-        return torch_aot.exported_path(meta) if self.running and self.running[-1] in self._graphs else ""
+        return torch_aot.exported_path(meta) if self.running and self.running[-1].path in self._graphs else ""
 
     @contextlib.contextmanager
     def as_function(self) -> Iterator[nn.Module]:
@@ -90,7 +91,8 @@ class Subject:
         def run(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
             restore()  # AOTAutograd runs the model twice
             self._prepare()
-            return self._run(tensors)
+            with fx.traceback.preserve_node_meta():
+                return self._run(tensors)
 
         flat = nn.Module()
         flat.forward = run
@@ -109,7 +111,7 @@ class Subject:
         for module, path in {module: path for path, module in reversed(self.modules)}.items():
             if isinstance(module, torch.jit.ScriptModule):
                 continue
-            module.register_forward_pre_hook(lambda *_, path=path: entered.append(path), prepend=True)  # type: ignore[misc]
+            module.register_forward_pre_hook(lambda *_, path=path: entered.append(Entered(path)), prepend=True)
             module.register_forward_hook(leave, always_call=True)
             children = own_state(module)[2]
             children.update({name: torch_aot.uncompiled(child) for name, child in children.items()})
@@ -167,12 +169,15 @@ def _signature(model: Any) -> inspect.Signature:
 def _keep(modules: list[nn.Module]) -> Callable[[], None]:
     """Returns a function that puts back the modules' attributes, so that no fake tensor is left in the model."""
     tables = [vars(module) for module in modules]
-    containers = [*tables, *(item for table in tables for item in table.values() if type(item) in _CONTAINERS)]
+    containers: list[Any] = [
+        *tables,
+        *(item for table in tables for item in table.values() if type(item) in _CONTAINERS),
+    ]
     kept = [(container, container.copy()) for container in containers]
 
     def restore() -> None:
         for container, contents in kept:
             container.clear()
-            (container.update if hasattr(container, "update") else container.extend)(contents)  # type: ignore[attr-defined]
+            (container.update if hasattr(container, "update") else container.extend)(contents)
 
     return restore

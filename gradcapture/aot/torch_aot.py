@@ -54,6 +54,7 @@ def stand_ins(tensors: Sequence[torch.Tensor], need_grad: Sequence[bool]) -> Ite
     with unset_fake_temporarily():
         mode, fakes = FakeTensorMode(allow_non_fake_inputs=True), []
         for tensor, needed in zip(tensors, need_grad, strict=True):
+            fake: torch.Tensor
             if is_traceable_wrapper_subclass(tensor) or tensor.layout != torch.strided:
                 fake = mode.from_tensor(tensor.detach(), static_shapes=True)
             else:
@@ -110,7 +111,7 @@ def memory_of(tensor: torch.Tensor) -> int:
 def graph_being_traced() -> fx.Graph | None:
     """None in AOTAutograd's first run of the code, which only looks for mutation and aliasing."""
     mode = proxy_tensor.get_proxy_mode()
-    return mode and mode.tracer.graph
+    return None if mode is None else mode.tracer.graph
 
 
 def node_of(item: Any) -> fx.Node | None:
@@ -120,7 +121,8 @@ def node_of(item: Any) -> fx.Node | None:
         return None
     while is_traceable_wrapper_subclass(item):
         item = getattr(item, item.__tensor_flatten__()[0][0])
-    slot = proxy_tensor.get_proxy_slot(from_fun(unwrap(item)[0]), mode.tracer, None)
+    fake: Any = from_fun(unwrap(item)[0])
+    slot = proxy_tensor.get_proxy_slot(fake, mode.tracer, None)
     return slot and slot.proxy.node
 
 
@@ -151,8 +153,7 @@ def interpreted(module: fx.GraphModule, signature: Any) -> Callable[..., Any]:
             flat = module.graph.process_inputs(*given)
         else:
             flat = fx_pytree.tree_flatten_spec(_as_exported(given, info.in_spec), info.in_spec)
-        with fx.traceback.preserve_node_meta():
-            return module.graph.process_outputs(fx.Interpreter(module).run(*flat, enable_io_processing=False))
+        return module.graph.process_outputs(fx.Interpreter(module).run(*flat, enable_io_processing=False))
 
     return forward
 

@@ -1,7 +1,11 @@
+import ast
 import copy
 import dataclasses
 import json
+import re
+import runpy
 from collections import namedtuple
+from pathlib import Path
 
 import pytest
 import torch
@@ -274,7 +278,7 @@ def test_select_split_cost_and_export_work_on_a_traced_graph():
     small = gradcapture.select(joint, "2.weight")
     validate(small)
     assert ops(small, "backward").count("mm") == 1 and list(small.tangents) == ["output"]
-    assert torch.equal(gradcapture.to_fx(small)(**taken), expected["2.weight.grad"])
+    assert torch.equal(gradcapture.to_fx(small)(**taken)["2.weight.grad"], expected["2.weight.grad"])
     halves = gradcapture.split(joint)
     assert [ops(half).count("mm") for half in (halves.input_graph, halves.weight_graph)] == [2, 2]
     assert halves.handed_bytes == 4 * 5 * 4
@@ -302,6 +306,8 @@ def test_a_saved_graph_is_an_ordinary_capture():
     assert all(format.render(Excerpt(loaded)) == format.render(Excerpt(joint)) for format in FORMATS.values())
     assert len(json.loads((folder / "rank0/step0/joint.json").read_text())["nodes"]) == len(joint.nodes)
     assert "sum(0) + 5" in cli("show", "out", "--phase", "backward") and "Lin" in cli("info", "out")
+    cli("report", "out", "-o", "report.html")
+    assert Path("report.html").read_text().startswith("<!doctype html>")
     with pytest.raises(GradcaptureError, match="never overwritten"):
         joint.save("out")
     assert "sum(0)" not in cli("show", str(joint.save("bare", source_text=False)))
@@ -462,3 +468,22 @@ def test_a_transformer_from_transformers():
     torch.testing.assert_close(
         torch.autograd.grad(joint.to_module()(ids, labels=ids).loss, list(model.parameters())), expected
     )
+
+
+def test_a_symbolic_size_from_a_capture_is_shown_only_if_it_is_an_expression():
+    joint = gradcapture.trace(torch.sin, torch.ones(3))
+    for size, shown in [("2*s0 + 1", "f32[2*s0+1]"), ("s0]\nimport os", "f32[3]"), ("(s0", "f32[3]")]:
+        joint.nodes[0].result.symbolic = (size,)
+        code = FORMATS["code"].render(Excerpt(joint))
+        assert f"output: {shown} = " in code and ast.parse(code)
+
+
+def test_the_examples_in_the_docs_run_and_print_what_is_shown(capsys):
+    page = (Path(__file__).parents[2] / "docs/ahead-of-time.md").read_text()
+    blocks = re.findall(r"```(\w*)\n(.*?)```", page, re.DOTALL)
+    script = Path("examples.py").absolute()
+    code = "".join(text for language, text in blocks if language == "python")
+    script.write_text(code.replace("fullgraph=True", 'fullgraph=True, backend="aot_eager"'))  # Inductor takes long
+    runpy.run_path(str(script))
+    assert capsys.readouterr().out.startswith(blocks[1][1])
+    assert [gradcapture.load(name).steps for name in ("traced", "out", "dump")] == [[0], [0, 1], [0, 1, 2]]
