@@ -88,7 +88,8 @@ def test_yaml_does_not_guess_types():
         ("wrt: [*.weight]", r"settings.yaml: line 1: .* needs quotes"),
         ("steps: [0]\nsteps: [1]", "line 2: steps is set twice"),
         ("capture:\n  step: 1", "settings.yaml: unknown setting 'capture.step'. Did you mean capture.steps"),
-        ("capture:\n\tsteps: 1", "line 2: not valid YAML"),
+        ("capture:\n\tsteps: 1", "line 2: not valid YAML.*Indent with spaces"),
+        ("dir:\xc2\xa0out\nsteps: 1", "Line 1 has a no-break space"),
         ("capture.steps=[0]", "key: value"),
         ("steps: 1:10", "not '1:10'"),
         ("dir: !!python/name:os.getcwd", "not valid YAML"),
@@ -150,6 +151,9 @@ def test_values_mean_what_was_typed(argument, value):
         ({"tensors": True, "max_tensor_gb": "nan"}, "above 0"),
         ({"every": 5}, "Add capture.steps=all"),
         ({"max_tensor_gb": 1}, "Add capture.tensors=true"),
+        (["wandb=offline", "wandb.tensors=true"], "Add capture.tensors=true"),
+        (["capture=nan"], "Did you mean capture=find_nan?"),
+        ({"defaults": ["default"]}, "capture=NAME picks a preset"),
         (["wandb.project=x"], "Add wandb.mode=online"),
         (["wandb.mode=offline", "wandb.project=a/b"], "wandb allows"),
         ({"wandb": "offline"}, "as in wandb.mode=offline"),
@@ -162,6 +166,35 @@ def test_values_mean_what_was_typed(argument, value):
 def test_bad_settings_are_refused_with_the_fix(given, message):
     with pytest.raises(ConfigError, match=re.escape(message)):
         resolve(given)
+
+
+@pytest.mark.parametrize(
+    ("preset", "expected"),
+    [
+        ("find_hang", CaptureConfig(steps="all", keep=2, stats="none", formats=[])),
+        ("find_nan", CaptureConfig(steps="all", stats="ops", formats=[])),
+        ("replayable", CaptureConfig(tensors=True, stats="ops")),
+        ("selective", CaptureConfig(wrt=["*weight"], formats=["code", "table"])),
+    ],
+)
+def test_presets(preset, expected):
+    assert resolve([f"capture={preset}"]).capture == resolve(f"capture={preset.upper()}").capture == expected
+
+
+def test_a_file_goes_over_the_preset_and_under_the_command_line():
+    written("every: 5\r\nkeep: 7\r\nstats: OPS\r\nwandb: {mode: Offline, project: p}", "utf-8-sig")
+    config = resolve(["capture.keep=3", "config=settings.yaml", "capture=find_hang"])
+    assert config.capture == CaptureConfig(steps="all", every=5, keep=3, stats="ops", formats=[])
+    assert config.wandb == WandbConfig("offline", project="p")
+    assert resolve(["config=settings.yaml", "capture.steps=all", "wandb=disabled"]).wandb.mode == "disabled"
+
+
+def test_a_file_can_hold_the_job_for_launch():
+    written("nproc: 4\nscript: train.py\nargs: [--lr, 0.10]\ndir: out")
+    config = build(LaunchConfig, compose_settings(LaunchConfig, ["config=settings.yaml"]))
+    assert (config.nproc, config.script, config.args, config.capture.dir) == (4, "train.py", ["--lr", "0.10"], "out")
+    with pytest.raises(ConfigError, match=r"settings\.yaml: .* `gradcapture launch` only"):
+        resolve(["config=settings.yaml"])
 
 
 def test_wandb_can_be_switched_off_over_a_project():

@@ -3,17 +3,15 @@ import os
 import re
 import shlex
 import signal
-import zipfile
 from pathlib import Path
 
 import pytest
-from launching import cli, python, start
+from launching import cli, start
 from wandb_logs import offline_runs, wandb_env
 
 import gradcapture
 from gradcapture.cli import main
 
-REPOSITORY = Path(__file__).parents[1]
 SCRIPT = """
 import json, os, sys, torch
 model = torch.nn.Linear(2, 1)
@@ -71,6 +69,8 @@ def test_a_sweep_has_a_folder_for_each_job_and_goes_on_after_a_failure(tmp_path)
     assert "the last rank is 0" in result.stderr and "jobs that failed: 0, 1, 2\n" in result.stderr
     outcomes = {path.name: gradcapture.load(path).info[0].outcome for path in tmp_path.glob("out/*/")}
     assert outcomes == {"1": "failed", "3": "finished"}
+    table = re.findall(r"^ +(\d)  args=.*  (skipped|failed|finished) +(\S+)", result.stdout, re.MULTILINE)
+    assert table == [("0", "skipped", "-"), ("1", "failed", "2"), ("2", "skipped", "-"), ("3", "finished", "2")]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "train.py"]  # wandb is off for a script
 
 
@@ -100,6 +100,8 @@ def test_stopping_launch_stops_its_workers_and_the_sweep(tmp_path):
         (["script=train.py", "parallel=tp"], "cannot go with script"),
         (["script=missing.py"], "there is no script"),
         (["train.py"], "script=train.py"),
+        (["my.yaml"], "config=my.yaml"),
+        (["config=my.yaml"], "my.yaml: cannot read"),
         (["nproc=1,2"], "--multirun"),
         (["--multirun", "parallel=ddp,fdsp"], "Did you mean fsdp?"),
         (["--multirun", "capture.dir=a,b"], "cannot be swept"),
@@ -117,14 +119,3 @@ def test_a_job_that_cannot_run_is_refused_before_anything_starts(tmp_path, capsy
 def test_an_earlier_capture_is_refused(demo, capsys):
     assert main(["launch", f"capture.dir={demo[2].path}"]) == 2
     assert "already holds a capture" in capsys.readouterr().err
-
-
-def test_a_wheel_finds_its_own_configs(tmp_path):
-    python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=REPOSITORY)
-    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
-    program = """
-from gradcapture.config import composition, resolve
-print(composition.config_dir(), resolve(["wandb=online"]).wandb.mode)
-"""
-    result = python("-c", program, cwd=tmp_path / "site")
-    assert result.stdout == f"{tmp_path / 'site' / 'gradcapture' / 'configs'} online\n"

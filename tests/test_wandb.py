@@ -7,15 +7,19 @@ from pathlib import Path
 import pytest
 import torch
 import wandb
+import yaml
+from doc_examples import run_page
 from launching import cli, python, torchrun
 from wandb_logs import offline_runs, wandb_env
 
 import gradcapture
+from gradcapture.cli import main
 from gradcapture.config import resolve
 from gradcapture.integrations import wandb as publishing
 from gradcapture.integrations import wandb_process
 
 JOB = Path(__file__).parent / "scripts" / "wandb_job.py"
+PROGRESS = ["rank0/progress", "rank1/progress"]
 SETTINGS = ["capture.dir=out", "wandb.mode=offline"]
 
 
@@ -43,7 +47,8 @@ def test_the_artifact_is_the_capture_without_its_tensors(own, tmp_path):
     files = run.files()
     assert list(folder.glob("out/rank1/step2/tensors/*"))
     on_disk = {str(path.relative_to(folder / "out")) for path in folder.glob("out/rank*/step*/*.*")}
-    assert set(files) == on_disk | {"rank0/manifest.json", "rank1/manifest.json"}
+    assert set(files) == on_disk | {"rank0/manifest.json", "rank1/manifest.json", "config.yaml", *PROGRESS}
+    assert yaml.safe_load(files["config.yaml"])["capture"]["wrt"] == ["2.*"]
     assert {"rank1/step2/graph.gcap", "rank1/step2/selected.gcap", "rank0/step0/backward.py"} <= set(files)
 
     for name, content in files.items():
@@ -63,6 +68,34 @@ def test_the_table_has_a_row_for_each_rank_and_step(own):
     assert 0 < last["selected_ops"] < last["forward_ops"] + last["backward_ops"] < last["ops"]
     # One all-reduce of 4*4 + 4 + 4 + 1 floats.
     assert (last["collectives"], last["collective_bytes"], last["gradients"], last["complete"]) == (1, 100, 4, True)
+
+
+def test_the_other_tables_the_numbers_and_the_report(own):
+    run = own[2]
+    sync = {"rank": 1, "step": 2, "phase": "backward", "kind": "all_reduce", "group": "0, 1", "count": 1, "bytes": 100}
+    assert sync.items() <= run.table("collectives")[-1].items()
+    markers = {row["name"]: row for row in run.table("markers") if (row["rank"], row["step"]) == (1, 2)}
+    assert markers["result"]["shape"] == "[2, 1]" and markers["result.grad"]["norm"] == pytest.approx(2**0.5)
+    numbers = run.summary()
+    # Batch 2: both layers forward and for their weights, and the second for its input.
+    assert numbers["flops"] == 2 * (2 * 2 * 4 * 4) + 3 * (2 * 2 * 4)
+    assert (numbers["step"], numbers["communication_bytes"], numbers["errors"]) == (2, 100, 0)
+    assert numbers["peak_bytes"] == max(row["peak_bytes"] for row in run.table() if row["step"] == 2) > 0
+    assert numbers["report"]["_type"] == "html-file"
+    assert "<script" in run.media("report") and "wandb.ai" not in run.media("report")
+
+
+def test_upload_sends_a_capture_again_with_its_tensors_if_asked(tmp_path_factory, tmp_path):
+    folder, outputs = run_page("wandb", tmp_path_factory)
+    live, later = offline_runs(folder)
+    assert live.run.project == later.run.project == "debugging"
+    assert live.captures[0].name == later.captures[0].name and later.captures[0].name in outputs[1]
+    assert live.table() == later.table()
+    assert not any("/tensors/" in name for name in live.files())
+    for name, content in later.files().items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    assert main(["replay", str(tmp_path), "--step", "2"]) == 0
 
 
 def test_our_run_is_named_as_asked_and_says_nothing_of_the_machine(own):
@@ -152,12 +185,41 @@ def test_ranks_that_never_seal_are_named_and_left_out(captured, monkeypatch):
     (warning,) = publish(captured, [0, 1, 2], "wandb.mode=offline")
     assert "ranks [1, 2] are left out" in warning
     (run,) = offline_runs(captured.parent)
-    assert {name.split("/")[0] for name in run.files()} == {"rank0"}
+    assert {name.split("/")[0] for name in run.files()} == {"rank0", "config.yaml"}
+
+
+def test_upload_has_the_findings_and_follows_no_link(captured, tmp_path):
+    model = torch.nn.Linear(2, 1)
+    with gradcapture.capture(model, dir="nan", stats="ops"):
+        (model(torch.ones(2)) * 0).log().backward()
+    (tmp_path / "private").write_text("not part of the capture")
+    (tmp_path / "nan/rank0/step0/link.py").symlink_to(tmp_path / "private")
+    assert main(["upload", "nan", "wandb.mode=offline"]) == 0
+    (run,) = offline_runs(tmp_path)
+    findings = gradcapture.check("nan")
+    assert [(row["rule"], row["severity"]) for row in run.table("findings")] == [(f.rule, f.severity) for f in findings]
+    assert run.summary()["errors"] == sum(finding.severity == "error" for finding in findings) > 0
+    assert "rank0/step0/graph.gcap" in run.files() and "rank0/step0/link.py" not in run.files()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["out", "wandb.project=p"], "cannot upload out: .*API key"),
+        (["out", "wandb.mode=disabled"], "would upload nothing"),
+        (["out", "wandb.tensors=true"], "made without capture.tensors"),
+        (["out", "capture.steps=0"], "takes the wandb"),
+        (["nowhere"], "does not exist"),
+    ],
+)
+def test_upload_says_why_it_could_not(captured, capsys, arguments, message):
+    assert main(["upload", *arguments]) == 2
+    assert re.search(message, capsys.readouterr().err)
 
 
 def test_no_api_key_is_one_warning_or_with_strict_an_error(captured):
     (warning,) = publish(captured, [0], "wandb.mode=online")
-    assert re.search("not published.*API key", warning) and str(captured) in warning
+    assert re.search("not published.*API key", warning) and f"gradcapture upload {captured}" in warning
     with pytest.raises(gradcapture.GradcaptureError, match="API key"):
         publish(captured, [0], "wandb.mode=online", "capture.strict=true")
 

@@ -40,11 +40,21 @@ class OfflineRun:
             for row in self.of_type("history")
         ]
 
-    def table(self):
-        """The rows of the summary table, as dicts."""
+    def config(self):
+        return {item.key: json.loads(item.value_json) for item in self.run.config.update}
+
+    def summary(self):
+        """Our entries, without their prefix."""
         updates = [item for summary in self.of_type("summary") for item in summary.update]
-        (entry,) = [json.loads(item.value_json) for item in updates if item.key == "gradcapture/summary"]
-        table = json.loads((self.folder / "files" / entry["path"]).read_text())
+        ours = [item for item in updates if item.key.startswith("gradcapture/")]
+        return {item.key.removeprefix("gradcapture/"): json.loads(item.value_json) for item in ours}
+
+    def media(self, name):
+        return (self.folder / "files" / self.summary()[name]["path"]).read_text()
+
+    def table(self, name="summary"):
+        """A table's rows, as dicts."""
+        table = json.loads(self.media(name))
         return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
 
 

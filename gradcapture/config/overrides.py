@@ -55,6 +55,8 @@ def _parse_one(argument: str, keys: dict[str, Any], sweeps: bool) -> Override:
         raise unknown_key(name, keys)
     if name in keys:
         key = name  # every key is always there, so Hydra would refuse to add it
+    if name in SECTIONS:
+        value = value.lower()  # the name of a file in configs/
     line = f"{key}={_as_text(value) if holds_text(keys.get(name)) else value}"
     try:
         override = OverridesParser.create().parse_overrides([line])[0]

@@ -39,6 +39,18 @@ def settings_in_file(schema: type, name: str) -> dict[str, Any]:
         raise ConfigError(f"{path}: {error}") from None
 
 
+def _advice(error: yaml.MarkedYAMLError, path: Path) -> str:
+    problem = f"{error.context} {error.problem}"
+    if "alias" in problem:
+        return ' A pattern that starts with * needs quotes, as in wrt: ["*.weight"].'
+    if "'\\t'" in problem:
+        return " Indent with spaces, not tabs."
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        if "\N{NO-BREAK SPACE}".encode() in line:
+            return f" Line {number} has a no-break space, as text from a web page may; type a plain one."
+    return ""
+
+
 def read_yaml(path: Path) -> dict[Any, Any]:
     """The settings in the file, unchecked."""
     try:
@@ -47,9 +59,7 @@ def read_yaml(path: Path) -> dict[Any, Any]:
         raise ConfigError(f"cannot read this file of settings: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        is_glob = "alias" in f"{error.context} {error.problem}"
-        advice = ' A pattern that starts with * needs quotes, as in wrt: ["*.weight"].' if is_glob else ""
-        raise ConfigError(f"{line}not valid YAML: {error.problem}.{advice}") from None
+        raise ConfigError(f"{line}not valid YAML: {error.problem}.{_advice(error, path)}") from None
     except yaml.YAMLError:
         raise ConfigError("this is not a text file in UTF-8 or UTF-16. Save it as UTF-8.") from None
     if not isinstance(settings, dict | None):

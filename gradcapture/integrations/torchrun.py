@@ -27,8 +27,8 @@ class Job:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self.is_demo = settings.get("script") is None
         self._environment = {"OMP_NUM_THREADS": "1", **os.environ} if self.is_demo else dict(os.environ)
-        if settings.get("fault") == "nonfinite":
-            settings = {"capture.stats": "ops", **settings}  # which finding the first op needs
+        if settings.get("fault") == "nonfinite" and settings.get("capture.stats", "params") == "params":
+            settings = {**settings, "capture.stats": "ops"}  # which finding the first op needs
         self.config = config = build(LaunchConfig, {"wandb.mode": "offline", **settings} if self.is_demo else settings)
         if config.nproc is not None and config.nproc < 1:
             raise ConfigError(f"nproc must be 1 or more, not {config.nproc}.")

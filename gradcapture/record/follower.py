@@ -6,6 +6,7 @@ import dataclasses
 import gc
 import os
 import shlex
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,8 @@ class Follower:
         roll: workers.Roll | None = None,
     ) -> None:
         self.config, self.whole_job = config, whole_job
-        self._models, self._optimizers, self._prepare = models, optimizers, prepare
+        self._models, self._prepare = models, prepare
+        self._optimizers = None if optimizers is None else weakref.WeakKeyDictionary(dict.fromkeys(optimizers))
         self._roll = roll or workers.Roll.inherited()
         self._pid = os.getpid()
         self._patches = Patches()
@@ -77,7 +79,8 @@ class Follower:
             self._roll.answer()
         if session.stopped:
             return
-        watcher = self.watcher = Watcher(session, self._optimizers, count_to_the_end=self.whole_job)
+        optimizers = None if self._optimizers is None else list(self._optimizers)
+        watcher = self.watcher = Watcher(session, optimizers, count_to_the_end=self.whole_job)
         watcher.before_recording = self._before_recording
         self._prepare(session, watcher)
         for item in gc.get_objects() if late and self.whole_job else ():

@@ -9,6 +9,8 @@ import numpy
 import torch
 import torch.distributed as dist
 
+import gradcapture
+
 style, steps = sys.argv[1], int(sys.argv[2])
 rank = int(os.environ.get("RANK", 0))
 random.seed(0)
@@ -23,8 +25,6 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
 hook = None
 if style == "attach":
-    import gradcapture
-
     hook = gradcapture.attach(model, optimizer, {"dir": "out", "steps": [0, 99], "wandb.mode": "offline"})
 
 logs = style in ("finish", "leave_open", "attach") and rank == 0
@@ -35,7 +35,7 @@ if logs:
 
 for step in range(steps):
     optimizer.zero_grad()
-    model(torch.randn(2, 4)).sum().backward()
+    gradcapture.log_tensor(model(torch.randn(2, 4)), "result").sum().backward()
     optimizer.step()
     if logs:
         wandb.log({"seen": step}, step=step)
