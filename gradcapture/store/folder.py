@@ -12,12 +12,14 @@ import msgspec
 
 from gradcapture.errors import ConfigError, FormatError
 from gradcapture.ir import Graph, RankInfo, Run
+from gradcapture.store.confined import check_inside
 from gradcapture.store.reader import read_graph
 from gradcapture.store.stream import FORMAT_VERSION, check_version
 
 GRAPH, SELECTED = "graph.gcap", "selected.gcap"
 _MANIFEST, _PROGRESS, _CLAIM = "manifest.json", "progress", ".claims"
 _FORMAT = "gradcapture"
+_MAX_MANIFEST_BYTES = 16 << 20
 
 
 def load(dir: str | os.PathLike[str]) -> Run:
@@ -37,6 +39,7 @@ def load(dir: str | os.PathLike[str]) -> Run:
         path = step_folder(by_rank[rank], step) / (SELECTED if selected else GRAPH)
         if selected and not path.exists():
             raise ConfigError(f"rank {rank}, step {step} has no capture.wrt graph; gradcapture.select makes one")
+        check_inside(path, by_rank[rank])
         return read_graph(path, rank, step)
 
     return Run({info.rank: info for info in infos.values()}, read, root)
@@ -77,7 +80,11 @@ def _numbered(folder: Path, stem: str, holding: str) -> dict[int, Path]:
 
 def _read_manifest(folder: Path) -> RankInfo:
     path = folder / _MANIFEST
+    check_inside(path, folder)
+    check_inside(folder / _PROGRESS, folder)
     try:
+        if path.stat().st_size > _MAX_MANIFEST_BYTES:
+            raise FormatError(f"{path} is over the limit of {_MAX_MANIFEST_BYTES} bytes")
         data = msgspec.json.decode(path.read_bytes(), type=dict)
         if data.get("format") != _FORMAT:
             raise FormatError(f"{path} is not a gradcapture manifest")
@@ -88,7 +95,7 @@ def _read_manifest(folder: Path) -> RankInfo:
     info.steps = list(_numbered(folder, "step", GRAPH))
     if info.outcome == "running" and (folder / _PROGRESS).exists():
         progress = (folder / _PROGRESS).read_bytes().strip()
-        info.last_step = int(progress) if progress.isdigit() else None
+        info.last_step = int(progress) if progress.isdigit() and len(progress) < 20 else None
     return info
 
 

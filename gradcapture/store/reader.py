@@ -18,6 +18,8 @@ from gradcapture.store.records import NEXT
 from gradcapture.store.stream import CutShort, read_records
 from gradcapture.store.tensors import SavedTensors
 
+_MAX_NODES = 6_000_000
+_MAX_NESTING = 16
 _NO_DETAIL = records.Detail()
 
 
@@ -96,6 +98,8 @@ class _Reader:
         match record:
             case records.NodeRecord():
                 self.nodes[self.id("node", record.id)] = record
+                if len(self.nodes) > _MAX_NODES:
+                    raise ValueError(f"it is over the limit of {_MAX_NODES:,} ops")
             case records.ValueRecord():
                 self.value(record)
             case records.StorageRecord():
@@ -109,6 +113,7 @@ class _Reader:
             case records.Context():
                 self.contexts.append(record)
             case records.Signature():
+                _check_template([record.args, list(record.kwargs.values()), record.result])
                 self.signatures.append(record)
             case records.TypeRecord():
                 self.types.append(record)
@@ -139,7 +144,7 @@ class _Reader:
 
     def value(self, record: records.ValueRecord) -> None:
         id, t = self.id("value", record.id), self.types[record.type]
-        if len(t.shape) != len(t.strides):
+        if len(t.shape) != len(t.strides) or min((*t.shape, *t.strides, record.offset, t.itemsize - 1)) < 0:
             raise ValueError(f"value {id} has shape {t.shape} and strides {t.strides}")
         storage = self.storages[self.last_storage if record.storage == NEXT else record.storage]
         parts = tuple(self.values[part] for part in record.parts)
@@ -241,6 +246,16 @@ class _Reader:
             table.setdefault(name, []).append(snapshot)
         else:
             table[name] = snapshot
+
+
+def _check_template(template: Any, depth: int = 0) -> None:
+    if type(template) is list:
+        if depth > _MAX_NESTING:
+            raise ValueError(f"an op's arguments nest more than {_MAX_NESTING} deep")
+        for item in template:
+            _check_template(item, depth + 1)
+    elif template is not None and type(template) not in (bool, int, float, str, dict):
+        raise ValueError(f"an op has an argument of type {type(template).__name__}")
 
 
 def _fill(template: Any, values: Iterator[Value]) -> Any:

@@ -11,12 +11,14 @@ import msgspec
 import zstandard
 
 from gradcapture.errors import FormatError
+from gradcapture.store.confined import check_inside
 from gradcapture.store.records import AnyRecord, Record
 
 FORMAT_VERSION = 1
 MAGIC = b"gradcapture\n"
 MAX_CHUNK_BYTES = 1 << 28
 """The limit on a decompressed chunk. The recorder's stay under a megabyte."""
+_MAX_FILE_BYTES = 1 << 32
 
 _START = MAGIC + struct.pack("<I", FORMAT_VERSION)
 _FRAME = struct.Struct("<II")
@@ -62,6 +64,16 @@ class ChunkWriter:
 
 def read_records(path: Path) -> Iterator[AnyRecord]:
     """Yield a file's records, then raise CutShort if it does not end cleanly."""
+    for chunk in read_chunks(path):
+        try:
+            yield from _DECODER.decode(chunk)
+        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+            raise FormatError(f"{path} holds a record that is not valid: {error}") from None
+
+
+def read_chunks(path: Path) -> Iterator[bytes]:
+    """Yield a file's chunks, checked and decompressed, then raise CutShort if it does not end cleanly."""
+    check_inside(path, path.parent)
     try:
         data = memoryview(path.read_bytes())
     except OSError as error:
@@ -71,7 +83,7 @@ def read_records(path: Path) -> Iterator[AnyRecord]:
     if data[: len(MAGIC)] != MAGIC or len(data) < len(_START):
         raise FormatError(f"{path} is not a gradcapture graph file")
     check_version(int.from_bytes(data[len(MAGIC) : len(_START)], "little"), path)
-    position = len(_START)
+    position, total = len(_START), 0
     while position < len(data):
         start = position + _FRAME.size
         length, checksum = _FRAME.unpack(data[position:start]) if start <= len(data) else (1, 0)
@@ -80,14 +92,14 @@ def read_records(path: Path) -> Iterator[AnyRecord]:
             raise CutShort(f"the file ends inside the chunk at byte {position}")
         if zlib.crc32(payload) != checksum or not length:
             raise CutShort(f"the chunk at byte {position} is damaged")
-        yield from _decode(payload, path)
+        try:
+            size = zstandard.frame_content_size(payload)
+            total += size
+            if not 0 <= size <= MAX_CHUNK_BYTES or total > _MAX_FILE_BYTES:
+                raise FormatError(
+                    f"{path} is over the limit of {MAX_CHUNK_BYTES} bytes a chunk or {_MAX_FILE_BYTES} a file"
+                )
+            yield zstandard.ZstdDecompressor().decompress(payload)
+        except zstandard.ZstdError as error:
+            raise FormatError(f"{path} holds a chunk that is not valid: {error}") from None
         position = start + length
-
-
-def _decode(payload: memoryview, path: Path) -> list[AnyRecord]:
-    try:
-        if not 0 <= zstandard.frame_content_size(payload) <= MAX_CHUNK_BYTES:
-            raise FormatError(f"{path} has a chunk over the limit of {MAX_CHUNK_BYTES} bytes")
-        return _DECODER.decode(zstandard.ZstdDecompressor().decompress(payload))
-    except (zstandard.ZstdError, msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
-        raise FormatError(f"{path} holds a record that is not valid: {error}") from None

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gradcapture.errors import FormatError
+from gradcapture.store.confined import check_inside
 
 _FILE_BYTES = 64 << 20
 
@@ -55,6 +56,7 @@ class SavedTensors(Mapping[str, bytes]):
         from safetensors import safe_open
 
         if self._open is None or self._open[0] != path:
+            check_inside(path, self._folder.parent)
             self._open = path, safe_open(path, framework="numpy")
         return self._open[1]
 

@@ -1,0 +1,171 @@
+"""Promise 4: a capture is data. And every format version keeps opening."""
+
+import json
+import os
+import random
+import shutil
+import struct
+import zlib
+from pathlib import Path
+
+import msgspec
+import pytest
+import zstandard
+from launching import cli, python
+
+import gradcapture
+from gradcapture.errors import FormatError
+from gradcapture.store import records, stream
+from gradcapture.store.reader import read_graph
+from gradcapture.store.save import save_graph
+
+VERSION_1 = Path(__file__).parent / "fixtures" / "format1"
+"""Two ranks of DDP, step 2, with tensors: an nn.Linear beside a custom Function. Never regenerate it."""
+GRAPH = "rank0/step2/graph.gcap"
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return shutil.copytree(VERSION_1, tmp_path / "copy")
+
+
+def contents(graph):
+    nodes = [
+        (n.id, n.op, repr((n.args, n.kwargs, n.result, n.reads, n.writes)), n.phase, n.module, n.source)
+        for n in graph.nodes
+    ]
+    details = [(n.function, n.forward, n.collective, n.wait, n.stats, n.sent, n.saved, n.rng) for n in graph.nodes]
+    return (
+        nodes,
+        details,
+        [(each.name, repr(each.value), each.at, each.stats) for each in graph.snapshots()],
+        graph.gaps,
+    )
+
+
+def test_version_1_opens_whole():
+    run = gradcapture.load(VERSION_1)
+    assert (run.ranks, run.steps, run.config["capture"]["wrt"]) == ([0, 1], [2], ["b"])
+    graph = run.graph(1, 2)
+    assert graph.complete and set(graph.gradients) == {"w", "b", "linear.weight", "linear.bias"}
+    assert set(graph.markers) == {"weight", "weight.grad"} and graph.gradients["b"].stats.sum == 21
+    (odd,) = (node for node in graph.nodes if node.function == "Lin" and node.args[-1] == 5)
+    assert odd.source.text.endswith("grad.sum(0) + 5")
+    assert [sorted(match.nodes) for match in run.collectives(2)] == [[0, 1]]
+    for each in (graph, run.graph(1, 2, selected=True)):
+        result = gradcapture.replay(each)
+        assert result.ok and result.gradients["b"].tolist() == [7, 7, 7]
+
+
+@pytest.mark.parametrize("name", ["fsdp2_tp", "compiled", "sparse", "megatron"])
+def test_a_graph_survives_being_saved_again(matrix, name, tmp_path):
+    graph = matrix[name].run.graph(0, 2)
+    save_graph(graph, tmp_path / "again.gcap")
+    assert contents(read_graph(tmp_path / "again.gcap")) == contents(graph)
+
+
+def test_reading_slicing_checking_and_reporting_import_no_torch_and_unpickle_nothing(copy):
+    program = """if True:
+        import sys, gradcapture
+        from pathlib import Path
+        from gradcapture.render.report import write_report
+        sys.addaudithook(lambda event, args: event == "pickle.find_class" and sys.exit("unpickled"))
+        run = gradcapture.load(".")
+        gradcapture.select(run, "w").graph(), gradcapture.split(run.graph()), gradcapture.cost(run.graph())
+        gradcapture.check(run), gradcapture.diff(run, run), write_report(run, Path("report.html"))
+        assert "torch" not in sys.modules
+    """
+    python("-c", program, cwd=copy)
+
+
+def test_the_public_names():
+    assert set(gradcapture.__all__) >= {"attach", "capture", "load", "log_tensor", "select", "replay", "split", "check"}
+    assert all(getattr(gradcapture, name) for name in gradcapture.__all__)
+
+
+def test_a_file_cut_anywhere_opens_as_a_beginning_of_the_graph_that_says_so(copy):
+    data, whole = (copy / GRAPH).read_bytes(), gradcapture.load(copy).graph()
+    for size in [*range(30), *range(30, len(data), 97), len(data) - 1]:
+        (copy / GRAPH).write_bytes(data[:size])
+        graph = gradcapture.load(copy).graph()
+        assert [gap.kind for gap in graph.gaps] == ["unfinished"] and not graph.replayable
+        assert [node.op for node in graph.nodes] == [node.op for node in whole.nodes[: len(graph.nodes)]]
+
+
+def test_a_flipped_bit_never_passes_unnoticed(copy):
+    data, generator = (copy / GRAPH).read_bytes(), random.Random(0)
+    for position in [*range(24), *(generator.randrange(len(data)) for _ in range(300))]:
+        damaged = bytearray(data)
+        damaged[position] ^= 1 << generator.randrange(8)
+        (copy / GRAPH).write_bytes(damaged)
+        try:
+            assert not gradcapture.load(copy).graph().complete
+        except FormatError as error:
+            assert "graph.gcap" in str(error)
+
+
+def write_chunk(path, payload):
+    packed = zstandard.compress(payload)
+    path.write_bytes(stream.MAGIC + struct.pack("<III", 1, len(packed), zlib.crc32(packed)) + packed)
+
+
+def test_records_that_pass_the_checksum_but_make_no_sense_give_an_error_or_a_graph_that_can_be_shown(copy):
+    from gradcapture.render.files import write_files
+
+    original, generator, refused = msgspec.msgpack.encode(list(stream.read_records(copy / GRAPH))), random.Random(0), 0
+    for _ in range(400):
+        plain = msgspec.msgpack.decode(original)
+        place = generator.choice(plain)
+        index = generator.randrange(len(place))
+        while isinstance(place[index], list) and place[index] and generator.random() < 0.7:
+            place, index = place[index], generator.randrange(len(place[index]))
+        place[index] = generator.choice(
+            [-7, -1, 0, 3, 2**40, None, "", "x", [], [[]], {}, {"kind": 1}, 0.5, b"x", True]
+        )
+        write_chunk(copy / GRAPH, msgspec.msgpack.encode(plain))
+        try:
+            graph = gradcapture.load(copy).graph()
+        except FormatError:
+            refused += 1
+        else:
+            write_files(graph, copy, ["code"])
+    assert 100 < refused < 400
+
+
+def nested(depth):
+    return [nested(depth - 1)] if depth else 1
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda d: (d / GRAPH).write_bytes(b"PK\x03\x04" + bytes(99)), "not a gradcapture graph"),
+        (lambda d: (d / GRAPH).write_bytes(stream.MAGIC + struct.pack("<I", 2)), "version 2"),
+        (lambda d: write_chunk(d / GRAPH, bytes(stream.MAX_CHUNK_BYTES + 1)), "limit"),
+        (
+            lambda d: write_chunk(
+                d / GRAPH, msgspec.msgpack.encode([records.Signature("a", nested(40), {}, None, [], [])])
+            ),
+            "nest",
+        ),
+        (lambda d: (d / "rank1/manifest.json").write_text(""), "manifest.json"),
+        (
+            lambda d: (d / "rank1/manifest.json").write_text(json.dumps({"format": "gradcapture", "version": 9})),
+            "version 9",
+        ),
+        (lambda d: [(d / GRAPH).unlink(), (d / GRAPH).symlink_to(VERSION_1 / GRAPH)], "outside"),
+        (lambda d: [(d / GRAPH).unlink(), os.mkfifo(d / GRAPH)], "regular file"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_exit_2_with_the_file_and_cause(copy, damage, cause):
+    damage(copy)
+    done = cli("info", copy, cwd=copy, check=False)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 2 and cause in line and str(copy) in line
+
+
+def test_saved_tensors_are_not_read_through_a_link_that_leaves_the_capture(copy):
+    shutil.rmtree(copy / "rank0/step2/tensors")
+    (copy / "rank0/step2/tensors").symlink_to(VERSION_1 / "rank0/step2/tensors")
+    with pytest.raises(FormatError, match="outside"):
+        gradcapture.replay(gradcapture.load(copy).graph())
