@@ -129,6 +129,20 @@ def test_the_order_of_independent_ops_is_no_difference():
     assert gradcapture.diff(record(third), record(fourth)) == []
 
 
+def test_an_op_inserted_into_one_turn_of_a_long_loop_is_one_difference():
+    def loop(at):
+        def middle(up, gate):
+            for turn in range(60):
+                up = up * 1.01
+                up = up.sin() if turn == at else up
+            return up - gate
+
+        return middle
+
+    (difference,) = gradcapture.diff(record(loop(None)), record(loop(30)))
+    assert "calls aten.sin," in difference.message
+
+
 def test_two_edits_are_two_differences():
     def change(model):
         model[2].up.register_forward_hook(lambda module, args, output: output.cos())

@@ -72,13 +72,16 @@ def _with_both(graph: Graph, node: Node) -> Hashable:
     return _with_text(graph, node), repr(constants(node))
 
 
-def _in_context(graph: Graph, node: Node) -> Hashable:
+def _with_shapes(graph: Graph, node: Node) -> Hashable:
+    return _with_both(graph, node), tuple(value.shape for value in node.inputs)
+
+
+def _with_makers(graph: Graph, node: Node) -> Hashable:
     makers = (graph.dataflow.definer.get(value) for value in node.inputs)
-    shapes = tuple(value.shape for value in node.inputs)
-    return _with_both(graph, node), shapes, tuple(maker and (maker.op, maker.module) for maker in makers)
+    return _with_constants(graph, node), tuple(maker and (maker.op, maker.module) for maker in makers)
 
 
-_TOKENS: tuple[Token, ...] = (_in_context, _with_both, _with_constants, _with_text, _op)
+_TOKENS: tuple[Token, ...] = (_with_shapes, _with_both, _with_makers, _with_constants, _with_text, _op)
 """From the surest sign that two nodes are the same to the weakest. Each fills the gaps that the one before left."""
 
 

@@ -84,6 +84,8 @@ class _Search:
     def verdict(self, node: Node) -> str | None:
         """One of "agrees", "reordered" (in the reference's shape), "scattered" (in another) and "differs"."""
         peers = self._peers.get(self._keys.get(node), [])
+        if (node.wait or node.collective) and len(node.writes) > 1:
+            return None  # a list of the ranks' parts, which the next op has yet to put together
         verdicts = set()
         for position in range(len(node.stats) if node.reads and peers else 0):
             results = [_results(graph, peer)[position : position + 1] or [None] for graph, peer in peers]
@@ -126,6 +128,7 @@ def first_stray_op(pairing: Pairing, start: Start, graph: Graph, suspects: set[N
     """The first of the suspects that gives something the reference does not have, and leads to nothing that it has."""
     search, writers = _Search(pairing, start, graph), graph.dataflow.writers
     cleared: set[Node] = set()
+    scattered: set[Node] = set()
     first: Culprit | None = None
     for node in sorted(suspects, key=lambda node: -node.id):
         verdict = "agrees" if node in cleared else search.verdict(node)
@@ -133,7 +136,17 @@ def first_stray_op(pairing: Pairing, start: Start, graph: Graph, suspects: set[N
             cleared |= writers[node]
         elif verdict in ("differs", "reordered"):
             first = Culprit(graph, node, reordered=verdict == "reordered")
+        elif verdict == "scattered":
+            scattered.add(node)
     if first is not None and first.node.call is not None:
+        # If it read the right elements in a layout of the Function's own, the fault is in making that layout.
+        for layout in sorted(writers[first.node] & scattered, key=lambda node: node.id):
+            if layout.call is first.node.call and not first.reordered:
+                views = [node for node in _views_before(graph, [first.node], suspects) if node.id > layout.id]
+                views = [node for node in views if node.inputs and node.inputs[0].storage is layout.writes[0].storage]
+                return Culprit(
+                    graph, min(views, key=lambda n: n.id) if layout.wait and views else layout, reordered=True
+                )
         return first
     # A wrong slice or reshape writes nothing, so it shows only in the op that reads it.
     views = _views_before(graph, [first.node], suspects) if first else [n for n in suspects if not n.writes]

@@ -63,7 +63,7 @@ def compare_gradients(pairing: Pairing, start: Start, noise: Noise) -> Gradients
                 found.missing.append(name)
             continue
         pieces = pairing.tensors(held)
-        fit = whole and _fit(whole, pieces, name in start.unordered, rtol, floor)
+        fit = _fit(whole, pieces, name in start.unordered, rtol, floor) if whole else None
         if whole is None or fit is None:
             found.unchecked.append(name)
         elif fit.agrees or (whole.stats.nonfinite and all(piece.stats.nonfinite for piece in pieces)):

@@ -48,8 +48,8 @@ class Ledger:
             message=f"The run {edit.what}{location}.",
             step=run.step,
             parameters=list(edit.parameters),
-            module=lead.module if lead else owner and owner.module,
-            source=lead and lead.source,
+            module=lead.module if lead else owner.module if owner else None,
+            source=lead.source if lead else None,
         )
         entry = self._enter(edit.key, difference)
         entry.ranks.update([run.rank] * of_one_rank)

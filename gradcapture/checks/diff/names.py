@@ -46,7 +46,8 @@ def _key(state: State) -> Hashable:
     stats = state.stats
     if stats is None or (state.sharding and state.sharding.shape != state.shape):
         return state
-    return state.shape, *(f"{number:.2e}" for number in (stats.norm, stats.min, stats.max, abs(stats.sketches[0])))
+    numbers = [stats.norm, stats.min, stats.max, *map(abs, stats.sketches[:1])]
+    return state.shape, " ".join(f"{number:.2e}" for number in numbers)
 
 
 def _by_value(reference: dict[str, State], held: dict[str, State]) -> Renaming:

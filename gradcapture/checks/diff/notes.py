@@ -81,8 +81,8 @@ def about_values(values: Sequence[Values], agree: bool) -> Iterator[str]:
         exact = all(e.pairing.alike and e.gradients.bit_for_bit for e in values)
         exact = exact and all(marker.fit and marker.fit.error == 0 for marker in markers)
         within = f"within {percent(first.pairing.tolerance.rtol)}, the tolerance for {first.pairing.tolerance.dtype}"
-        names = {marker.name for marker in markers} - set(unsure)
-        yield f"{counted(len(gradients), 'gradient')} and {counted(len(names), 'marker')} agree " + (
+        right = {marker.name for marker in markers} - set(unsure)
+        yield f"{counted(len(gradients), 'gradient')} and {counted(len(right), 'marker')} agree " + (
             "bit for bit" if exact else within
         )
         if unsure:

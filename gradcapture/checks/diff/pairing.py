@@ -84,12 +84,16 @@ class Pairing:
         """The reference's tensor. None if its own ranks split the parameter in a way that nothing declares."""
         graphs = [graph for graph in self.reference if name in graph.parameters]
         if len(graphs) > 1:
-            first, *others = self.tensors((graph, graph.parameters[name]) for graph in graphs) or [None]
-            if first is None or any(distance(first, o) > storage_rtol(o.dtype) * first.stats.norm for o in others):
+            starts = self.tensors((graph, graph.parameters[name]) for graph in graphs)
+            if not starts or not all(_equal(starts[0], other) for other in starts[1:]):
                 return None
         found = ((graph, table(graph, name)) for graph in graphs)
         copies = self.tensors((graph, snapshot) for graph, snapshot in found if snapshot is not None)
         return copies[0] if copies and not copies[0].summed else None
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and distance(a, b) <= storage_rtol(a.dtype) * a.stats.norm
 
 
 def of_batch(pieces: Sequence[Tensor]) -> Tensor | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from gradcapture.checks.diff.flow import computing_node, liveness, losses_of, own_gradient, upstream
 from gradcapture.checks.diff.pairing import Found, gradient
@@ -61,7 +62,8 @@ def _by_ratio(owners: dict[str, Values]) -> dict[float | None, list[str]]:
 
 def _only_on(everywhere: Sequence[Values], name: str) -> list[int]:
     """The ranks whose gradient differs, if others have one that does not."""
-    wrong, holders = set(), set()
+    wrong: set[int] = set()
+    holders: set[int] = set()
     for values in everywhere:
         fit, held = values.gradients.differing.get(name), values.pairing.held(gradient, name)
         if fit and (fit.layout.parts > 1 or len(values.pairing.tensors(held)) < len(held)):
@@ -85,10 +87,11 @@ def _difference(values: Values, names: list[str], subject: str, ratio: float | N
         message, pointed = _scaled(values, names, subject, ratio, wrong)
         lead = pointed if from_loss and pointed and pointed.phase == "forward" else lead or pointed
     else:
-        message = f"{subject} {how_far(values.gradients.differing[name])}, by no constant factor"
+        far = how_far(replace(values.gradients.differing[name], ratio=None))
+        message = f"{subject} {far}, by no constant factor"
         if len(names) > 1:
             message = f"{subject} differ from the reference's, by no constant factor. Nearest the loss is {name}, "
-            message += f"which {how_far(values.gradients.differing[name])}"
+            message += f"which {far}"
         message += f"; {percent(values.rtol)} is allowed in {pairing.tolerance.dtype}."
         if from_loss and all(marker.backward for marker in values.wrong_markers):
             hint += _batch_hint(values)
@@ -103,7 +106,7 @@ def _difference(values: Values, names: list[str], subject: str, ratio: float | N
         step=graph.step,
         parameters=names,
         module=pairing.states[name].module,
-        source=lead.source if lead else node and node.source,
+        source=lead.source if lead else node.source if node else None,
         ratio=rounded(ratio),
         in_reference=place(reference, filter(None, [twin])),
         in_run=place(graph, filter(None, [node, lead])),
@@ -155,7 +158,7 @@ def _unreduced(values: Values) -> Difference:
         step=graph.step,
         parameters=names,
         module=values.pairing.states[names[0]].module,
-        source=node and node.source,
+        source=node.source if node else None,
         in_run=place(graph, filter(None, [node])),
     )
 
@@ -176,6 +179,6 @@ def update_differences(everywhere: Sequence[Values]) -> Iterator[Difference]:
             step=graph.step,
             parameters=names,
             module=values.pairing.states[name].module,
-            source=node and node.source,
+            source=node.source if node else None,
             in_run=place(graph, filter(None, [node])),
         )

@@ -65,7 +65,7 @@ def _in_group(values: Values, alignment: Alignment | None) -> tuple[Difference, 
             parameters=parameters,
             module=culprit.node.module,
             source=culprit.node.source,
-            ratio=rounded(culprit.fit and culprit.fit.ratio),
+            ratio=rounded(culprit.fit.ratio) if culprit.fit else None,
             in_reference=place(values.pairing.reference[0], filter(None, [culprit.twin])),
             in_run=place(graph, [culprit.node]),
         )

@@ -116,7 +116,8 @@ def _same_share(reference: Graph, run: Graph) -> bool:
     return unfinished(reference) or unfinished(run) or passes(reference) == passes(run)
 
 
-def _spread(graph: Graph) -> set[object]:
-    return {
-        (state.sharding and state.sharding.placements, "ddp" in state.attributes) for state in graph.parameters.values()
-    } - {(None, False)}
+def _spread(graph: Graph) -> set[tuple[tuple[str, ...], bool]]:
+    states = graph.parameters.values()
+    return {(each.sharding.placements if each.sharding else (), "ddp" in each.attributes) for each in states} - {
+        ((), False)
+    }

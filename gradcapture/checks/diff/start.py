@@ -192,7 +192,7 @@ def _externals(pairing: Pairing, start: Start) -> None:
         return any(snapshot.stats and (snapshot.shape, snapshot.stats.hash) not in known for _, snapshot in found)
 
     candidates = defaultdict(list)
-    together = defaultdict(list)
+    together: dict[tuple[tuple[str, int], str], list[Found]] = defaultdict(list)
     for found in groups[1].values():
         if novel(found, hashes[0]):
             graph, first = found[0]

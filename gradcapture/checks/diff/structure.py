@@ -243,9 +243,9 @@ def _other_sources(
             return f"gives {op_text(node.op)} {texts[0]}, where the reference gives it {texts[1]}"
     written = {alignment.in_run[writer] for writer in writers[0]}
     apart = written ^ writers[1]
-    # Which bytes a collective fills depends on the rank, and which ones an optimizer sets on the step.
+    # Which bytes a collective fills depends on the rank, and which ones an update sets on the step.
     by_rank = reference.rank != run.rank and any(each.wait or each.collective for each in apart)
-    by_step = reference.step != run.step and node.phase == "optimizer"
+    by_step = reference.step != run.step and node.phase in ("optimizer", "other")
     if written and writers[1] and apart and not (node.wait or by_rank or by_step):
         last = max(apart, key=lambda writer: writer.id)
         order = "after" if last in writers[1] else "before"

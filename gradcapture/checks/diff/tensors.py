@@ -50,7 +50,7 @@ def named(graph: Graph, snapshot: Snapshot) -> Tensor | None:
 
 
 def written(graph: Graph, value: Value, stats: Fingerprint | None, turn: int) -> Tensor | None:
-    return stats and Tensor(value.shape, value.dtype, stats, graph.rank, turn, value.sharding)
+    return Tensor(value.shape, value.dtype, stats, graph.rank, turn, value.sharding) if stats else None
 
 
 def _decode(data: bytes, value: Value) -> Any:

@@ -18,7 +18,7 @@ def where(item: Node | Snapshot, forward: bool = False) -> str:
     """ " in the backward of Gather, in blocks.0, at train.py:12"."""
     backward = item.phase == "backward" and not item.recompute and not forward
     function = f"in the {'backward' if backward else 'forward'} of {item.function}" if item.function else ""
-    parts = function, item.module and f"in {item.module}", item.source and f"at {item.source}"
+    parts = function, item.module and f"in {item.module}", f"at {item.source}" if item.source else ""
     return " ".join(["", ", ".join(filter(None, parts))]).rstrip()
 
 
