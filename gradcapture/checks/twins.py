@@ -8,25 +8,22 @@ from __future__ import annotations
 
 import itertools
 import operator
-import struct
-import zlib
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import zstandard
 from msgspec import structs
 
+from gradcapture.errors import FormatError
 from gradcapture.ir import Graph, Run, Snapshot
 from gradcapture.store import records
 from gradcapture.store.folder import GRAPH, step_folder
 from gradcapture.store.reader import read_graph
-from gradcapture.store.stream import FORMAT_VERSION, MAGIC, MAX_CHUNK_BYTES
+from gradcapture.store.stream import CutShort, read_chunks
 
 _MAX_GRAPHS, _MAX_NODES = 4, 200_000
 """How much is kept, for jobs in which a few kinds of rank alternate."""
-_START, _FRAME = MAGIC + struct.pack("<I", FORMAT_VERSION), struct.Struct("<II")
 _split = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 _decode = msgspec.msgpack.Decoder(records.AnyRecord).decode
 _UNUSED = {kind.__struct_config__.tag for kind in (records.FreedRecord, records.ContentsRecord, records.SizeRecord)}
@@ -68,20 +65,12 @@ class Twins:
 
 def _encoded_records(path: Path) -> list[bytes] | None:
     """A whole file's records, still encoded. For anything unusual it gives None, and the reader says what is wrong."""
-    found: list[bytes] = []
     try:
-        data, position = path.read_bytes(), len(_START)
-        while data.startswith(_START) and position < len(data):
-            length, checksum = _FRAME.unpack_from(data, position)
-            position += _FRAME.size + length
-            payload = data[position - length : position]
-            if zlib.crc32(payload) != checksum or not 0 <= zstandard.frame_content_size(payload) <= MAX_CHUNK_BYTES:
-                return None
-            found += map(bytes, _split(zstandard.ZstdDecompressor().decompress(payload)))
+        every = [record for chunk in read_chunks(path) for record in map(bytes, _split(chunk))]
         # A record is a short array whose first item is its tag.
-        found = [record for record in found if record[1] not in _UNUSED]
+        found = [record for record in every if record[1] not in _UNUSED]
         return found if isinstance(_decode(found[-1]), records.End) else None
-    except (OSError, IndexError, RecursionError, ValueError, struct.error, zstandard.ZstdError, msgspec.DecodeError):
+    except (CutShort, FormatError, IndexError, RecursionError, ValueError, msgspec.DecodeError):
         return None
 
 
