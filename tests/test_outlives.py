@@ -1,6 +1,7 @@
 """Promise 3: a capture outlives its job."""
 
 import os
+import random
 import signal
 import time
 
@@ -79,3 +80,40 @@ def test_an_exception_leaves_the_ops_up_to_the_one_that_raised(phase, rows):
     last = cap.graph.nodes[-1]
     assert "mm" in last.op and last.phase == phase and not last.finished
     assert "RuntimeError" in cap.graph.gaps[0].message and gradcapture.load(cap.dir).info[0].outcome == "failed"
+
+
+ENDLESS = """
+import signal, torch
+signal.signal(signal.SIGINT, signal.default_int_handler)
+model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(30)))
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+for _ in range(100_000):
+    model(torch.ones(2, 4)).sum().backward()
+    optimizer.step()
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+def test_a_signal_at_any_moment_ends_the_job_its_own_way_and_every_step_opens(tmp_path, number):
+    (tmp_path / "train.py").write_text(ENDLESS)
+    job = start(*RUN, "capture.steps=all", "capture.formats=[]", "train.py", cwd=tmp_path)
+    try:
+        wait_until((tmp_path / "out/rank0/step2").exists)
+        time.sleep(random.Random(number).random() / 5)
+    finally:
+        job.send_signal(number)
+        stderr = job.communicate(timeout=100)[1]
+    assert job.returncode == -number and stderr.count("Traceback") == (number == signal.SIGINT)
+    run = gradcapture.load("out")
+    *whole, last = (run.graph(0, step) for step in run.steps)
+    assert run.info[0].outcome != "finished" and all(graph.complete for graph in whole)
+    assert not last.complete or len(last.nodes) == len(whole[-1].nodes)
+
+
+def test_of_two_jobs_given_one_folder_one_is_refused(tmp_path):
+    (tmp_path / "train.py").write_text(ENDLESS.replace("100_000", "3"))
+    jobs = [start(*RUN, "capture.formats=[]", "train.py", cwd=tmp_path) for _ in range(2)]
+    said = [job.communicate(timeout=200)[1] for job in jobs]
+    assert sorted(job.returncode for job in jobs) == [0, 2] and "already holds another run" in "".join(said)
+    assert all(graph.complete for step in (0, 2) for graph in gradcapture.load("out").graphs(step))

@@ -84,6 +84,27 @@ def test_no_tensor_is_kept_alive():
     assert not model.weight._post_accumulate_grad_hooks
 
 
+def test_a_finished_capture_does_not_hold_the_model():
+    model = nn.Linear(4, 4)
+    gc.disable()
+    try:
+        with gradcapture.capture(model, strict=True) as cap:
+            model(torch.ones(4)).sum().backward()
+        memory = weakref.ref(model.weight.untyped_storage())
+        del model
+        assert memory() is None and cap.graph.complete
+    finally:
+        gc.enable()
+
+
+def test_torchs_profiler_can_run_at_the_same_time():
+    plain = train()
+    with torch.profiler.profile() as profile:
+        assert train({"strict": True}) == plain
+    assert any(event.name == "aten::addmm" for event in profile.events())
+    assert gradcapture.load("out").graph(0, 2).complete
+
+
 def test_other_modes_see_none_of_our_ops_and_need_not_nest_with_ours():
     class Count(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):

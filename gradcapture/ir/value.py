@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 
-class Storage(Struct, eq=False):
+class Storage(Struct, eq=False, gc=False):
     """One allocation. Ids are never reused within a step, although addresses are."""
 
     id: int
@@ -42,7 +42,7 @@ class Sharding(Struct, frozen=True):
     """Under FSDP1: this rank holds elements [start, stop) of the flattened tensor."""
 
 
-class Value(Struct, eq=False):
+class Value(Struct, eq=False, gc=False):
     """A tensor: a window on a storage. Values compare by identity.
 
     A value is not its contents. An in-place op returns the value that it was given, and a write through one value

@@ -137,8 +137,7 @@ class Hook:
 
     def step(self) -> None:
         """End the current step here. From the first call on, only these calls end steps."""
-        if watcher := self._follower.watcher:
-            watcher.manual_step()
+        self._mark(inside_step=True)
 
     def _mark(self, inside_step: bool) -> None:
         if watcher := self._follower.watcher:

@@ -76,8 +76,6 @@ class Events:
             try:
                 getattr(self._listener, event)(*args)
             except Exception as error:
-                if self._session.stopped:
-                    raise  # `fail` has seen it, and `capture.strict` wants it raised
                 self._session.fail(error)
 
     def is_training_thread(self) -> bool:

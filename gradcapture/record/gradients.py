@@ -36,6 +36,7 @@ class Gradients:
         self._carriers: set[Storage] = set()
         """Storages that hold gradients, or copies of them."""
         self._hooked: dict[int, torch.Tensor] = {}
+        patches.on_restore(self._hooked.clear)
         self.received: set[Entry] = set()
         """The parameters that got a gradient in this step."""
 
@@ -52,10 +53,11 @@ class Gradients:
     def _watch(self, entries: list[Entry]) -> None:
         tape, leaf = self._tape, entries[0].source.leaf()
         assert leaf is not None
+        has_main_grad = hasattr(leaf, "main_grad")
 
         def name_local(grad: torch.Tensor) -> None:
             self.received.update(entries)
-            for entry in entries if not hasattr(leaf, "main_grad") else ():  # `.grad` is then a dummy, or a part
+            for entry in () if has_main_grad else entries:  # `.grad` is then a dummy, or a part
                 value, context = self._ledger.part(entry, grad), tape.place.now()[1]
                 tape.name("local_gradients", entry.traits.model, entry.traits.name, value, context, stats=False)
 

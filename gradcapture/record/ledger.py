@@ -210,6 +210,12 @@ class Ledger:
                 self._add("optimizer_state", model, "", f"{owner}.{key}", Plain(state, key), before)
         return held
 
+    def close(self) -> None:
+        """The step's parts refer to each other, and so would hold the model until the next garbage collection."""
+        for entry in self._entries.values():
+            entry.source = Plain({}, None)
+        self._modules.clear()
+
     def values(self) -> list[Value]:
         return [value for entry in self._entries.values() if (value := self.value(entry.source.shard()))]
 

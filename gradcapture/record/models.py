@@ -73,6 +73,11 @@ class Models:
                 raise ConfigError(f"expected an nn.Module or a dict of them by name, and got {type(model).__name__}")
         self._keep = given
 
+    def release(self) -> None:
+        """What the user passed was held, since it may have had no other owner."""
+        self._keep = None
+        self.tensors.clear()
+
     def alive(self) -> list[tuple[int, nn.Module, str]]:
         """Each model's number, root and prefix. A model that was found, and is the only one, needs no prefix."""
         found = [

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib.util
 import os
 import runpy
-import signal
 import sys
 from types import TracebackType
 
@@ -35,10 +34,11 @@ def run_script(config: Config, target: str, args: list[str], *, module: bool) ->
         sys.excepthook(type(error), error, error.__traceback__)
         if simulation is not None and isinstance(error, Exception):
             simulation.explain(error)
+        if isinstance(error, KeyboardInterrupt):
+            sys.excepthook = lambda *printed: None
+            raise  # so that Python ends by the signal, after its exit handlers
     finally:
         follower.close(None if is_clean_exit(error) else error)
-    if isinstance(error, KeyboardInterrupt):
-        return 128 + signal.SIGINT
     return 0 if error is None else 1
 
 

@@ -57,12 +57,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_disown)
 
 
-def _versions() -> dict[str, str]:
-    versions = {"gradcapture": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+def versions() -> dict[str, str]:
+    found = {"gradcapture": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     for name in ("accelerate", "transformers", "hydra-core", "wandb"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
-    return versions
+            found[name] = importlib.metadata.version(name)
+    return found
 
 
 def describe_error(error: BaseException) -> str:
@@ -106,7 +106,7 @@ class Session:
             started=datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
             command=[encodable(word) for word in sys.argv[:1]],
             config=settings,
-            versions=_versions(),
+            versions=versions(),
         )
         self._folder = RankFolder(self.dir, info)
         self.dir = self._folder.root
@@ -174,6 +174,8 @@ class Session:
     def fail(self, error: Exception) -> None:
         """Our own fault: stop capturing, and leave the job alone unless `capture.strict` is set."""
         if self.stopped:
+            if self.config.capture.strict:
+                raise error  # on its way out, through another of our frames
             return
         self.stopped = True
         message = f"the capture was stopped by {describe_error(error)}"
@@ -211,6 +213,7 @@ class Session:
 
     def seal(self) -> None:
         """No more steps will come. The files are finished, and sent to wandb, while training goes on."""
+        self._models.release()
         if self._sealing is None:
             self._sealing = threading.Thread(target=self._seal, name="gradcapture", daemon=True)
             self._sealing.start()
@@ -233,6 +236,7 @@ class Session:
         if self.closed:
             return
         self.stopped = self.closed = True
+        self._models.release()
         self._update(outcome="finished" if error is None else "failed", error=error)
         if self._sealing is None:
             self._seal()

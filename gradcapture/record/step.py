@@ -256,6 +256,7 @@ class Step:
             self.mode.step = None
         torch_private.set_mode(self.mode, on=False)
         self._patches.restore()
+        self._ledger.close()
         self.tape.values.close()
         self.tape.writer.close()
         forget_tables()

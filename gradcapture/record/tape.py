@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -25,12 +26,13 @@ from gradcapture.store.writer import GraphWriter, complex_argument
 
 T = TypeVar("T")
 _PLAIN = {int, float, bool, str, type(None)}
-_CONSTANTS = {
+CONSTANTS = {
     torch.dtype: "dtype",
     torch.device: "device",
     torch.layout: "layout",
     torch.memory_format: "memory_format",
 }
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _RECORDS_PER_CHUNK = 4096
 MAX_NODES = 5_000_000
 
@@ -82,6 +84,11 @@ class Tape:
             except Exception as error:
                 self.fail(error)
                 return None
+            except BaseException:  # Ctrl-C in the middle of a record: what came before it is sound, what follows is not
+                self.active = False
+                with contextlib.suppress(OSError):
+                    self.writer.flush()
+                raise
             finally:
                 self.busy = False
 
@@ -95,8 +102,8 @@ class Tape:
             return TENSOR
         if isinstance(item, list | tuple):
             return [each if type(each) is int else self.template(each, values, find) for each in item]
-        if kind in _CONSTANTS:
-            return Constant(_CONSTANTS[kind], short_name(item))
+        if kind in CONSTANTS:
+            return Constant(CONSTANTS[kind], short_name(item))
         if isinstance(item, Value):
             values.append(item)
             return TENSOR
@@ -109,7 +116,9 @@ class Tape:
 
     def value_of(self, tensor: torch.Tensor) -> Value:
         """The value of a tensor as the user's code holds it, which may be a DTensor."""
-        with torch_private.hidden():
+        if type(tensor) in _PLAIN_TENSORS and torch_private.outside_transforms(tensor) is tensor:
+            return self.values.find(tensor)
+        with hidden():
             plain, sharding = unwrap(tensor)
             value = self.values.find(plain)
         self.values.shard(value, sharding)

@@ -81,8 +81,13 @@ def outside_transforms(tensor: torch.Tensor) -> torch.Tensor:
 @contextlib.contextmanager
 def hidden() -> Iterator[None]:
     """Run our own ops unseen by autograd and by every mode: selective checkpointing, for one, counts ops."""
-    with _C._DisableTorchDispatch(), _C.DisableTorchFunction(), _C._DisableFuncTorch(), torch.no_grad(), lazy_bits():
-        yield
+    enabled = torch.is_grad_enabled()
+    with _C._DisableTorchDispatch(), _C.DisableTorchFunction(), _C._DisableFuncTorch(), lazy_bits():
+        _C._set_grad_enabled(False)
+        try:
+            yield
+        finally:
+            _C._set_grad_enabled(enabled)
 
 
 @contextlib.contextmanager

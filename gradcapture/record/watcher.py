@@ -217,14 +217,8 @@ class Watcher:
             self._end()
         return self._open is None and not self._capture.wants_after(self.index - 1)
 
-    def manual_step(self) -> None:
-        self._manual = True
-        if not self._detached and not self._session.closed:
-            self._end()
-            self._current()
-
     def mark(self, inside_step: bool) -> None:
-        """A trainer says that a step begins or ends here. Nothing between its steps is recorded."""
+        """The job says that a step begins or ends here. Nothing between its steps is recorded."""
         self._manual, self._paused = True, not inside_step
         if self._detached or self._session.closed:
             return
@@ -233,8 +227,6 @@ class Watcher:
             if inside_step:
                 self._current()
         except Exception as error:
-            if self._session.stopped:
-                raise
             self._session.fail(error)
 
     def withdraw(self) -> bool:

@@ -34,7 +34,7 @@ Table = Literal[
 STATE_TABLES: tuple[Table, ...] = ("parameters", "buffers", "optimizer_state")
 
 
-class Record(Struct, array_like=True, omit_defaults=True, tag_field="record"):
+class Record(Struct, array_like=True, omit_defaults=True, tag_field="record", gc=False):
     pass
 
 

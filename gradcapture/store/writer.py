@@ -38,8 +38,8 @@ class GraphWriter:
     def _number(self, table: dict[Any, int], key: Any, record: Record) -> int:
         number = table.get(key)
         if number is None:
-            number = table[key] = len(table)
             self.add(record)
+            number = table[key] = len(table)
         return number
 
     def source(self, source: SourceRecord) -> int:
@@ -83,8 +83,9 @@ class GraphWriter:
 
     def flush(self) -> None:
         if self.pending:
-            self._file.write(self.pending)
-            self.pending.clear()
+            chunk = self.pending.copy()
+            self.pending.clear()  # first, so that an interrupted write is never repeated
+            self._file.write(chunk)
 
     def close(self) -> None:
         """Close the file without writing what is pending."""
