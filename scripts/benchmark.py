@@ -1,0 +1,257 @@
+"""What a capture costs, beside other tools, interleaved in one process. docs/performance.md has the figures.
+
+python scripts/benchmark.py [speed] [compute] [gpu] [memory] [scale] [start] [simulate]
+"""
+
+import argparse
+import contextlib
+import gc
+import io
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch.profiler import ExecutionTraceObserver, ProfilerActivity, profile
+from torch.utils._debug_mode import DebugMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import GPT2Config, GPT2LMHeadModel
+
+import gradcapture
+from gradcapture.render.report import write_report
+
+SCRATCH = tempfile.TemporaryDirectory()
+Tool = Callable[[], contextlib.AbstractContextManager[Any]]
+
+
+def new_folder() -> str:
+    return tempfile.mkdtemp(dir=SCRATCH.name)
+
+
+class Job:
+    def __init__(
+        self, layers: int, width: int, heads: int, batch: int, length: int, vocabulary: int, device: str = "cpu"
+    ):
+        torch.manual_seed(0)
+        config = GPT2Config(n_layer=layers, n_embd=width, n_head=heads, vocab_size=vocabulary, n_positions=length)
+        config.bos_token_id = config.eos_token_id = 0
+        self.model = GPT2LMHeadModel(config).to(device).train()
+        self.model.loss_type = "ForCausalLM"
+        self.optimizer = torch.optim.AdamW(self.model.parameters())
+        self.tokens = torch.randint(vocabulary, (batch, length), device=device)
+        self.step()
+
+    def step(self) -> None:
+        on_gpu = self.tokens.is_cuda
+        with torch.autocast("cuda", torch.bfloat16) if on_gpu else contextlib.nullcontext():
+            loss = self.model(input_ids=self.tokens, labels=self.tokens).loss
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        if on_gpu:
+            torch.cuda.synchronize()
+
+    def captured(self, **settings: Any) -> Tool:
+        """Leaving the block waits until everything is on disk, readable files included."""
+        return lambda: gradcapture.capture(self.model, dir=new_folder(), strict=True, **settings)
+
+
+def op_bound() -> Job:
+    return Job(layers=12, width=64, heads=4, batch=2, length=32, vocabulary=512)
+
+
+class Empty(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def execution_trace() -> Iterator[None]:
+    observer = ExecutionTraceObserver().register_callback(os.path.join(new_folder(), "trace.json"))
+    observer.start()
+    yield
+    observer.stop()
+    observer.unregister_callback()
+
+
+@contextlib.contextmanager
+def debug_mode(hashes: bool = False) -> Iterator[None]:
+    with DebugMode() as mode, DebugMode.log_tensor_hashes() if hashes else contextlib.nullcontext():
+        yield
+    Path(new_folder(), "debug.txt").write_text(mode.debug_string())
+
+
+def compare(job: Job, tools: dict[str, Tool], rounds: int) -> dict[str, float]:
+    """Each tool's median time for a step, as a multiple of the plain step's."""
+    tools = {"plain": contextlib.nullcontext, **tools}
+    seconds: dict[str, list[float]] = {name: [] for name in tools}
+    for _ in range(rounds + 1):
+        for name, tool in tools.items():
+            gc.collect()
+            start = time.perf_counter()
+            with tool():
+                job.step()
+            seconds[name].append(time.perf_counter() - start)
+    medians = {name: statistics.median(times[1:]) for name, times in seconds.items()}
+    ratios = {name: median / medians["plain"] for name, median in medians.items()}
+    for name, ratio in ratios.items():
+        print(f"  {name:<42}{medians[name] * 1000:9.1f} ms {ratio:7.2f} x")
+    return ratios
+
+
+def speed() -> None:
+    job = op_bound()
+    bare, observer, hashed = "stats=none formats=[]", "ExecutionTraceObserver", "DebugMode with hashes"
+    tools: dict[str, Tool] = {
+        "empty dispatch mode": Empty,
+        bare: job.captured(stats="none", formats=[]),
+        observer: execution_trace,
+        "formats=[]": job.captured(formats=[]),
+        "default": job.captured(),
+        "DebugMode": debug_mode,
+        "stats=ops": job.captured(stats="ops"),
+        hashed: lambda: debug_mode(hashes=True),
+    }
+    ratios = compare(job, tools, rounds=7)
+    for ours, theirs in ((bare, observer), ("default", "DebugMode"), ("stats=ops", hashed)):
+        print(f"  {ours} adds {(ratios[ours] - 1) / (ratios[theirs] - 1):.2f} of what {theirs} adds")
+    with job.captured(formats=[])() as cap:
+        job.step()
+    size = sum(path.stat().st_size for path in cap.dir.rglob("*") if path.is_file())
+    print(f"  {len(cap.graph.nodes):,} ops, {size / len(cap.graph.nodes):.1f} bytes per op on disk")
+    _idle(job)
+
+
+def _idle(job: Job) -> None:
+    def timed() -> float:
+        start = time.perf_counter()
+        job.step()
+        return time.perf_counter() - start
+
+    plain, watched = [], []
+    for _ in range(10):
+        plain += [timed() for _ in range(15)]
+        never = {"dir": new_folder(), "steps": [10**9]}
+        with contextlib.redirect_stderr(io.StringIO()), gradcapture.attach(job.model, job.optimizer, never):
+            watched += [timed() for _ in range(15)]
+    print(f"  a step that is not captured takes {statistics.median(watched) / statistics.median(plain):.3f} x")
+
+
+def compute() -> None:
+    job = Job(layers=4, width=512, heads=8, batch=8, length=256, vocabulary=4096)
+    compare(job, {"default": job.captured()}, rounds=3)
+
+
+def gpu() -> None:
+    if not torch.cuda.is_available():
+        print("  there is no GPU here")
+        return
+    job = Job(layers=12, width=768, heads=12, batch=16, length=1024, vocabulary=50_257, device="cuda")
+    bare = job.captured(stats="none", formats=[])
+    tools: dict[str, Tool] = {"empty dispatch mode": Empty, "stats=none formats=[]": bare, "default": job.captured()}
+    compare(job, {**tools, "ExecutionTraceObserver": execution_trace}, rounds=7)
+
+
+def memory() -> None:
+    job = Job(layers=4, width=512, heads=8, batch=8, length=256, vocabulary=4096)
+    peaks = []
+    for tool in (contextlib.nullcontext, job.captured(formats=[])):
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as seen, tool():
+            job.step()
+        events = [event for event in seen.profiler.kineto_results.events() if event.name() == "[memory]"]
+        changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+        peaks.append(torch.tensor(changes).cumsum(0).max().item())
+    print(f"  the step's peak allocation is {peaks[1] / peaks[0]:.3f} x plain ({peaks[0] / 2**20:.0f} MiB)")
+    job = Job(layers=1, width=16, heads=2, batch=2, length=8, vocabulary=32)
+    settings = {"dir": new_folder(), "steps": "all", "keep": 2, "formats": [], "strict": True}
+    with gradcapture.attach(job.model, job.optimizer, settings):
+        for index in range(1, 1001):
+            job.step()
+            if index in (100, 1000):
+                print(f"  host memory after {index:,} steps: {psutil.Process().memory_info().rss / 2**20:.0f} MiB")
+
+
+def scale() -> None:
+    print(f"  {'':<10}{'ops':>12}{'seconds':>10}{'MiB':>8}")
+    for repeats in (850, 8500):
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh(), torch.nn.Linear(4, 4))
+        _scale_once(model, repeats)
+
+
+def _scale_once(model: torch.nn.Module, repeats: int) -> None:
+    def record() -> Path:
+        with gradcapture.capture(model, dir=new_folder(), formats=[], strict=True) as cap:
+            x = torch.ones(2, 4)
+            for _ in range(repeats // 2):
+                x = model(x)
+            x.sum().backward()
+        return cap.dir
+
+    folder = record()
+    graph = gradcapture.load(folder).graph()
+    tasks: dict[str, Callable[[], object]] = {
+        "capture": record,
+        "load": lambda: gradcapture.load(folder).graph(),
+        "select": lambda: gradcapture.select(graph, "0.weight"),
+        "check": lambda: gradcapture.check(gradcapture.load(folder)),
+        "diff": lambda: gradcapture.diff(gradcapture.load(folder), gradcapture.load(folder)),
+        "report": lambda: write_report(gradcapture.load(folder), Path(new_folder(), "report.html")),
+    }
+    for name, task in tasks.items():
+        start = time.perf_counter()
+        task()
+        seconds = time.perf_counter() - start
+        tracemalloc.start()
+        task()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        print(f"  {name:<10}{len(graph.nodes):>12,}{seconds:>10.2f}{peak / 2**20:>8.0f}", flush=True)
+
+
+def _command(*arguments: str) -> float:
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "gradcapture", *arguments], check=True, capture_output=True)
+    return time.perf_counter() - start
+
+
+def start() -> None:
+    folder = os.path.join(new_folder(), "demo")
+    _command("launch", f"capture.dir={folder}", "wandb.mode=disabled")
+    for arguments in (["--help"], ["info", folder]):
+        print(f"  gradcapture {arguments[0]}: {statistics.median(_command(*arguments) for _ in range(5)):.2f} s")
+
+
+def simulate() -> None:
+    folder, script = os.path.join(new_folder(), "llama"), str(Path(__file__).with_name("simulate_llama.py"))
+    settings = "simulate.world_size=1024", "simulate.ranks=[17]", "simulate.tensors=fake", "capture.strict=true"
+    seconds = _command("run", f"capture.dir={folder}", *settings, script)
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**10
+    graph = gradcapture.load(folder).graph(17, 2)
+    print(f"  steps 0 and 2 in {seconds:.0f} s and {peak:.0f} MiB; step 2 has {len(graph.nodes):,} ops")
+    print(f"  {gradcapture.cost(graph)}")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (speed, compute, gpu, memory, scale, start, simulate)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; default: all")
+    chosen = parser.parse_args().parts or list(parts)
+    if unknown := set(chosen) - set(parts):
+        parser.error(f"there is no part {min(unknown)!r}")
+    torch.set_num_threads(1)
+    for name in chosen:
+        print(f"{name}:", flush=True)
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()
