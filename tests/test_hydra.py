@@ -74,11 +74,12 @@ def test_an_app_under_run_keeps_its_overrides(page):
     seen = [yaml.safe_load(path.read_text()) for path in sorted(folder.glob("outputs/*/*/.hydra/overrides.yaml"))]
     assert seen[-1] == ["lr=0.5", "gradcapture.capture.dir=own"]
     whole, own = gradcapture.load(folder / "whole"), gradcapture.load(folder / "own")
-    assert (whole.steps, own.steps) == ([1], [0, 2])
-    for graph in (whole.graph(), own.graph(step=2)):
+    assert (whole.steps, own.steps) == ([1, 2], [0, 2])
+    for graph in (whole.graph(step=2), own.graph(step=2)):
         assert graph.complete and set(graph.gradients) == {"weight", "bias"}
         assert all(node.kwargs["alpha"] == -0.5 for node in graph.nodes if node.phase == "optimizer")
-    assert [node.op for node in whole.graph().nodes] == [node.op for node in own.graph(step=2).nodes]
+    alone = [node.op for node in whole.graph(step=1).nodes]  # the two recorders do not see each other
+    assert [node.op for node in whole.graph(step=2).nodes] == [node.op for node in own.graph(step=2).nodes] == alone
 
 
 def test_the_group_leaves_an_apps_own_keys_alone_and_survives_our_use_of_hydra(tmp_path):

@@ -27,7 +27,8 @@ def check_is_ddp_with_two_microbatches(run, parameter):
         assert {node.microbatch for node in first.nodes if node.phase == "forward"} == {0, 1}
         assert any(node.phase == "optimizer" for node in first.nodes)
         syncs = [match for match in run.collectives(step) if match.nodes[0].collective.kind == "all_reduce"]
-        assert [sorted(match.nodes) for match in syncs if match.nodes[0].phase == "backward"] == [[0, 1]]
+        late = {(*match.nodes, match.nodes[0].microbatch) for match in syncs if match.nodes[0].phase == "backward"}
+        assert late == {(0, 1, 1)}  # both ranks, and only for the last micro-batch
         assert first.gradients[parameter].stats.hash == second.gradients[parameter].stats.hash
     assert [str(finding) for finding in gradcapture.check(run) if finding.severity in ("error", "warning")] == []
 

@@ -72,7 +72,7 @@ def test_the_table_has_a_row_for_each_rank_and_step(own):
 
 def test_the_other_tables_the_numbers_and_the_report(own):
     run = own[2]
-    sync = {"rank": 1, "step": 2, "phase": "backward", "kind": "all_reduce", "group": "0, 1", "count": 1, "bytes": 100}
+    sync = {"rank": 1, "step": 2, "phase": "backward", "kind": "all_reduce", "group": "0-1", "count": 1, "bytes": 100}
     assert sync.items() <= run.table("collectives")[-1].items()
     markers = {row["name"]: row for row in run.table("markers") if (row["rank"], row["step"]) == (1, 2)}
     assert markers["result"]["shape"] == "[2, 1]" and markers["result.grad"]["norm"] == pytest.approx(2**0.5)
