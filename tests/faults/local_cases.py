@@ -207,9 +207,11 @@ def function_returns_none(bad):
 
 @case(raises=True)
 def detached_under_ddp(bad):
-    return train(
-        DDP(Model(lambda self, x: self.last(self.first(x).detach() if bad else self.first(x))))
-    )  # <ddp_detach>
+    def forward(self, x):
+        hidden = self.first(x)
+        return self.last(hidden.detach() if bad else hidden)  # <ddp_detach>
+
+    return train(DDP(Model(forward)))
 
 
 @case
