@@ -258,6 +258,13 @@ def test_without_source_text_no_code_is_written():
     assert not any(b"grad.sum(0)" in path.read_bytes() for path in cap.dir.rglob("*.*") if path.is_file())
 
 
+def test_each_slice_of_labels_from_outside_is_named_once():
+    model, labels = nn.Linear(2, 2), torch.arange(8.0).chunk(4)
+    with capture(model) as cap:
+        sum((model(torch.ones(2)) - label).sum() + label[0] for label in labels).backward()
+    assert all(same(*pair) for pair in zip(cap.graph.externals.values(), labels, strict=True))
+
+
 def test_named_models_take_their_prefixes():
     models = {"gen": nn.Linear(2, 2), "critic": nn.Sequential(nn.Linear(2, 1))}
     with capture(models) as cap:

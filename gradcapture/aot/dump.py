@@ -18,7 +18,7 @@ from gradcapture.errors import ConfigError, FormatError, GradcaptureError, Gradc
 from gradcapture.ir import Gap, Graph, RankInfo
 from gradcapture.passes.relink import TABLES
 from gradcapture.record import identity
-from gradcapture.record.session import _versions, describe_error
+from gradcapture.record.session import describe_error, versions
 from gradcapture.record.sources import encodable
 from gradcapture.store.background import Finisher
 from gradcapture.store.folder import GRAPH, RankFolder, load, step_folder
@@ -68,7 +68,7 @@ class Dump:
             started=datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
             command=[encodable(word) for word in sys.argv[:1]],
             config=settings,
-            versions=_versions(),
+            versions=versions(),
         )
         self._folder, self._pid = RankFolder(self.dir, info), os.getpid()
         self._folder.close()

@@ -17,14 +17,9 @@ from gradcapture.ir.ranges import hull
 from gradcapture.ir.value import values_in
 from gradcapture.record import collectives
 from gradcapture.record.effects import READ, WRITE, effects_of
+from gradcapture.record.tape import CONSTANTS
 from gradcapture.record.tensors import short_name
 
-_CONSTANTS = {
-    torch.dtype: "dtype",
-    torch.device: "device",
-    torch.layout: "layout",
-    torch.memory_format: "memory_format",
-}
 _CHECKS = ("_assert_scalar", "_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
 """What the compiler assumes of shapes, written as ops."""
 
@@ -186,8 +181,8 @@ class Nodes:
             return [self._tree(each, memory, external) for each in item]
         if item is None or isinstance(item, (bool, int, float, complex, str, *sizes.SYMBOLIC)):
             return self.sizes.number(item)
-        if type(item) in _CONSTANTS:
-            return Constant(_CONSTANTS[type(item)], short_name(item))
+        if type(item) in CONSTANTS:
+            return Constant(CONSTANTS[type(item)], short_name(item))
         return Constant("object", str(item) if isinstance(item, torch_aot.Operator) else type(item).__name__)
 
     def _value(self, tensor: torch.Tensor, memory: dict[int, Storage], external: bool) -> Value:

@@ -12,6 +12,7 @@ import torch
 from msgspec import structs
 
 from gradcapture.ir import Storage, Value
+from gradcapture.ir.ranges import Range, hull
 from gradcapture.record import torch_private
 from gradcapture.record.functions import Call
 from gradcapture.record.ops import Op
@@ -31,8 +32,8 @@ class Markers:
         self._tape, self._waits, self._patches = tape, waits, patches
         self._uses: Counter[tuple[Table, int | None, str]] = Counter()
         self._leaves: dict[tuple[Value, str], Callable[[Any], None]] = {}
-        self._externals: set[Value] = set()
-        self._sliced: set[Storage] = set()
+        self._spans: dict[Storage, list[Range]] = {}
+        """The parts of each storage that have been named as externals."""
 
     def _count(self, table: Table, model: int | None, name: str) -> int:
         self._uses[table, model, name] += 1
@@ -131,17 +132,19 @@ class Markers:
             return
         for position, value in enumerate(op.values):
             storage = value.storage
-            if not storage.external or storage in tape.written or value in self._externals:
+            if (
+                not storage.external
+                or storage in tape.written
+                or (storage in tape.named and storage not in self._spans)
+            ):
                 continue
-            if storage in tape.named and storage not in self._sliced:
-                continue
-            if op.effects.view and value.numel > _MAX_SLICED:
-                self._sliced.add(storage)  # likely a data set: the slices that the step reads are named instead
-            elif position in op.signature.reads or position not in op.signature.writes:
-                if op.effects.view and storage in self._sliced:
-                    continue
-                name = f"tensor{len(self._externals)}"
-                self._externals.add(value)
+            spans = self._spans.setdefault(storage, [])
+            start, stop = hull(value.shape, value.strides, value.offset, value.itemsize)
+            overwritten = position in op.signature.writes and position not in op.signature.reads
+            data_set = op.effects.view and value.numel > _MAX_SLICED  # its slices are named instead
+            if not (overwritten or data_set or any(low <= start and stop <= high for low, high in spans)):
+                spans.append((start, stop))
+                name = f"tensor{self._count('externals', None, '')}"
                 tape.name("externals", None, name, value, context, contents=value.numel <= _MAX_MEASURED)
 
 
