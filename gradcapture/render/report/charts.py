@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from gradcapture.ir import Graph, Snapshot
-from gradcapture.passes.memory import live_bytes
 from gradcapture.render.notation import printable
 
 _MOST_SAMPLES = 2000
@@ -32,9 +31,8 @@ def _norm(snapshot: Snapshot | None) -> float | str:
     )
 
 
-def live_memory(graph: Graph) -> dict[str, Any]:
+def live_memory(graph: Graph, live: list[int]) -> dict[str, Any]:
     """The bytes live after each node. Of a long step, only the highest of each stretch, which keeps every peak."""
-    live = live_bytes(graph)
     stride = max(1, -(-len(live) // _MOST_SAMPLES))
     stretches = (range(first, min(first + stride, len(live))) for first in range(0, len(live), stride))
     samples = [max(stretch, key=live.__getitem__) for stretch in stretches]

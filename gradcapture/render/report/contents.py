@@ -12,11 +12,12 @@ from gradcapture.checks.groups import Groups
 from gradcapture.checks.runner import Checker
 from gradcapture.errors import ConfigError, FormatError, GradcaptureError
 from gradcapture.ir import Graph, Run, Source
+from gradcapture.passes.cost import node_costs
 from gradcapture.render.notation import numbers_text, printable
 from gradcapture.render.overview import _job as job_summary
+from gradcapture.render.report.assembly import Page
 from gradcapture.render.report.charts import gradient_norms, live_memory
 from gradcapture.render.report.lanes import Lanes
-from gradcapture.render.report.page import Page
 from gradcapture.render.report.structure import Structure
 
 Data = dict[str, Any]
@@ -139,20 +140,23 @@ def _step(
 
 
 def _entry(graph: Graph) -> Data:
+    last = next((node.id for node in graph.nodes if not node.finished), graph.nodes[-1].id if graph.nodes else None)
+    places = (last if gap.node is None and gap.kind == "interrupted" else gap.node for gap in graph.gaps)
     return {
         "rank": graph.rank,
         "ops": len(graph.nodes),
         "collectives": sum(node.collective is not None for node in graph.nodes),
         "globalStep": graph.global_step,
         "fragment": printable(graph.fragment),
-        "gaps": [(printable(gap.kind), printable(gap.message), gap.node) for gap in graph.gaps],
+        "gaps": [(printable(gap.kind), printable(gap.message), at) for gap, at in zip(graph.gaps, places, strict=True)],
     }
 
 
 def _parts(page: Page, graph: Graph) -> Data:
-    structure = Structure(graph)
+    costs = node_costs(graph)
+    structure = Structure(graph, costs)
     return {
         "structure": page.add(structure.shared()),
-        "statistics": page.add(structure.statistics()),
-        "memory": page.add(live_memory(graph)),
+        "statistics": list(map(page.add, structure.statistics())),
+        "memory": page.add(live_memory(graph, [each.peak_bytes for each in costs])),
     }

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from gradcapture.ir import Run
 from gradcapture.render.notation import printable
+from gradcapture.render.report.assembly import Page
 from gradcapture.render.report.columns import differences
 from gradcapture.render.report.contents import MOST_DRAWN, side_data, source_data
-from gradcapture.render.report.page import Page
 
 if TYPE_CHECKING:
     from gradcapture.checks.diff import Diff, Difference, Place

@@ -38,7 +38,9 @@ def folded(graph: Graph) -> Iterator[tuple[Node | Snapshot, Path]]:
             path.insert(len(shared[block]), block)
         if isinstance(item, Node):
             differentiating = item.phase == "backward" and (differentiating or item.autograd is not None)
-            if not path and item in owners:
+            if item.collective and item.autograd == "AccumulateGrad":
+                path = []  # A bucket's reduction only happens to start where its last gradient arrives.
+            elif not path and item in owners:
                 path = list(modules(owners[item]))
             elif not path and differentiating and item.autograd is None and item.collective is None:
                 path = [_TAIL]

@@ -64,6 +64,7 @@ class Items:
                 for value in written[storage]:
                     rewriters[value].add(writer)
         edges: dict[int, Edge] = {}
+        filled = {value.storage for value in carried.values()}
         for value in dict.fromkeys(values):
             maker = flow.definer.get(value)
             rewritten = any(writer is not maker for writer in rewriters.get(value, ()))
@@ -71,7 +72,7 @@ class Items:
                 source = item.origins[value] = self.index[maker]
                 if source not in edges or edges[source].implied:
                     edges[source] = Edge(source, value, rewritten and maker not in carried)
-            elif not rewritten and value.storage.external and self._is_drawn(value):
+            elif not rewritten and value.storage.external and self._is_drawn(value, filled):
                 name = names.roles.get(value, ("", names[value]))[1]
                 source = item.origins[value] = self._tensor(value, name, item.path)
                 edges[source] = Edge(source, value)
@@ -92,9 +93,11 @@ class Items:
                 self._written[node].setdefault(value.storage, []).append(value)
         return self._written[node]
 
-    def _is_drawn(self, value: Value) -> bool:
-        """Views of a bucket and the like, which no op took, are only named."""
+    def _is_drawn(self, value: Value, filled: set[Storage]) -> bool:
+        """A bucket that the step has filled, and views of one that no op took, are only named."""
         role = self._excerpt.names.roles.get(value, ("",))[0]
+        if not role and value.storage in filled:
+            return False
         return role == "gathered parameter" or not self._excerpt.is_hidden_view(value)
 
     def _tensor(self, value: Value, name: str, path: Path) -> int:

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from msgspec import structs
-
 from gradcapture.ir import Graph, Node, Snapshot, Source, Value
 from gradcapture.ir.value import values_in
-from gradcapture.passes.cost import cost
+from gradcapture.passes.cost import Cost, total
 from gradcapture.passes.every_gradient import Price, every_gradient
-from gradcapture.passes.flops import flops
 from gradcapture.passes.masks import edges
 from gradcapture.render.excerpt import Excerpt
 from gradcapture.render.notation import (
@@ -28,6 +25,8 @@ from gradcapture.render.report.items import Item, Items
 from gradcapture.render.statements import literal, worth_showing
 
 Data = dict[str, Any]
+Statistics = dict[int, list[tuple[str, str]]]
+"""By item, rows of a title and its numbers."""
 Token = str | tuple[int] | tuple[int, str]
 """A piece of an argument: text, the type of a tensor that an item made, or the type and name of another tensor."""
 
@@ -49,10 +48,12 @@ class Signature(NamedTuple):
     flops: int = 0
     allocated: int = 0
     sent: int = 0
+    saved: int = 0
 
 
 class Structure:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, costs: list[Cost]) -> None:
+        self._costs = dict(zip(graph.nodes, costs, strict=True))
         self._graph, self._excerpt = graph, Excerpt(graph)
         self._names = self._excerpt.names
         self._items = Items(self._excerpt)
@@ -100,10 +101,11 @@ class Structure:
             "needs": self._needs(),
         }
 
-    def statistics(self) -> dict[int, list[tuple[str, str]]]:
-        """By item, rows of a title and its numbers."""
+    def statistics(self) -> tuple[Statistics, Statistics]:
+        """Those of weights and gradients, which replicas share, and the rest. A weight's are on its first item."""
         named = {snapshot.value: snapshot for snapshot in reversed(list(self._graph.snapshots()))}
-        found = {}
+        found: tuple[Statistics, Statistics] = {}, {}
+        seen: set[Value] = set()
         for position, item in enumerate(self._items.items):
             subject, shown = item.subject, dict[str, Snapshot | None]()
             if isinstance(subject, Node):
@@ -118,22 +120,25 @@ class Structure:
                 local = self._graph.local_gradients.get(subject.name) if item.name.endswith(".grad") else None
                 shown = {"": subject, "before sync": local if local and local.stats != subject.stats else None}
             elif state := self._graph.parameters.get(item.name):
+                if subject in seen:
+                    continue
+                seen.add(subject)
                 shown = {"before": state, "gradient": self._graph.gradients.get(item.name), "after": state.after}
             else:
                 shown = {"": named.get(subject)}
             if rows := [(title, text) for title, each in shown.items() if each and (text := stats_text(each))]:
-                found[position] = rows
+                found[item.name.removesuffix(".grad") not in self._graph.parameters][position] = rows
         return found
 
     def _needs(self) -> Data:
         """For each op, the parameters whose gradients need it, as the edges of runs of indices into `names`."""
-        found, whole, classes = every_gradient(self._graph), cost(self._graph), Table[int]()
+        found, whole, classes = every_gradient(self._graph), total(list(self._costs.values())), Table[int]()
         return {
             "names": [printable(name) for name in found.names],
             "class": differences(classes(found.masks.get(node.id, 0)) for node in self._items.index),
             "classes": [edges(mask) for mask in classes.rows],
             "prices": found.prices,
-            "whole": [structs.asdict(whole)[name] for name in Price._fields],
+            "whole": [getattr(whole, name) for name in Price._fields],
         }
 
     def _type(self, value: Value) -> int:
@@ -194,9 +199,10 @@ class Structure:
             arguments=tuple(map(tuple, arguments)),
             results=results,
             remarks=tuple(map(printable, self._excerpt.remarks(node))),
-            flops=flops(node),
+            flops=self._costs[node].flops,
             allocated=sum(storage.nbytes for storage in allocated),
-            sent=node.collective.bytes if node.collective else 0,
+            sent=self._costs[node].communication_bytes,
+            saved=self._costs[node].saved_activation_bytes,
         )
 
     def _tokens(self, argument: Any, item: Item, slots: list[tuple[int, int]]) -> list[Token]:

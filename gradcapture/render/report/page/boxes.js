@@ -36,13 +36,15 @@ export function badgesOf(group) {
   return badges.filter(Boolean).map(([kind, text]) => ({ kind, text, width: text.length * DETAIL_CHARACTER + 12 }));
 }
 
+/** Each open phase has a column. Closed ones that follow each other share one. */
 function sideBySide(children) {
-  let x = 0;
+  let [width, height, last] = [-COLUMN_GAP, 0, null];
   for (const child of children) {
-    Object.assign(child, { x, y: 0 });
-    x += child.width + COLUMN_GAP;
+    const stacked = last && !last.open && !child.open;
+    Object.assign(child, stacked ? { x: last.x, y: last.y + last.height + PADDING } : { x: width + COLUMN_GAP, y: 0 });
+    [width, height, last] = [Math.max(width, child.x + child.width), Math.max(height, child.y + child.height), child];
   }
-  return { width: x - COLUMN_GAP, height: Math.max(0, ...children.map((child) => child.height)), edges: [] };
+  return { width, height, edges: [] };
 }
 
 /** Sizes a box and places all that is open in it. Groups that have not changed keep their layout. */

@@ -54,7 +54,11 @@ export function findingCard(finding) {
       html(
         "details",
         null,
-        html("summary", null, `What follows from it: ${consequences.map((each) => each.name).join(", ")}`),
+        html(
+          "summary",
+          null,
+          `What follows from it: ${[...new Set(consequences.map((each) => each.name))].join(", ")}`,
+        ),
         consequences.map(findingCard),
       ),
   );

@@ -7,7 +7,7 @@ import { link } from "./state.js";
 const COST_COLUMNS = [
   ["ops", "ops", grouped],
   ["flops", "FLOPs", flopsText],
-  ["allocated", "memory allocated", sizeText],
+  ["saved", "saved activations", sizeText],
   ["sent", "communication", sizeText],
 ];
 const COST_PHASES = ["forward", "backward", "optimizer", "other"];
@@ -24,7 +24,7 @@ function costTree(model) {
     const [signature, sums] = [model.signature(item), own[model.foldIndex[item]]];
     sums[0] += signature.isOp;
     sums[1] += signature.flops;
-    sums[2] += signature.allocated;
+    sums[2] += signature.saved;
     sums[3] += signature.sent;
   }
   const root = newRow("whole step");

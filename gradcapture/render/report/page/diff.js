@@ -4,7 +4,7 @@ import { cardList, differenceCard } from "./cards.js";
 import { plotWidth } from "./charts.js";
 import { classes, explanation, fill, html, legend, paged, section } from "./dom.js";
 import { counted } from "./format.js";
-import { BLAMED, marksOf, pairAt, twinsOf } from "./marks.js";
+import { DIFFERS, marksOf, pairAt, twinsOf } from "./marks.js";
 import { modelOf } from "./model.js";
 import { normChart } from "./norms.js";
 import { link } from "./state.js";
@@ -48,10 +48,10 @@ function diffCell({ role, rank, step, model, marks }, item, alone) {
   const piece = (each) => (typeof each === "string" ? each : each.type);
   const text = `${model.signature(item).label}(${model
     .args(item)
-    .map((pieces) => pieces.slice(0, 12).map(piece).join(""))
+    .map((pieces) => (pieces.length > 12 ? [...pieces.slice(0, 7), "…]"] : pieces).map(piece).join(""))
     .join(", ")})`;
   const attributes = {
-    class: classes("row", alone && `only-${role}`, !alone && marks[item] & BLAMED && "changed"),
+    class: classes("row", alone && `only-${role}`, !alone && marks[item] & DIFFERS && "changed"),
     title: text,
   };
   const parts = [
@@ -65,7 +65,7 @@ function diffCell({ role, rank, step, model, marks }, item, alone) {
 function opListing(reference, run, twins) {
   const rows = alignedRows(reference, run, twins);
   const differs = rows.map(
-    ([theirs, ours]) => theirs < 0 || ours < 0 || Boolean((reference.marks[theirs] | run.marks[ours]) & BLAMED),
+    ([theirs, ours]) => theirs < 0 || ours < 0 || Boolean((reference.marks[theirs] | run.marks[ours]) & DIFFERS),
   );
   if (!differs.includes(true))
     return html(

@@ -71,7 +71,7 @@ function edgesInto(model, group, stretch) {
   const incoming = new Map();
   for (const item of stretch) {
     for (let edge = model.edgeStart[item]; edge < model.edgeStart[item + 1]; edge++) {
-      const source = model.edgeSource[edge] < stretch[0] && group.owners.get(model.edgeSource[edge]);
+      const source = group.owners.get(model.edgeSource[edge]);
       if (!source || model.isImplied(edge)) continue;
       if (incoming.has(source)) incoming.get(source).push(edge);
       else incoming.set(source, [edge]);
@@ -87,7 +87,8 @@ function adopt(group, child, stretch, incoming) {
   }
   for (const [source, edges] of incoming) {
     if (source === child) continue;
-    child.sources.set(source, (child.sources.get(source) ?? []).concat(edges));
+    if (child.sources.has(source)) for (const edge of edges) child.sources.get(source).push(edge);
+    else child.sources.set(source, edges);
     source.targets.add(child);
   }
 }
@@ -128,9 +129,7 @@ function chunks(model, group, children) {
       ? ends.map((child) => child.label).join(" … ")
       : `nodes ${grouped(ids[0] ?? 0)} to ${grouped(ids.at(-1) ?? 0)}`;
     const chunk = groupBox(group, { kind: "chunk", label, module: group.module }, group.depth);
-    // Its items need not be adjacent, so edges from earlier chunks are looked for one item at a time.
-    const incoming = items.map((item) => edgesInto(model, group, [item]));
-    for (const [index, item] of items.entries()) adopt(group, chunk, [item], incoming[index]);
+    adopt(group, chunk, items, edgesInto(model, group, items));
     found.push(chunk);
   }
   return found;

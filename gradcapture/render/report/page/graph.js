@@ -44,7 +44,10 @@ export async function graphView(main, here) {
         main,
         explanation(`Rank ${entry.rank} recorded no op in this step. `, entry.gaps.map((gap) => gap[1]).join(" ")),
       );
-  const [statistics, marked] = await Promise.all([entry === drawn ? part(entry.statistics) : {}, marksOf(model, here)]);
+  const [statistics, marked] = await Promise.all([
+    Promise.all((entry.statistics ?? []).map(part)),
+    marksOf(model, here),
+  ]);
   return () => {
     if (graphPage.parentNode !== main) fill(main, graphPage);
     const item = selectedItem(model);

@@ -10,9 +10,11 @@ function assignRows(boxes) {
   for (const each of boxes) {
     const sources = [...each.sources.keys()];
     if (each.targets.size && sources.length <= 1 && sources.every((source) => feeders.has(source))) {
-      if (!each.items && each.targets.size === 1) feeders.add(each);
+      if (!each.items && (each.targets.size === 1 || !sources.length)) feeders.add(each);
     }
   }
+  // Boxes with no edges between them, as the optimizer's are, make a narrow column.
+  const room = boxes.some((each) => each.targets.size) ? ROW_WIDTH : Math.min(ROW_WIDTH, 20 * boxes.length);
   const widths = [];
   const floors = new Map();
   for (const each of boxes) {
@@ -21,7 +23,7 @@ function assignRows(boxes) {
     // Boxes that have the same earliest row wrap into the rows below, in order.
     const earliest = each.row;
     each.row = floors.get(earliest) ?? earliest;
-    while (widths[each.row] > 0 && widths[each.row] + Math.min(each.width, 200) > ROW_WIDTH) each.row++;
+    while (widths[each.row] > 0 && widths[each.row] + Math.min(each.width, 200) > room) each.row++;
     floors.set(earliest, each.row);
     widths[each.row] = (widths[each.row] ?? 0) + Math.min(each.width, 200) + SLOT_GAP;
   }
@@ -124,12 +126,13 @@ export function layOut(boxes) {
   position(rows);
   const left = Math.min(...rows.map((row) => row[0].x - row[0].width / 2));
   const right = Math.max(...rows.map((row) => row.at(-1).x + row.at(-1).width / 2));
+  const gap = edges.length ? ROW_GAP : SLOT_GAP;
   let top = 0;
   for (const row of rows) {
     const height = Math.max(...row.map((slot) => slot.height));
     for (const slot of row) Object.assign(slot, { x: slot.x - left, y: top, bottom: top + height });
-    top += height + ROW_GAP;
+    top += height + gap;
   }
   for (const [each, slot] of slots) Object.assign(each, { x: slot.x - slot.width / 2, y: slot.y });
-  return { width: right - left, height: top - ROW_GAP, edges };
+  return { width: right - left, height: top - gap, edges };
 }

@@ -6,6 +6,8 @@ export const BLAMED = 1;
 export const FLAGGED = 2;
 /** In a diff, an op that the other run does not have. */
 export const ALONE = 4;
+/** A difference points at it. */
+export const DIFFERS = 8;
 
 export function withConsequences(findings) {
   return findings.flatMap((finding) => [finding, ...withConsequences(finding.consequences)]);
@@ -31,12 +33,14 @@ export async function marksOf(model, here) {
     const item = id == null ? -1 : model.itemOf(id);
     if (item < 0) return;
     marks[item] |= ["error", "difference", "stopped"].includes(severity) ? BLAMED : FLAGGED;
+    if (severity === "difference") marks[item] |= DIFFERS;
     notes.set(item, [...(notes.get(item) ?? []), [severity, name, message]]);
   }
   for (const each of withConsequences(side.findings)) {
     if (each.step === step.step && each.rank === drawn.rank) mark(each.node, each.severity, each.name, each.message);
   }
-  for (const [kind, message, node] of drawn.gaps) mark(node, kind === "unfinished" ? "stopped" : "gap", kind, message);
+  for (const [kind, message, node] of drawn.gaps)
+    mark(node, ["unfinished", "interrupted"].includes(kind) ? "stopped" : "gap", kind, message);
   for (const each of capture.diff?.differences ?? []) {
     for (const [rank, at, ids] of each.places[side.role]) {
       if (rank === drawn.rank && at === step.step)

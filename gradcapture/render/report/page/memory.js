@@ -6,12 +6,6 @@ import { go } from "./state.js";
 
 const PLOT = { left: 76, top: 26, height: 200, bottom: 40 };
 
-function roundSize(bytes) {
-  const unit = 1024 ** Math.floor(Math.log(bytes) / Math.log(1024));
-  const power = 10 ** Math.floor(Math.log10(bytes / unit));
-  return Math.max(1, [1, 2, 5, 10].find((factor) => factor * power * unit >= bytes) * power * unit);
-}
-
 /** `memory` has the ids of sampled nodes and the bytes live at each. `others` are the same of other ranks. */
 export function memoryChart(model, memory, others, phases, width) {
   if (!memory.peak) return explanation("This graph holds no tensor.");
@@ -22,7 +16,7 @@ export function memoryChart(model, memory, others, phases, width) {
   const line = ({ ids, bytes }) =>
     ids.map((id, index) => `${index ? "H" : "M"}${x(id)}${index ? "V" : " "}${y(bytes[index])}`).join("") +
     (ids.length ? `H${x(ids.at(-1) + 1)}` : "");
-  const stride = roundSize(Math.max(1, most / 5));
+  const stride = 2 ** Math.max(0, Math.ceil(Math.log2(most / 6)));
   const ticks = Array.from({ length: Math.floor((most * 1.05) / stride) + 1 }, (_, index) => [
     svg("path", { class: "grid", d: `M${PLOT.left} ${y(index * stride)}H${x(past)}` }),
     svg("text", { class: "tick end", x: PLOT.left - 8, y: y(index * stride) + 4 }, sizeText(index * stride)),

@@ -14,10 +14,10 @@ export async function modelOf(entry) {
   return models.get(entry.structure);
 }
 
-function readSignature([kind, label, title, detail, args, results, remarks, flops, allocated, sent]) {
+function readSignature([kind, label, title, detail, args, results, remarks, flops, allocated, sent, saved]) {
   const slots = args.flat().filter((token) => typeof token !== "string" && token.length === 1).length;
   const isOp = !NAMED_KINDS.has(kind);
-  return { kind, label, title, detail, args, results, remarks, flops, allocated, sent, slots, isOp };
+  return { kind, label, title, detail, args, results, remarks, flops, allocated, sent, saved, slots, isOp };
 }
 
 function readFolds(rows) {
@@ -103,8 +103,10 @@ class Model {
     return this.data.edge[edge] % 2 === 1;
   }
 
-  producers(item) {
-    return [...this.edgeSource.subarray(this.edgeStart[item], this.edgeStart[item + 1])].sort((a, b) => a - b);
+  producers(item, { implied = true } = {}) {
+    const first = this.edgeStart[item];
+    const sources = [...this.edgeSource.subarray(first, this.edgeStart[item + 1])];
+    return sources.filter((_, index) => implied || !this.isImplied(first + index)).sort((a, b) => a - b);
   }
 
   consumers(item) {
@@ -163,7 +165,7 @@ class Model {
   }
 
   totals(items) {
-    const total = { ops: 0, flops: 0, allocated: 0, sent: 0, collectives: 0, markers: 0 };
+    const total = { ops: 0, flops: 0, allocated: 0, saved: 0, sent: 0, collectives: 0, markers: 0 };
     for (const item of items) addTo(total, this.signature(item));
     return total;
   }
@@ -173,6 +175,7 @@ function addTo(total, signature) {
   total.ops += signature.isOp;
   total.flops += signature.flops;
   total.allocated += signature.allocated;
+  total.saved += signature.saved;
   total.sent += signature.sent;
   total.collectives += signature.kind === "collective";
   total.markers += signature.kind === "marker";

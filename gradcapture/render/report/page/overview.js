@@ -16,11 +16,9 @@ function byRank(jobs, linesOf) {
   return [...ranks].map(([line, own]) => (own.length === jobs.length ? line : `${some("rank", own)}: ${line}`));
 }
 
-function outcomeText({ outcome, lastStep, error }) {
+function outcomeText({ outcome, lastStep }) {
   const text = outcome === "running" ? "still running, or killed" : outcome;
-  return (
-    text + (outcome !== "finished" && lastStep != null ? ` in step ${lastStep}` : "") + (error ? `: ${error}` : "")
-  );
+  return text + (outcome !== "finished" && lastStep != null ? ` in step ${lastStep}` : "");
 }
 
 export function nothingCaptured(side) {
@@ -105,6 +103,7 @@ function jobSection(side) {
     ["command", side.command],
     ["started", side.started],
     ["versions", side.versions],
+    ...byRank(side.jobs, (job) => (job.error ? [job.error] : [])).map((error) => ["error", error]),
     ...byRank(side.jobs, (job) => job.notes).map((note) => ["note", note]),
   ];
   return section(

@@ -30,7 +30,9 @@ function facts(rows) {
 export function itemLink(model, item, changes = {}) {
   const { kind, label, isOp } = model.signature(item);
   const { phase } = model.context(item);
-  const where = isOp ? `${model.module(item)} #${model.ids[item]}` : (model.result(item)?.type ?? "");
+  const where = isOp
+    ? `${model.module(item)} #${model.ids[item]}`
+    : (kind === "marker" && model.module(item)) || model.result(item).type;
   const parts = [
     html("i", { class: isOp && kind !== "collective" ? phase : kind }),
     html("code", null, label),
@@ -88,6 +90,7 @@ export function itemPanel(model, item, { statistics, marked, role }) {
   const results = signature.results.map((_, number) => model.result(item, number));
   const frames = model.frames(item);
   const backward = model.backward(item);
+  const first = signature.detail === "parameter" ? model.named.get(signature.label)[0] : item;
   const chips = [
     chip(context.phase),
     context.recompute && chip("plain", "recompute"),
@@ -113,6 +116,7 @@ export function itemPanel(model, item, { statistics, marked, role }) {
       ["scope", context.scope],
       ["work", signature.flops && flopsText(signature.flops)],
       ["allocates", signature.allocated && sizeText(signature.allocated)],
+      ["saves", signature.saved && `${sizeText(signature.saved)} for backward`],
     ]),
     frames.length > 0 &&
       section(
@@ -134,7 +138,7 @@ export function itemPanel(model, item, { statistics, marked, role }) {
         "Results",
         paged(html("ul", { class: "code" }), results, (each) => html("li", null, tensorText(model, each)), LIST_PAGE),
       ),
-    statisticsSection(statistics[item], signature),
+    statisticsSection(statistics.map((table) => table[first]).find(Boolean), signature),
     itemList("Forward op", model, model.forward[item] < 0 ? [] : [model.forward[item]]),
     itemList("Backward ops", model, backward),
     itemList("Producers", model, model.producers(item)),
@@ -156,7 +160,7 @@ function statisticsSection(rows, { kind }) {
 }
 
 export function groupPanel(model, group, marked) {
-  const { ops, flops, allocated, sent, collectives } = group.totals;
+  const { ops, flops, allocated, saved, sent, collectives } = group.totals;
   const ofKind = (kind) => group.items.filter((item) => model.signature(item).kind === kind);
   const partner = group.items.find((item) => model.forward[item] >= 0);
   const opposite = model.context(group.items[0]).phase === "forward" ? "backward" : partner != null && "forward";
@@ -172,6 +176,7 @@ export function groupPanel(model, group, marked) {
       ["ops", grouped(ops)],
       ["work", flops && flopsText(flops)],
       ["allocates", allocated && sizeText(allocated)],
+      ["saves", saved && `${sizeText(saved)} for backward`],
       ["sends", collectives && `${sizeText(sent)} in ${counted(collectives, "collective")}`],
     ]),
     opposite && itemList(`In the ${opposite} pass`, model, counterpart(model, group)),

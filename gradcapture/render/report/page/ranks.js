@@ -183,7 +183,9 @@ function drawLane(lane, frame, columns) {
     const numbered = several && (phase === "forward" || phase === "backward") ? microbatch : "";
     const name = `${phase}${numbered === "" ? "" : ` #${numbered}`}`;
     const text =
-      [name, `${phase[0].toUpperCase()}${numbered}`, ""].find((each) => each.length * 6.2 + 22 < right - x) ?? "";
+      [name, numbered === "" ? "" : `${phase[0].toUpperCase()}${numbered}`].find(
+        (each) => each.length * 6.2 + 22 < right - x,
+      ) ?? "";
     const parts = [
       svg("rect", { x, y: y - 11, width: Math.max(1, right - x - 1), height: 22, rx: 3 }),
       svg("text", { x: (x + right) / 2, y: y + 26 }, text),
@@ -204,7 +206,7 @@ function drawLane(lane, frame, columns) {
       "g",
       { class: "stop" },
       svg("path", { d: `M${x} ${y - 15}v30` }),
-      svg("text", { x, y: y - 21 }, "recording ends"),
+      svg("text", { x: x + 14, y: y + 4 }, "recording ends"),
     );
   return [svg("path", { class: "rail", d: `M0 ${y}H${frame.x(frame.first + frame.count + 0.6)}` }), bands, stop];
 }

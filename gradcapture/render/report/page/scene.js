@@ -63,7 +63,7 @@ export function drawScene(model, root, { marks, kept, chosen }) {
     return svg(
       "g",
       { transform: `translate(${group.inset})` },
-      edges.map((each) => each[0]),
+      edges.map((each) => each[0]).sort((a, b) => b.matches(".dim") - a.matches(".dim")),
       children,
       labels,
     );
@@ -155,7 +155,7 @@ function tiesOf(model, root, chosen) {
   const found = new Map();
   const { item } = chosen;
   for (const [kind, items] of [
-    ["producer", model.producers(item)],
+    ["producer", model.producers(item, { implied: false })],
     ["consumer", model.consumers(item)],
     ["partner", model.partners(item)],
   ]) {
