@@ -59,7 +59,7 @@ def _by_value(reference: dict[str, State], held: dict[str, State]) -> Renaming:
     anchors = {
         position: found[0]
         for position, state in enumerate(held.values())
-        if not _constant(state) and len(found := places.get(_key(state), ())) == 1
+        if not _constant(state) and len(found := places.get(_key(state), [])) == 1
     }
     if not anchors:
         return {}
