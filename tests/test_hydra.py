@@ -78,7 +78,8 @@ def test_an_app_under_run_keeps_its_overrides(page):
     for graph in (whole.graph(step=2), own.graph(step=2)):
         assert graph.complete and set(graph.gradients) == {"weight", "bias"}
         assert all(node.kwargs["alpha"] == -0.5 for node in graph.nodes if node.phase == "optimizer")
-    alone = [node.op for node in whole.graph(step=1).nodes]  # the two recorders do not see each other
+    # The two recorders do not see each other. Only one has step 1, which ends with drawing the next batch.
+    alone = [node.op for node in whole.graph(step=1).nodes][:-1]
     assert [node.op for node in whole.graph(step=2).nodes] == [node.op for node in own.graph(step=2).nodes] == alone
 
 
