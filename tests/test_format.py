@@ -79,7 +79,11 @@ def test_reading_slicing_checking_and_reporting_import_no_torch_and_unpickle_not
 
 
 def test_the_public_names():
-    assert set(gradcapture.__all__) >= {"attach", "capture", "load", "log_tensor", "select", "replay", "split", "check"}
+    """Users' programs depend on every one of these for good, so adding one is a decision."""
+    assert " ".join(gradcapture.__all__) == (
+        "GradcaptureError GradcaptureWarning __version__ attach capture check cost diff dynamo_and_dump functionalize "
+        "load log_tensor replay select split to_exported_program to_fx trace"
+    )
     assert all(getattr(gradcapture, name) for name in gradcapture.__all__)
 
 

@@ -142,12 +142,12 @@ def summarise(graph: Graph, structure: Structure, previous: Summary | None) -> S
         holdings[name] = twin if twin is not None and twin == holding else holding
     collectives = [compact(graph.nodes[call.index].collective) for call in structure.calls]
     feed = None if structure.feeding is None else graph.nodes[structure.feeding].collective
-    return Summary(structure, holdings, collectives, feed and (-1 if feed.peer is None else feed.peer))
+    return Summary(structure, holdings, collectives, None if feed is None else -1 if feed.peer is None else feed.peer)
 
 
 def _print(snapshot: Snapshot | None) -> Print | None:
     stats = snapshot.stats if snapshot else None
-    return stats and Print(stats.hash, stats.norm, stats.sketches[0], stats.min >= stats.max)
+    return None if stats is None else Print(stats.hash, stats.norm, stats.sketches[0], stats.min >= stats.max)
 
 
 def _holding(state: State, gradient: Snapshot | None, ddp: tuple[int, ...], real: bool) -> Holding:

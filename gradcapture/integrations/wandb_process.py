@@ -143,7 +143,8 @@ def _sweep(config: dict[str, Any], folder: str) -> str:
 
     sweep = Sweep.read(Path(folder))
     with _new_run(WandbConfig(**config), sweep.group, sweep.group, job_type="sweep") as run:
-        run.summary[f"{PREFIX}sweep"] = wandb.Table(**sweep.table())
+        table = sweep.table()
+        run.summary[f"{PREFIX}sweep"] = wandb.Table(columns=table["columns"], data=table["data"])
         return f"table {PREFIX}sweep of {place_of(run)}"
 
 

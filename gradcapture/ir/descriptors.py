@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
+from gradcapture.ir.named import Snapshot
 from gradcapture.ir.value import Value
 
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ class Descriptors(NamedTuple):
 
 def describe(graph: Graph) -> Descriptors:
     constants = {name: item for name, item in graph.externals.items() if not name.endswith(TANGENT)}
+    given: dict[str, Mapping[str, Snapshot]]
     given = {"parameter": graph.parameters, "buffer": graph.buffers, "input": graph.inputs, "constant": constants}
     inputs = [Descriptor(kind, name, item.value) for kind, table in given.items() for name, item in table.items()]
     updates = {each.name + UPDATED: (f"mutated_{each.kind}", each.name) for each in inputs}

@@ -47,7 +47,7 @@ def _diagnose(flow: Flow, name: str, result: str) -> Draft:
     last = uses[-1] if uses else None
     entries = [each for each in graph.inputs.values() if last and each.at <= last.id]
     entry = max(entries, key=lambda each: each.at, default=None)
-    place = Place(last and last.id, "", entry.module, entry.source) if entry else flow.use_of(name)
+    place = Place(last.id if last else None, "", entry.module, entry.source) if entry else flow.use_of(name)
     idle = [
         other
         for other, state in graph.parameters.items()

@@ -46,7 +46,7 @@ def _crossing(flow: Flow, name: str) -> Node | None:
     reached = {value.storage for value in (state.value, *state.gathered)}
     found = []
     for node in flow.graph.nodes:
-        inputs = node.inputs if node.phase == "forward" else ()
+        inputs = node.inputs if node.phase == "forward" else []
         if any(value.storage in reached for value in inputs):
             reached.update(value.storage for value in node.writes)
             # `to_local` and `from_local` are Functions that return a view, so autograd is off inside them.

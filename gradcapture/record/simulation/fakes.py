@@ -57,7 +57,7 @@ class FakeTensors(TorchDispatchMode):
 
         def new(cls: type, data: Any = None, requires_grad: bool = True) -> Any:
             plain = cls is nn.Parameter and type(data) in (torch.Tensor, nn.Parameter)
-            return create(cls, self._stand_in(data) if plain else data, requires_grad)  # type: ignore[arg-type]
+            return create(cls, self._stand_in(data) if plain else data, requires_grad)
 
         patches.set(nn.Parameter, "__new__", staticmethod(new))
         patches.wrap(torch.utils, "swap_tensors", self._allow_swap)

@@ -78,7 +78,7 @@ def _job(job: Data) -> Data:
 
 
 def source_data(source: Source | None) -> tuple[str, str] | None:
-    return source and (printable(str(source)), printable((source.text or "").strip()))
+    return None if source is None else (printable(str(source)), printable((source.text or "").strip()))
 
 
 def _finding(finding: Finding) -> Data:

@@ -19,7 +19,7 @@ from gradcapture.render.notation import (
     stats_text,
     type_text,
 )
-from gradcapture.render.report.columns import Pointers, Table, differences
+from gradcapture.render.report.columns import Pointers, Table, differences, first_uses
 from gradcapture.render.report.folds import Fold, Path
 from gradcapture.render.report.items import Item, Items
 from gradcapture.render.statements import literal, worth_showing
@@ -30,8 +30,9 @@ Statistics = dict[int, list[tuple[str, str]]]
 Token = str | tuple[int] | tuple[int, str]
 """A piece of an argument: text, the type of a tensor that an item made, or the type and name of another tensor."""
 
-_NODE_ID = "\n"
-"""Stands for the node's id in the names of its results. No name holds it."""
+_NODE_ID, _MODULE, _FLAT_MODULE = "\n", "\t", "\r"
+"""In names, these stand for the node's id, the module that it is folded in, and that with underscores for dots.
+Then layers share their signatures. No printable name holds them."""
 _LONGEST_LITERAL = 400
 
 
@@ -43,7 +44,8 @@ class Signature(NamedTuple):
     title: str
     detail: str
     arguments: tuple[tuple[Token, ...], ...]
-    results: tuple[tuple[str, int], ...]
+    results: tuple[tuple[str | int, int], ...]
+    """Name and type. For a tensor that is changed in place, the name is its place among the tensor arguments."""
     remarks: tuple[str, ...]
     flops: int = 0
     allocated: int = 0
@@ -85,6 +87,7 @@ class Structure:
                 columns["result"].append(result)
         return {
             **columns,
+            "signature": first_uses(columns["signature"]),
             "module": differences(columns["module"]),
             "fold": differences(self._fold(item.path) for item in items),
             "id": differences(node.id for node in index),
@@ -162,9 +165,9 @@ class Structure:
         subject = item.subject
         if isinstance(subject, Value):
             return item.path[0].label, -1, False, "", "", ""
-        texts = (subject.autograd, subject.scope) if isinstance(subject, Node) else ("", "")
+        autograd, scope = (subject.autograd, subject.scope) if isinstance(subject, Node) else ("", "")
         # FSDP puts the module's name in its scopes, which the page shows anyway.
-        texts = (texts[0], texts[1].removesuffix(f" ({subject.module})"), subject.function)
+        texts = (autograd, scope.removesuffix(f" ({subject.module})"), subject.function)
         return subject.phase, self._source(subject.source), subject.recompute, *(printable(t or "") for t in texts)
 
     def _signature(self, item: Item, slots: list[tuple[int, int]]) -> Signature:
@@ -176,13 +179,19 @@ class Structure:
             self._names.roles.get(value, ("tensor from outside the step",))[0] if item.kind == "tensor" else item.kind
         )
         remarks = (printable(sharding_text(value.sharding)),) if value.sharding else ()
-        return Signature(item.kind, name, name, role, (), ((name, self._type(value)),), remarks)
+        if module := _folded_module(item):
+            name = name.replace(module, _MODULE, 1)
+        return Signature(item.kind, name, "", role, (), (("", self._type(value)),), remarks)
 
     def _op(self, item: Item, node: Node, slots: list[tuple[int, int]]) -> Signature:
         arguments = [self._tokens(argument, item, slots) for argument in node.args]
         for key, argument in worth_showing(node.kwargs).items():
             arguments.append([f"{printable(key)}=", *self._tokens(argument, item, slots)])
-        results = tuple((_without_id(self._names[value], node.id), self._type(value)) for value in _shown(node))
+        places = {value: place for place, value in enumerate(values_in((node.args, worth_showing(node.kwargs))))}
+        results = tuple(
+            (places[value] if value in places else _generic(self._names[value], item, node), self._type(value))
+            for value in _shown(node)
+        )
         allocator = self._graph.dataflow.allocator
         allocated = {value.storage for value in (*node.outputs, *node.writes) if allocator.get(value.storage) is node}
         label, detail = op_text(node.op).removeprefix("aten.").removeprefix("gradcapture."), ""
@@ -231,9 +240,16 @@ def _shown(node: Node) -> list[Value]:
     return node.outputs or list(node.writes)
 
 
-def _without_id(name: str, id: int) -> str:
-    head, found, tail = name.rpartition(f"_{id}")
-    return f"{head}_{_NODE_ID}{tail}" if found and not tail[:1].isdigit() else name
+def _folded_module(item: Item) -> str:
+    return next((printable(str(fold.key)) for fold in reversed(item.path) if fold.kind == "module"), "")
+
+
+def _generic(name: str, item: Item, node: Node) -> str:
+    head, found, tail = name.rpartition(f"_{node.id}")
+    if found and not tail[:1].isdigit():
+        return f"{head}_{_NODE_ID}{tail}"
+    module = _folded_module(item)
+    return name.replace(module.replace(".", "_"), _FLAT_MODULE, 1) if module else name
 
 
 def _fold_row(back: int, fold: Fold) -> tuple[int, str, str, int | None]:
