@@ -115,3 +115,10 @@ def test_ranks_agree_on_the_attempt_when_their_agents_count_differently(monkeypa
     assert [attempt(0, 2, 0), attempt(1, 2, 0)] == [0, 0]
     assert [attempt(0, 2, 0), attempt(1, 2, 1)] == [1, 1]  # only the second node's worker failed
     assert [attempt(2, 3, 0), attempt(0, 3, 0), attempt(1, 3, 1)] == [2, 2, 2]  # a third node joined
+
+
+def test_the_torchrun_launcher_on_one_node(tmp_path):
+    launcher = REPOSITORY / "launch" / "torchrun.sh"
+    shell(f"'{launcher}' capture.dir=out capture=find_hang -m gradcapture.demo --steps 4", tmp_path)
+    run = gradcapture.load("out")
+    assert (run.ranks, run.steps) == ([0, 1], [2, 3])

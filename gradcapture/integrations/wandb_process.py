@@ -155,4 +155,5 @@ def serve() -> None:
         outcome, message = "done", tasks[request.pop("task")](**request)
     except Exception as error:
         outcome, message = "failed", " ".join(str(error).split()) or type(error).__name__
+        message = message.partition(" Consider increasing the init_timeout")[0]  # advice for Python code, not for users
     print("\n" + json.dumps({"gradcapture": outcome, "message": message}), flush=True)
