@@ -29,12 +29,12 @@ def overview(run: Run, seen: Callable[[Graph], None] = lambda graph: None) -> Da
         "ranks": run.ranks,
         "missing_ranks": run.missing_ranks,
         "steps": run.steps,
-        "jobs": [_job(info) for info in run.info.values()],
+        "jobs": [job_summary(info) for info in run.info.values()],
         "graphs": [counts(run.graph(rank, step)) for rank, info in run.info.items() for step in info.steps],
     }
 
 
-def _job(info: RankInfo) -> Data:
+def job_summary(info: RankInfo) -> Data:
     return {
         "rank": info.rank,
         "outcome": info.outcome,

@@ -13,7 +13,8 @@ from report_models import HOSTILE, captured
 import gradcapture
 from gradcapture.cli import main
 from gradcapture.passes.cost import cost
-from gradcapture.render.notation import size_text
+from gradcapture.render.names import Names
+from gradcapture.render.notation import size_text, type_text
 from gradcapture.render.report import contents, write_report
 
 # ruff: noqa: F811
@@ -72,11 +73,14 @@ def test_every_op_is_drawn_once_and_no_boxes_overlap(visit, small):
 
 def test_the_panel_tells_what_the_graph_does(visit, small):
     graph, path = small
-    report = visit(path)
+    report, names = visit(path), Names(graph)
     for node in graph.nodes[::7]:
         report.go(f"node={node.id}")
         assert report.nodes(".chosen") == {node.id}
         assert report.text(".panel h1") == node.op
+        results = report[".panel section:has(> h2:text-is('Results')) li"].all_text_contents()
+        results = [text.replace(".", "_") for text in results]  # a weight keeps its own name
+        assert results == [f"{names[value]} {type_text(value)}" for value in node.outputs or node.writes]
         assert report.listed("Producers") == [each.id for each in graph.producers(node)]
         assert report.listed("Consumers") == [each.id for each in graph.consumers(node)]
         assert report.listed("Backward ops") == [each.id for each in graph.nodes if each.forward == node.id]

@@ -35,6 +35,15 @@ def differences(numbers: Iterable[int]) -> list[int]:
     return found
 
 
+def first_uses(numbers: Iterable[int]) -> list[int]:
+    """For a `Table`'s numbers in order: 0 where a row is new, and otherwise one more than its number."""
+    found, count = [], 0
+    for number in numbers:
+        found.append(0 if number == count else number + 1)
+        count += number == count
+    return found
+
+
 class Pointers:
     """References to earlier items. 0 is none, and up to NEAR is how far back.
 

@@ -14,7 +14,7 @@ from gradcapture.errors import ConfigError, FormatError, GradcaptureError
 from gradcapture.ir import Graph, Run, Source
 from gradcapture.passes.cost import node_costs
 from gradcapture.render.notation import numbers_text, printable
-from gradcapture.render.overview import _job as job_summary
+from gradcapture.render.overview import job_summary
 from gradcapture.render.report.assembly import Page
 from gradcapture.render.report.charts import gradient_norms, live_memory
 from gradcapture.render.report.lanes import Lanes

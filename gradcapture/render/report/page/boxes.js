@@ -12,9 +12,7 @@ export const HEAD_HEIGHT = 28;
 
 function leafText(model, each) {
   const { kind, label, detail, results, isOp } = model.signature(each.item);
-  const type = results.length
-    ? model.result(each.item).type + (results.length > 1 ? ` +${results.length - 1}` : "")
-    : "";
+  const type = results.length ? model.types[results[0][1]] + (results.length > 1 ? ` +${results.length - 1}` : "") : "";
   if (isOp) return [clipped(label, 34), kind === "collective" || detail ? detail : clipped(type, 36)];
   const { module } = each.parent;
   const own = module && label.startsWith(`${module}.`) ? label.slice(module.length + 1) : label;

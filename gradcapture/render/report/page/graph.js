@@ -56,6 +56,9 @@ export async function graphView(main, here) {
     const phase = phases.includes(state.phase) && !hidden ? state.phase : null;
     const [root, before] = [rootOf(model, phase), shown];
     const kept = state.wrt == null ? null : neededItems(model, state.wrt);
+    if (root !== before.root) pointed = null;
+    // A module has a box in each phase. The one that was chosen stays so.
+    else if (state.module != null && before.chosen?.module === state.module) pointed ??= before.chosen;
     const chosen = pointed ?? (item < 0 ? null : reveal(model, root, item, holdsModule));
     shown = { model, root, chosen, kept, marks: marked.marks, statistics, marked, role: side.role };
     drawTools(model, phases, phase);

@@ -1,6 +1,6 @@
 // One rank's graph of one step. Its items are ops, outside tensors, markers and results, known by their index.
 
-import { part, pointers, starts, sums } from "./store.js";
+import { part, pointers, rowNumbers, starts, sums } from "./store.js";
 
 const NAMED_KINDS = new Set(["tensor", "marker", "result"]);
 const models = new Map();
@@ -36,6 +36,7 @@ function readFolds(rows) {
 class Model {
   constructor(data) {
     this.data = data;
+    this.signatureIndex = rowNumbers(data.signature);
     this.size = data.signature.length;
     this.types = data.types;
     this.signatures = data.signatures.map(readSignature);
@@ -48,7 +49,7 @@ class Model {
     this.forward = pointers(data.forward);
     this.edgeStart = starts(data.degree);
     this.edgeSource = pointers(data.source, this.edgeStart);
-    this.slotStart = starts(data.signature.map((index) => this.signatures[index].slots));
+    this.slotStart = starts(this.signatureIndex.map((index) => this.signatures[index].slots));
     this.slotOrigin = pointers(data.origin, this.slotStart);
     this.opIds = sums(data.id);
     this.opItems = new Int32Array(this.opIds.length);
@@ -57,17 +58,24 @@ class Model {
     /** The items that are not ops, by name. */
     this.named = new Map();
     for (let item = 0, op = 0; item < this.size; item++) {
-      const { isOp, label } = this.signature(item);
-      if (isOp) {
+      if (this.signature(item).isOp) {
         this.opItems[op] = item;
         this.ids[item] = this.opIds[op++];
-      } else if (this.named.has(label)) this.named.get(label).push(item);
-      else this.named.set(label, [item]);
+      } else this.addNamed(item);
     }
   }
 
+  /** Gives the item a signature of its own, with its whole name. */
+  addNamed(item) {
+    const shared = this.signature(item);
+    const label = shared.label.replace("\t", () => this.chain(item).at(-1).module);
+    this.signatureIndex[item] = this.signatures.push({ ...shared, label, title: label }) - 1;
+    if (this.named.has(label)) this.named.get(label).push(item);
+    else this.named.set(label, [item]);
+  }
+
   signature(item) {
-    return this.signatures[this.data.signature[item]];
+    return this.signatures[this.signatureIndex[item]];
   }
 
   context(item) {
@@ -131,8 +139,18 @@ class Model {
   }
 
   result(item, number = 0) {
-    const found = this.signature(item).results[number];
-    return found && { item, name: found[0].replace("\n", this.ids[item]), type: this.types[found[1]] };
+    const { results, label, isOp } = this.signature(item);
+    const [pattern, type] = results[number];
+    let name = label;
+    if (typeof pattern === "number")
+      name = this.args(item)
+        .flat()
+        .filter((piece) => piece.name)[pattern].name;
+    else if (isOp)
+      name = pattern
+        .replace("\n", this.ids[item])
+        .replace("\r", () => this.chain(item).at(-1).module.replaceAll(".", "_"));
+    return { item, name, type: this.types[type] };
   }
 
   /** For each argument, its pieces: text, or a tensor as { name, type, item }, where item made it or is -1. */

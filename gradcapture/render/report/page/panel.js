@@ -87,7 +87,7 @@ export function itemPanel(model, item, { statistics, marked, role }) {
   const context = model.context(item);
   const module = model.module(item);
   const { isOp } = signature;
-  const results = signature.results.map((_, number) => model.result(item, number));
+  const results = [...signature.results.keys()];
   const frames = model.frames(item);
   const backward = model.backward(item);
   const first = signature.detail === "parameter" ? model.named.get(signature.label)[0] : item;
@@ -109,7 +109,7 @@ export function itemPanel(model, item, { statistics, marked, role }) {
     isOp ? twinLink(model, item, marked, role) : pickLink(model, signature.label),
     signature.kind === "collective" && link({ view: "ranks" }, { class: "button" }, "See it across ranks"),
     facts([
-      ["type", !isOp && results[0].type],
+      ["type", !isOp && model.result(item).type],
       ["module", module && link({ module }, null, module)],
       ["Function", context.call],
       ["autograd", context.autograd],
@@ -136,7 +136,12 @@ export function itemPanel(model, item, { statistics, marked, role }) {
       results.length > 0 &&
       section(
         "Results",
-        paged(html("ul", { class: "code" }), results, (each) => html("li", null, tensorText(model, each)), LIST_PAGE),
+        paged(
+          html("ul", { class: "code" }),
+          results,
+          (each) => html("li", null, tensorText(model, model.result(item, each))),
+          LIST_PAGE,
+        ),
       ),
     statisticsSection(statistics.map((table) => table[first]).find(Boolean), signature),
     itemList("Forward op", model, model.forward[item] < 0 ? [] : [model.forward[item]]),

@@ -49,6 +49,7 @@ export function drawScene(model, root, { marks, kept, chosen }) {
     if (source.items && !labelled.has(source)) {
       labelled.add(source);
       const types = [...new Set(edges.map((edge) => model.edgeType(edge)))];
+      types.sort((a, b) => b.split(",").length - a.split(",").length); // activations before flat buffers
       const text = clipped(types[0], 26) + (types.length > 1 ? ` +${types.length - 1}` : "");
       const at = { x: landing(path[0], path[1]) + 6, y: path[0].y + path[0].height + 13 };
       drawn.push(svg("text", { class: classes("shape", dim && "dim"), ...at }, text));

@@ -43,7 +43,7 @@ function matchingItems(model, words) {
   const [named, others] = [[], []];
   const exact = /^#?\d+$/.test(words.join()) ? model.itemOf(Number(words[0].replace("#", ""))) : -1;
   for (let item = 0; item < model.size; item++) {
-    const own = bySignature[model.data.signature[item]];
+    const own = bySignature[model.signatureIndex[item]];
     const all = own | byModule[model.moduleIndex[item]] | byContext[model.data.context[item]];
     if (item !== exact && all === (1 << words.length) - 1) (own ? named : others).push(item);
   }

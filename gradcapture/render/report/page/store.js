@@ -32,6 +32,11 @@ export function sums(differences) {
   });
 }
 
+export function rowNumbers(firstUses) {
+  let count = 0;
+  return firstUses.map((code) => (code ? code - 1 : count++));
+}
+
 /** Where each item's entries begin in a column in which item i has `counts[i]` of them. */
 export function starts(counts) {
   const found = new Int32Array(counts.length + 1);
