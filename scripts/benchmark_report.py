@@ -30,11 +30,11 @@ TIMED_CLICK = """async (element) => {
 }"""
 # From the start of navigation until the first view has been painted.
 FIRST_PAINT = """
-    new MutationObserver((_, observer) => {
+    window.usableAt = new Promise((done) => new MutationObserver((_, observer) => {
         if (document.querySelector("main")?.ariaBusy !== "false") return;
         observer.disconnect();
-        requestAnimationFrame(() => setTimeout(() => { window.usableAt = performance.now(); }));
-    }).observe(document, { attributeFilter: ["aria-busy"], subtree: true });
+        requestAnimationFrame(() => setTimeout(() => done(performance.now())));
+    }).observe(document, { attributeFilter: ["aria-busy"], subtree: true }));
 """
 
 
@@ -94,7 +94,7 @@ def measure(report: Path, chromium: str) -> None:
                 page.set_default_timeout(120_000)
                 page.add_init_script(FIRST_PAINT)
                 page.goto(f"{report.absolute().as_uri()}#view={view}")
-                times.append(page.wait_for_function("window.usableAt").json_value())
+                times.append(page.evaluate("() => window.usableAt"))
             show(f"usable, opened at the {view}", times)
         # The first closed box is one level further in each time, until a module has none inside.
         closed = [page.locator(f".phase.{phase} .group:not(.open) > .title").first for phase in ("forward", "backward")]
