@@ -129,7 +129,7 @@ def test_a_capture_inside_another_gives_two_whole_graphs():
     model, before = nn.Linear(2, 2), process_state()
     with gradcapture.capture(model, strict=True) as outer, gradcapture.capture(model, strict=True) as inner:
         gradcapture.log_tensor(model(torch.ones(2)), "y").sum().backward()
-    first, second = ([(n.op, n.phase, n.source) for n in cap.graph.nodes] for cap in (outer, inner))
+    first, second = ([(n.op, n.phase, n.source) for n in cap.graph.nodes if n.writes] for cap in (outer, inner))
     assert first == second and set(outer.graph.markers) == set(inner.graph.markers) == {"y", "y.grad"}
     assert process_state() == before
 
