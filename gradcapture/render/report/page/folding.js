@@ -117,7 +117,7 @@ function inOrder(children) {
 
 /** Too many boxes to read, or to lay out at once, are folded into stretches. */
 function chunks(model, group, children) {
-  const size = Math.max(MOST_CHILDREN / 2, Math.ceil(children.length / MOST_CHILDREN));
+  const size = Math.max(MOST_CHILDREN / 4, Math.ceil(children.length / MOST_CHILDREN));
   const found = [];
   group.owners = new Map();
   for (let first = 0; first < children.length; first += size) {

@@ -1,7 +1,9 @@
 // How numbers, sizes and ranks are spelled; the same as in the other formats.
 
+const THOUSANDS = new Intl.NumberFormat("en");
+
 export function grouped(number) {
-  return number.toLocaleString("en");
+  return THOUSANDS.format(number);
 }
 
 export function counted(count, noun) {

@@ -50,7 +50,7 @@ export async function graphView(main, here) {
   ]);
   return () => {
     if (graphPage.parentNode !== main) fill(main, graphPage);
-    const item = selectedItem(model);
+    const item = pointed && shown.model === model ? (pointed.item ?? pointed.items[0]) : selectedItem(model);
     const phases = PHASES.filter((phase) => model.folds.some((fold) => fold.kind === "phase" && fold.label === phase));
     const hidden = item >= 0 && model.chain(item)[0].label !== state.phase;
     const phase = phases.includes(state.phase) && !hidden ? state.phase : null;
@@ -117,10 +117,14 @@ function drawTools(model, phases, phase) {
     (wrt) => go({ wrt }),
   );
   const select = model.picker.lastChild;
-  select.selectedIndex = Math.max(
-    0,
-    [...select.options].findIndex((option, index) => index > 0 && option.value === state.wrt),
-  );
+  // With thousands of options, even setting the same one again takes a while.
+  if (model.picked !== state.wrt) {
+    model.picked = state.wrt;
+    select.selectedIndex = Math.max(
+      0,
+      [...select.options].findIndex((option, index) => index > 0 && option.value === state.wrt),
+    );
+  }
   const segments = html("nav", { class: "segments", "aria-label": "phase" }, choices);
   if (model.picker.parentNode === tools) tools.firstChild.replaceWith(segments);
   else
