@@ -62,6 +62,10 @@ class FakeTensors(TorchDispatchMode):
         patches.set(nn.Parameter, "__new__", staticmethod(new))
         patches.wrap(torch.utils, "swap_tensors", self._allow_swap)
         patches.wrap(nn.parallel.DistributedDataParallel, "__init__", _refuse_ddp)
+        patches.when_imported(
+            "torch.distributed.fsdp._fully_shard._fsdp_param",
+            lambda module: patches.wrap(module, "_chunk_with_empty", lambda _: lambda *a, **k: _Chunks(*a, **k)),
+        )
         logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)  # it logs what it also raises
         set_mode(self, on=True)
         patches.on_restore(lambda: set_mode(self, on=False))
@@ -145,6 +149,24 @@ class FakeTensors(TorchDispatchMode):
         with self._mode:
             result = func(*args, **kwargs)
         return tree_map_only(torch.Tensor, to_result, result)
+
+
+class _Chunks:
+    """FSDP2 cuts each parameter into a piece for every rank and uses two. Making them all would take minutes."""
+
+    def __init__(self, tensor: torch.Tensor, num_chunks: int, dim: int) -> None:
+        self._tensor, self._count, self._dim = tensor, num_chunks, dim
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        length = self._tensor.size(self._dim)
+        width = -(-length // self._count)
+        start = range(self._count)[index] * width
+        if start >= length:
+            return self._tensor.new_empty(0)
+        return self._tensor.narrow(self._dim, start, min(width, length - start))
 
 
 def _refuse_ddp(original: Any) -> Any:

@@ -14,7 +14,7 @@ from gradcapture.record.collectives import FORMS
 from gradcapture.record.effects import effects_of
 from gradcapture.record.mode import tensors_in
 from gradcapture.record.patches import Patches
-from gradcapture.record.torch_private import has_own_dispatch, set_mode, work_from_future
+from gradcapture.record.torch_private import has_own_dispatch, never_compiled, set_mode, work_from_future
 
 
 class FakeDeliveries(TorchDispatchMode):
@@ -27,6 +27,11 @@ class FakeDeliveries(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    @never_compiled
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
