@@ -174,9 +174,39 @@ def test_strict_raises_instead(monkeypatch):
     assert not _get_current_dispatch_mode_stack()
 
 
-@pytest.mark.parametrize("op", [torch.prod, lambda x: x.cumprod(0).sum()])
-def test_an_op_whose_bits_a_mode_can_change_warns_and_is_a_gap(op):
-    x = torch.rand(9, requires_grad=True)
-    with pytest.warns(GradcaptureWarning, match="prod"), gradcapture.capture() as cap:
-        op(x).backward()
+SENSITIVE = {
+    "prod": lambda x: x[0].prod(),
+    "cumprod": lambda x: x.cumprod(0),
+    "masked_fill": lambda x: x.masked_fill(x > 0, x[0, 0]),
+    "svdvals": lambda x: torch.linalg.svdvals(x.detach()) * x,
+    "norm": lambda x: torch.linalg.matrix_norm(x.detach(), "nuc") * x,
+    "eigvalsh": lambda x: torch.linalg.eigvalsh(x.detach()) * x,
+}
+UNAFFECTED = [
+    lambda x: x.masked_fill(x > 0, torch.tensor(2.0)),
+    lambda x: torch.linalg.svdvals(x),
+    lambda x: torch.linalg.svd(x.detach()).S * x.norm(),
+    lambda x: torch.linalg.eigh(x.detach()).eigenvalues * x,
+    lambda x: x.max() + x.median() + torch.linalg.slogdet(x)[1],
+]
+
+
+def value_and_gradient(op):
+    x = torch.randn(40, 40, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    y = op(x)
+    y.square().sum().backward()
+    return y.tolist(), x.grad.tolist()
+
+
+@pytest.mark.parametrize("name", SENSITIVE)
+def test_an_op_whose_bits_a_mode_can_change_warns_and_is_a_gap(name):
+    with pytest.warns(GradcaptureWarning, match=name), gradcapture.capture() as cap:
+        value_and_gradient(SENSITIVE[name])
     assert [gap.kind for gap in cap.graph.gaps] == ["changed_result"]
+
+
+@pytest.mark.parametrize("op", UNAFFECTED)
+def test_their_neighbours_are_bit_equal_and_raise_no_alarm(op):
+    with gradcapture.capture() as cap:
+        captured = value_and_gradient(op)
+    assert captured == value_and_gradient(op) and cap.graph.complete

@@ -21,8 +21,6 @@ from gradcapture.store.tensors import inline_key
 
 _MAX_LITERAL = 64
 _MEASURED_DRAWS = 4
-_OTHER_FORMULA = {"ProdBackward0": "prod", "ProdBackward1": "prod", "CumprodBackward0": "cumprod"}
-"""Autograd nodes that use another formula under any dispatch mode, whose rounding can differ."""
 
 
 class Op(Struct):
@@ -38,6 +36,7 @@ class Op(Struct):
     rng: str | None = None
     leaves: list[torch.Tensor] | None = None
     """Trainable arguments from outside the step that have no name. Dropped before the op runs."""
+    differentiable: bool = False
 
     @property
     def reads(self) -> list[Value]:
@@ -95,7 +94,17 @@ class Ops:
         if differentiable and place.phase == "other" and not place.backwards:
             place.phase = "forward"  # a second loss, computed after the first one's backward
         device = values[0].device if values else str(kwargs.get("device") or "cpu")
-        return Op(func, effects, signature, values, identities, place.now(effects.communicates, device), None, leaves)
+        return Op(
+            func,
+            effects,
+            signature,
+            values,
+            identities,
+            place.now(effects.communicates, device),
+            None,
+            leaves,
+            differentiable,
+        )
 
     def before(self, func: Any, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
         op, tape = self.describe(func, effects, args, kwargs), self._tape
@@ -108,11 +117,6 @@ class Ops:
             self._keep_literal(op.values[0])
         if effects.random and tape.named_stats:
             op.rng = self._generator_state(op, args, kwargs)
-        formula = _OTHER_FORMULA.get(op.where[1].autograd or "")
-        if formula:
-            message = f"torch computes the gradient of {formula} another way while recording; its last bits may differ"
-            if tape.gap("changed_result", message, tape.writer.next_node):
-                tape.warn(message)
         return op
 
     def _generator_state(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

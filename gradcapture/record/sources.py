@@ -37,11 +37,16 @@ def is_users(file: str) -> bool:
     return not file.startswith(_STDLIB) or f"-packages{os.sep}" in file
 
 
-def caller_file() -> str:
-    """The file of the Python code that made the op which is being recorded."""
+def caller_frame() -> FrameType | None:
+    """The Python code that made the op which is being recorded."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and (is_ours(file := frame.f_code.co_filename) or file == f"{_TORCH}_ops.py"):
         frame = frame.f_back
+    return frame
+
+
+def caller_file() -> str:
+    frame = caller_frame()
     return "" if frame is None else frame.f_code.co_filename
 
 

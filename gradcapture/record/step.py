@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from gradcapture import marker
 from gradcapture.record import torch_private
 from gradcapture.record.collectives import Collectives
 from gradcapture.record.fingerprint import forget_tables
+from gradcapture.record.formulas import warn_of_other_formula
 from gradcapture.record.functions import Functions
 from gradcapture.record.gradients import Gradients
 from gradcapture.record.ledger import Ledger, optimizer_parameters
@@ -47,6 +49,7 @@ class Step:
         self._gradients = Gradients(tape, self._ledger, patches)
         self._markers = Markers(tape, self._waits, patches)
         self.ops.observers += [part.before_op for part in (self._waits, self._ledger, self._markers, self._gradients)]
+        self.ops.observers.append(functools.partial(warn_of_other_formula, tape))
         self.regions = Regions(tape, self.mode, self.ops, self._ledger)
         self._unseen = Unseen(tape, self.mode, self.ops, patches)
         Functions(tape, patches)
