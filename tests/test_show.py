@@ -112,6 +112,8 @@ def test_info_counts_each_rank_and_step(ddp, tmp_path):
         (rank, "finished", torch.__version__) for rank in (0, 1)
     ]
     phases = [node.phase for node in gradcapture.load(ddp).graph(1, 2).nodes]
+    cost = graphs[-1].pop("cost")
+    assert (cost["ops"], cost["communication_bytes"]) == (len(phases), PARAMETER_BYTES)
     assert graphs[-1] == {
         "rank": 1,
         "step": 2,
@@ -122,6 +124,7 @@ def test_info_counts_each_rank_and_step(ddp, tmp_path):
         "markers": {"hidden": 1, "hidden.grad": 1},
         "functions": {},
         "fragment": None,
+        "origin": "recorded",
         "complete": True,
         "gaps": [],
     }
