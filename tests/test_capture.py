@@ -285,7 +285,9 @@ def test_the_gradient_is_taken_after_scaling_and_before_clipping(clip):
     model = nn.Linear(3, 3, bias=False)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with capture(model) as cap:
-        model(torch.randn(2, 3) * 100).sum().backward()
+        loss = model(torch.randn(2, 3) * 100).sum()
+        loss.backward()
+        assert (loss / 4).item()  # logging must not make what follows look like a forward pass
         model.weight.grad = model.weight.grad / 4
         expected = model.weight.grad.clone()
         if clip == "norm":

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from gradcapture.ir import Value
 from gradcapture.record.effects import READ, WRITE, Effects
@@ -90,21 +90,12 @@ class Ops:
             signature.kwargs = {name: take(name, argument) for name, argument in kwargs.items()}
         place = tape.place
         differentiable = differentiable and effects.name != "detach" and torch.is_grad_enabled()
-        place.claim_nodes(func, differentiable)
-        if differentiable and place.phase == "other" and not place.backwards:
-            place.phase = "forward"  # a second loss, computed after the first one's backward
+        made_node = place.claim_nodes(func, differentiable)
         device = values[0].device if values else str(kwargs.get("device") or "cpu")
-        return Op(
-            func,
-            effects,
-            signature,
-            values,
-            identities,
-            place.now(effects.communicates, device),
-            None,
-            leaves,
-            differentiable,
-        )
+        forward, context = place.now(effects.communicates, device)
+        if made_node and context.phase == "other":  # a second loss, computed after the first one's backward
+            context = structs.replace(context, phase="forward")
+        return Op(func, effects, signature, values, identities, (forward, context), None, leaves, differentiable)
 
     def before(self, func: Any, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
         op, tape = self.describe(func, effects, args, kwargs), self._tape

@@ -149,16 +149,20 @@ class Place:
     def origin_of(self, node: Any) -> Origin | None:
         return self._origin(node, self.thread)
 
-    def claim_nodes(self, func: Any, differentiable: bool) -> None:
-        """Share out the autograd nodes made since the last op. An op's own is made just before it is dispatched."""
+    def claim_nodes(self, func: Any, differentiable: bool) -> bool:
+        """Share out the autograd nodes made since the last op. An op's own is made just before it is dispatched.
+
+        Returns whether this op has one.
+        """
         thread, number = self.thread, torch_private.next_sequence_nr()
         if number == thread.sequence_nr:
-            return
+            return False
         # The others came after the previous op: an in-place write to a view makes its CopySlices node so.
         if thread.last is not None:
             thread.origins.update(dict.fromkeys(range(thread.sequence_nr, number - differentiable), thread.last))
         thread.claim = (number - 1, func) if differentiable else None
         thread.sequence_nr = number
+        return differentiable
 
     def recorded(self, func: Any, node: int, context: Context) -> None:
         thread = self.thread
