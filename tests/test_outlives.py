@@ -24,7 +24,8 @@ def wait_until(condition, seconds=200):
 
 def is_waiting():
     try:
-        return bool(gradcapture.load("out").graph(0, 2).nodes[-1].wait)
+        run = gradcapture.load("out")
+        return bool(run.graph(0, 2).nodes[-1].wait and run.graph(1, 2).nodes)
     except (gradcapture.GradcaptureError, IndexError):
         return False
 
@@ -43,7 +44,7 @@ def check_rank_0_stopped_in_the_collective():
 def test_a_hung_job_can_be_read_while_it_hangs_and_after_sigkill(tmp_path):
     job = start(*torchrun_args(2), *RUN, JOBS / "dying.py", "hang", cwd=tmp_path)
     try:
-        wait_until(lambda: is_waiting() and gradcapture.load("out").graph(1, 2).nodes)
+        wait_until(is_waiting)
         check_rank_0_stopped_in_the_collective()
         for rank in (0, 1):
             os.kill(int((tmp_path / f"pid{rank}").read_text()), signal.SIGKILL)
@@ -108,7 +109,8 @@ def test_a_signal_at_any_moment_ends_the_job_its_own_way_and_every_step_opens(tm
     run = gradcapture.load("out")
     *whole, last = (run.graph(0, step) for step in run.steps)
     assert run.info[0].outcome != "finished" and all(graph.complete for graph in whole)
-    assert not last.complete or len(last.nodes) == len(whole[-1].nodes)
+    updates = [sum(node.phase == "optimizer" for node in graph.nodes) for graph in (*whole, last)]
+    assert set(updates[:-1]) == {60} and (updates[-1] == 60 or not last.complete)
 
 
 def test_of_two_jobs_given_one_folder_one_is_refused(tmp_path):

@@ -15,13 +15,10 @@ if TYPE_CHECKING:
     from gradcapture.record.step import Step
 
 
-class RecordingMode(TorchDispatchMode):
-    supports_higher_order_operators = True
+class PassiveMode(TorchDispatchMode):
+    """A mode that leaves compiled code compiled. Its `__torch_dispatch__` must be `never_compiled`."""
 
-    def __init__(self, step: Step) -> None:
-        super().__init__()
-        self.step: Step | None = step
-        """None once the step is over. A thread that we cannot reach may still have the mode on its stack."""
+    supports_higher_order_operators = True
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -32,6 +29,13 @@ class RecordingMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         """`never_compiled` does the same for less."""
         return False
+
+
+class RecordingMode(PassiveMode):
+    def __init__(self, step: Step) -> None:
+        super().__init__()
+        self.step: Step | None = step
+        """None once the step is over. A thread that we cannot reach may still have the mode on its stack."""
 
     @never_compiled
     def __torch_dispatch__(

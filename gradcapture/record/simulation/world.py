@@ -8,28 +8,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradcapture.record.collectives import FORMS
 from gradcapture.record.effects import effects_of
-from gradcapture.record.mode import tensors_in
+from gradcapture.record.mode import PassiveMode, tensors_in
 from gradcapture.record.patches import Patches
 from gradcapture.record.torch_private import has_own_dispatch, never_compiled, set_mode, work_from_future
 
 
-class FakeDeliveries(TorchDispatchMode):
+class FakeDeliveries(PassiveMode):
     """What torch's fake backend leaves out: futures that hold the result, as DDP needs, and defined contents."""
 
     beneath_recorder = True
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     @never_compiled
     def __torch_dispatch__(
