@@ -20,7 +20,7 @@ def work(graph):
 
 @pytest.mark.parametrize(("parallel", "kinds"), [("ddp", ["real"]), ("fsdp", ["fake"]), ("tp", ["real"])])
 def test_the_simulated_graph_has_the_real_ones_ops_and_collectives(tmp_path, parallel, kinds):
-    demo = "-m", "gradcapture.demo", f"--parallel={parallel}", "--steps=3"
+    demo = "-m", "gradcapture.demo", f"--parallel={parallel}", "--steps=4"
     torchrun(
         "-m",
         "--",
