@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,10 @@ os.environ.update(
     WANDB_BASE_URL="http://127.0.0.1:9",
     WANDB__STATS_COREWEAVE_METADATA_BASE_URL="http://127.0.0.1:9",
 )
+
+# A shell starts background commands with SIGINT ignored, and the jobs that tests start would inherit that.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -53,9 +53,5 @@ if rank == 0:
     @atexit.register
     def report():
         print("draws", random.random(), numpy.random.rand(), torch.rand(1).item())
-        print(
-            "handlers",
-            signal.getsignal(signal.SIGTERM),
-            getattr(signal.getsignal(signal.SIGINT), "__name__", "ignored"),
-        )
+        print("handlers", signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT).__name__)
         print("wandb imported", "wandb" in sys.modules)
