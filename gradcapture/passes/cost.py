@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from msgspec import Struct, structs
 
 from gradcapture.errors import ConfigError
-from gradcapture.ir import Graph, Node, Storage
+from gradcapture.ir import Graph, Node, Snapshot, Storage
 from gradcapture.passes.flops import flops
 from gradcapture.passes.memory import live_bytes
 from gradcapture.passes.windows import Bytes
@@ -59,13 +59,19 @@ def total(costs: Sequence[Cost]) -> Cost:
     )
 
 
-def _saved_activations(graph: Graph) -> Counter[Node]:
-    """The bytes by the node that made them. An input's count for the first node that uses it."""
-    owners: dict[Storage, Node] = {}
+def weights_and_inputs(graph: Graph) -> tuple[set[Storage], list[Snapshot]]:
+    """The storages that never count as activations, and the inputs that do, latest first."""
     states = (*graph.parameters.values(), *graph.buffers.values())
     weights = {value.storage for state in states for value in (state.value, *state.gathered)}
     named = (*graph.inputs.values(), *graph.externals.values())
     given = sorted((snapshot for snapshot in named if snapshot.phase != "backward"), key=lambda snapshot: -snapshot.at)
+    return weights, given
+
+
+def _saved_activations(graph: Graph) -> Counter[Node]:
+    """The bytes by the node that made them. An input's count for the first node that uses it."""
+    owners: dict[Storage, Node] = {}
+    weights, given = weights_and_inputs(graph)
     activations, saved = Bytes(), Bytes()
     for node in graph.nodes:
         while given and given[-1].at <= node.id:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from gradcapture.ir import Graph, Node, Storage, Value
 from gradcapture.ir.ranges import Range
 from gradcapture.passes.collectives import Cut, lanes_to_keep, narrow_collective, narrow_wait
+from gradcapture.passes.cost import weights_and_inputs
 from gradcapture.passes.flops import flops
 from gradcapture.passes.goals import _carriers, goal_of
 from gradcapture.passes.liveness import Exchange, Goal, Needs, _Sweep, trace
@@ -219,10 +220,7 @@ def _prices(graph: Graph, versions: Versions, count: int) -> list[Price]:
 
 
 def _saved_activations(graph: Graph, versions: Versions, everyone: int) -> MaskedBytes:
-    states = (*graph.parameters.values(), *graph.buffers.values())
-    weights = {value.storage for state in states for value in (state.value, *state.gathered)}
-    named = (*graph.inputs.values(), *graph.externals.values())
-    given = sorted((snapshot for snapshot in named if snapshot.phase != "backward"), key=lambda snapshot: -snapshot.at)
+    weights, given = weights_and_inputs(graph)
     activations, saved = MaskedBytes(), MaskedBytes()
     for node in graph.nodes:
         while given and given[-1].at <= node.id:

@@ -22,7 +22,7 @@ from gradcapture.record.torch_sharded import unwrap
 from gradcapture.record.values import ValueTable
 from gradcapture.store import records
 from gradcapture.store.records import TENSOR, Context, Detail, Signature
-from gradcapture.store.writer import GraphWriter, complex_argument
+from gradcapture.store.writer import GraphWriter, complex_argument, positions
 
 T = TypeVar("T")
 _PLAIN = {int, float, bool, str, type(None)}
@@ -235,15 +235,6 @@ class Tape:
             self._gaps.add((kind, message))
             self.writer.add(records.GapRecord(Gap(kind, message, node)))
         return new
-
-
-def positions(values: list[Value], wanted: Sequence[Value]) -> list[int]:
-    """Where each wanted value stands in a node's list of values, which gains those that it lacks."""
-    index = {value: position for position, value in enumerate(values)}
-    for value in wanted:
-        if index.setdefault(value, len(values)) == len(values):
-            values.append(value)
-    return [index[value] for value in wanted]
 
 
 def reduce_op_name(argument: Any) -> str:

@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from gradcapture.ir import Fingerprint, FunctionCall, Graph, Node, Snapshot, Source, State, Storage, Value
 from gradcapture.store import records
-from gradcapture.store.writer import GraphWriter, complex_argument
+from gradcapture.store.writer import GraphWriter, complex_argument, positions
 
 _RECORDS_PER_CHUNK = 20_000
 
@@ -108,15 +108,11 @@ class _Saver:
     def node(self, node: Node) -> None:
         values: list[Value] = []
         args, kwargs, result = (_template(tree, values) for tree in (node.args, node.kwargs, node.result))
-        positions = {value: position for position, value in enumerate(values)}
-        for value in (*node.reads, *node.writes):
-            if positions.setdefault(value, len(values)) == len(values):
-                values.append(value)
+        reads, writes = positions(values, node.reads), positions(values, node.writes)
         for value in values:
             self.value(value)
         if node.region and self.first_time(node.region):
             self.writer.add(records.RegionRecord(node.region.id, node.region.kind, node.region.name))
-        reads, writes = ([positions[value] for value in used] for used in (node.reads, node.writes))
         context = self.context(
             node,
             grad_enabled=node.grad_enabled,

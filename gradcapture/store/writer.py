@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,15 @@ from gradcapture.store.stream import ChunkWriter
 def complex_argument(number: complex) -> dict[str, float]:
     """How a complex number stands in a signature."""
     return {"real": number.real, "imag": number.imag}
+
+
+def positions(values: list[Value], wanted: Sequence[Value]) -> list[int]:
+    """Where each wanted value stands in a node's list of values, which gains those that it lacks."""
+    index = {value: position for position, value in enumerate(values)}
+    for value in wanted:
+        if index.setdefault(value, len(values)) == len(values):
+            values.append(value)
+    return [index[value] for value in wanted]
 
 
 class GraphWriter:
