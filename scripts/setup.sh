@@ -1,11 +1,15 @@
 #!/usr/bin/env bash
 # Makes .venv, with the pinned torch and this checkout installed in it. Quick when there is nothing to do.
-# PYTHON chooses the interpreter for a new .venv.
+# `setup.sh VERSION` makes .venv-torchVERSION, with that torch. PYTHON chooses the interpreter for a new environment.
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
-venv=$root/.venv
-torch=torch==2.13.0
+if [[ $# -gt 1 || ($# == 1 && ! $1 =~ ^[0-9]+\.[0-9][0-9a-z.+]*$) ]]; then
+  echo "'$*' is not a torch version; give one such as 2.9.1" >&2
+  exit 2
+fi
+venv=$root/.venv${1:+-torch$1}
+torch=torch==${1:-2.13.0}
 
 # The stamp is written last, so an install that was cut short runs again. So does one for a moved or changed project.
 stamp=$venv/.installed
