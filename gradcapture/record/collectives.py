@@ -15,7 +15,8 @@ from gradcapture.record.effects import Effects
 from gradcapture.record.mode import tensors_in
 from gradcapture.record.ops import Op, Ops
 from gradcapture.record.sources import caller_file
-from gradcapture.record.tape import Tape, reduce_op_name
+from gradcapture.record.tape import Tape
+from gradcapture.record.torch_reduce_ops import reduce_op_name
 from gradcapture.record.waits import Flight, Waits
 from gradcapture.store.records import Detail
 from gradcapture.store.writer import positions

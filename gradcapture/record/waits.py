@@ -22,6 +22,7 @@ from gradcapture.record.patches import Patches
 from gradcapture.record.place import Origin
 from gradcapture.record.tape import Tape
 from gradcapture.record.torch_private import switched
+from gradcapture.record.torch_reduce_ops import watch_reduce_ops
 from gradcapture.store.records import Detail
 
 
@@ -56,6 +57,7 @@ class Waits:
             patches.wrap(dist.Work, "wait", self._watch_wait)
             patches.wrap(dist.Work, "is_completed", self._watch_poll)
             patches.wrap(dist.Work, "get_future", self._watch_future)
+            watch_reduce_ops(patches)
 
     def _covering(self, value: Value) -> list[Flight]:
         flights = self._by_storage.get(value.storage, ())
