@@ -1,14 +1,19 @@
 """Models that the tests of `trace` and of the compile backend share, and ways to check a graph against eager."""
 
+import contextlib
 import copy
 import inspect
 
+import pytest
 import torch
 from torch import nn
-from torch.fx.traceback import annotate
 
 import gradcapture
 from gradcapture.passes.validate import validate
+
+HAS_ANNOTATE = hasattr(torch.fx.traceback, "annotate")
+needs_annotate = pytest.mark.skipif(not HAS_ANNOTATE, reason="this torch has no torch.fx.traceback.annotate")
+annotate = torch.fx.traceback.annotate if HAS_ANNOTATE else contextlib.nullcontext
 
 
 class Lin(torch.autograd.Function):

@@ -4,7 +4,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from aot_models import ConvNorm, Lin, Stages, WithLin, check_against_eager, check_lin, check_stages, line_of, ops
+from aot_models import (
+    ConvNorm,
+    Lin,
+    Stages,
+    WithLin,
+    check_against_eager,
+    check_lin,
+    check_stages,
+    line_of,
+    needs_annotate,
+    ops,
+)
 from launching import torchrun
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -163,13 +174,17 @@ def test_a_size_that_depends_on_data_is_a_gap():
     assert [(gap.kind, symbol in gap.message) for gap in graph.gaps] == [("data_dependent", True)]
 
 
-def test_annotations_and_recomputation():
+@needs_annotate
+def test_annotations():
     model = Stages()
     compiled(model)(torch.randn(2, 3))
     check_stages(fragments()[0])
+
+
+def test_checkpointed_code_is_recomputed():
     model, x = nn.Sequential(nn.Linear(3, 3), nn.Tanh()), torch.randn(2, 3)
     compiled(lambda x: checkpoint(model, x, use_reentrant=False))(x)
-    graph = fragments()[1]
+    (graph,) = fragments()
     assert [(node.phase, node.recompute) for node in graph.nodes if "tanh." in node.op] == [
         ("forward", False),
         ("backward", True),

@@ -9,9 +9,21 @@ from pathlib import Path
 
 import pytest
 import torch
-from aot_models import ConvNorm, Stages, WithLin, check_against_eager, check_lin, check_stages, eager, line_of, ops
+from aot_models import (
+    HAS_ANNOTATE,
+    ConvNorm,
+    Stages,
+    WithLin,
+    annotate,
+    check_against_eager,
+    check_lin,
+    check_stages,
+    eager,
+    line_of,
+    needs_annotate,
+    ops,
+)
 from torch import nn
-from torch.fx.traceback import annotate
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 from typer.testing import CliRunner
@@ -228,6 +240,7 @@ def test_a_marker_on_a_tensor_that_nothing_uses_is_kept_with_every_occurrence():
     ]
 
 
+@needs_annotate
 def test_annotations_in_traced_and_recorded_graphs():
     model, x = Stages(), torch.randn(2, 3)
     check_stages(gradcapture.trace(model, (x,)))
@@ -236,6 +249,7 @@ def test_annotations_in_traced_and_recorded_graphs():
     check_stages(capture.graph)
 
 
+@needs_annotate
 def test_a_write_to_a_view_keeps_its_annotation_in_backward():
     def function(x):
         y = x.clone()
@@ -260,7 +274,8 @@ def test_modules_from_torch_export_keep_names_lines_and_annotations(form):
         program = torch.export.export(model, (), {"x": x}, strict=form == "strict")
     exported = {"program": lambda: program, "unflattened": lambda: torch.export.unflatten(program)}.get(form)
     joint = gradcapture.trace(exported() if exported else program.module(), (), {"x": x})
-    check_stages(joint)
+    if HAS_ANNOTATE:
+        check_stages(joint)
     check_against_eager(joint, model, {"x": x})
     assert {node.module for node in joint.nodes if "mm" in node.op} == {"first"}
     assert {node.source.line for node in joint.nodes if "tanh" in node.op} == {line_of(Stages.forward, "tanh")}
@@ -482,7 +497,9 @@ def test_the_examples_in_the_docs_run_and_print_what_is_shown(capsys):
     page = (Path(__file__).parents[2] / "docs/ahead-of-time.md").read_text()
     blocks = re.findall(r"```(\w*)\n(.*?)```", page, re.DOTALL)
     script = Path("examples.py").absolute()
-    code = "".join(text for language, text in blocks if language == "python")
+    code = "".join(
+        text for language, text in blocks if language == "python" and (HAS_ANNOTATE or "annotate" not in text)
+    )
     script.write_text(code.replace("fullgraph=True", 'fullgraph=True, backend="aot_eager"'))  # Inductor takes long
     runpy.run_path(str(script))
     assert capsys.readouterr().out.startswith(blocks[1][1])
