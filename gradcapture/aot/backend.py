@@ -73,7 +73,7 @@ def _compile(frame: _Frame, module: fx.GraphModule, inputs: Sequence[Any]) -> An
     running = torch_dynamo.running_modules() or ([] if target.model is None else [target.model])
     names = FragmentNames(module, inputs, running)
     given, observer = names.given(), Observer(Provenance(names.module))
-    torch_dynamo.note_saved_tensors(module)
+    torch_dynamo.open_functions(module)
     seen: list[tuple[Importer, set[str]]] = []
 
     def look(joint: fx.GraphModule) -> Callable[[set[str]], None]:
@@ -115,24 +115,26 @@ def _title(code: CodeType | None, running: Sequence[nn.Module]) -> str:
 
 
 @contextlib.contextmanager
-def _compiling(options: Mapping[str, Any], code: CodeType | None) -> Iterator[None]:
+def _compiling(options: Mapping[str, Any], code: CodeType | None) -> Iterator[list[Exception]]:
     frame, first = _Frame(_target(options), code), len(torch_dynamo.breaks())
     _frames.append(frame)
     marker.compiling.append(torch_dynamo.add_marker)
-    gaps: list[Gap | None] = []
+    errors: list[Exception] = []
     try:
-        yield
+        yield errors
     except Exception as error:
-        frame.graphs.clear()  # Dynamo runs the function without them
-        what = f"{code.co_name if code else 'a function'} was not compiled, because of what happens"
-        gaps = [_gap("not_compiled", what, str(error), torch_dynamo.stack_of(error), code)]
+        errors.append(error)
         raise
-    else:
-        what = "the graph breaks, and leaves out the code"
-        gaps = [_gap("graph_break", what, each.reason, each.user_stack, code) for each in torch_dynamo.breaks()[first:]]
     finally:
         marker.compiling.pop()
         _frames.pop()
+        if errors:
+            frame.graphs.clear()  # Dynamo runs the function without them
+            what = f"{code.co_name if code else 'a function'} was not compiled, because of what happens"
+            gaps = [_gap("not_compiled", what, str(each), torch_dynamo.stack_of(each), code) for each in errors]
+        else:
+            what, breaks = "the graph breaks, and leaves out the code", torch_dynamo.breaks()[first:]
+            gaps = [_gap("graph_break", what, each.reason, each.user_stack, code) for each in breaks]
         _write(frame, [gap for gap in dict.fromkeys(gaps) if gap])
 
 

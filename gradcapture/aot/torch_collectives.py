@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
+from torch._subclasses.fake_tensor import UnsupportedOperatorException
 
 from gradcapture.aot.torch_aot import CREATE_NODE
 from gradcapture.record.patches import Patches
@@ -61,5 +62,10 @@ def functional_collectives() -> Iterator[None]:
         patches.wrap(*CREATE_NODE, refuse_the_rest)
     try:
         yield
+    except UnsupportedOperatorException as error:  # older torch fails before the node, for want of a fake kernel
+        if error.func.namespace != "c10d":
+            raise
+        refusal = NotImplementedError(f"torch has no functional form of {error.func}")
+        raise refusal.with_traceback(error.__traceback__) from None
     finally:
         patches.restore()

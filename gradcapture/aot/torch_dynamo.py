@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import inspect
 import itertools
 import sys
@@ -16,6 +17,8 @@ from torch import fx, nn
 from torch._dynamo import convert_frame, utils
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
+from torch._dynamo.exc import SkipFrame
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch._functorch.partitioners import default_partition
 from torch._logging import _internal as logs
@@ -34,7 +37,8 @@ _calls = itertools.count()
 def watch_frames(backend: Any, around: Callable[[Any, CodeType], contextlib.AbstractContextManager[Any]]) -> None:
     """Compile each frame for `backend` inside `around(options, code)`. Frames for other backends pass through.
 
-    A backend is called only when there is a graph, so it would never learn of code that gave none.
+    A backend is called only when there is a graph, so it would never learn of code that gave none. The context gives
+    a list, to which an error is added if Dynamo gives up on the frame without raising it.
     """
 
     def watch(original: Any) -> Any:
@@ -48,7 +52,8 @@ def watch_frames(backend: Any, around: Callable[[Any, CodeType], contextlib.Abst
             patches = Patches()
             patches.wrap(AutogradFunctionVariable, "call_apply", _naming_functions)
             try:
-                with around(options, given["code"]):
+                with around(options, given["code"]) as swallowed:
+                    patches.wrap(InstructionTranslator, "run", functools.partial(_noting_skips, swallowed))
                     return original(*args, **kwargs)
             finally:
                 patches.restore()
@@ -70,6 +75,22 @@ def _options(compiler: Any, backend: Any) -> dict[str, Any] | None:
         )
         compiler = next((each for each in inner if each is not None), None)
     return None if compiler is None else options
+
+
+def _noting_skips(swallowed: list[Exception], original: Any) -> Any:
+    """Older Dynamo skips a frame with a graph break in a loop as quietly as one that has no ops."""
+
+    def run(translator: Any) -> Any:
+        try:
+            return original(translator)
+        except SkipFrame as error:
+            if "graph break" in str(error):
+                skip: Any = RuntimeError(str(error))
+                skip.real_stack = [translator.frame_summary()]
+                swallowed.append(skip)
+            raise
+
+    return run
 
 
 def _naming_functions(original: Any) -> Any:
@@ -100,16 +121,25 @@ def add_marker(context: Any) -> None:
             proxy.node.meta["example_value"] = None
 
 
-def note_saved_tensors(module: fx.GraphModule) -> None:
-    """The forward subgraph of a Function returns (outputs, what backward needs)."""
+def open_functions(module: fx.GraphModule) -> None:
+    """Make each Function's subgraphs show the tracer their lines, and what is saved for backward.
+
+    The forward one returns (outputs, what backward needs). Older torch calls their generated code, which has no lines.
+    """
     for each in module.modules():
         for node in each.graph.nodes if isinstance(each, fx.GraphModule) else ():
             if CALLS in node.meta and getattr(node.target, "__name__", "") == "autograd_function_apply":
-                forward = getattr(each, node.args[0].target)
+                forward, backward = (getattr(each, half.target) for half in node.args[:2])
                 last = forward.graph.output_node()
                 with forward.graph.inserting_before(last):
                     forward.graph.call_function(note_saved, (last.args[0][1],))
                 forward.recompile()
+                for half in (forward, backward):
+                    vars(half)["forward"] = functools.partial(_interpret, half)
+
+
+def _interpret(module: fx.GraphModule, *args: Any) -> Any:
+    return fx.Interpreter(module).run(*args)
 
 
 def breaks() -> list[Any]:

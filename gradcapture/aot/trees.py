@@ -44,7 +44,7 @@ def _parts(item: Any) -> tuple[str, dict[Any, Any]]:
         return "keywords" if dataclasses.is_dataclass(item) else "mapping", dict(item.items())
     if isinstance(item, tuple) and hasattr(item, "_fields"):
         return "keywords", dict(zip(item._fields, item, strict=True))
-    if isinstance(item, list | tuple):
+    if isinstance(item, (list, tuple)):  # not `list | tuple`, which older Dynamo cannot trace
         return "sequence", dict(enumerate(item))
     if dataclasses.is_dataclass(item):
         return "object", {field.name: getattr(item, field.name, None) for field in dataclasses.fields(item)}
