@@ -43,7 +43,9 @@ def fsdp_tp(model: Transformer, device: torch.device) -> ForwardBackward:
 
 
 def pp(model: Transformer, device: torch.device) -> ForwardBackward:
-    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+    from torch.distributed.pipelining import Schedule1F1B
+
+    from gradcapture.demo.torch_stage import Stage
 
     rank, stages = dist.get_rank(), dist.get_world_size()
     first, last = rank == 0, rank == stages - 1
@@ -52,7 +54,7 @@ def pp(model: Transformer, device: torch.device) -> ForwardBackward:
         model.embed = model.position = None
     if not last:
         model.norm = model.head = None
-    schedule = Schedule1F1B(PipelineStage(model, rank, stages, device), MICROBATCHES, loss_fn=next_character_loss)
+    schedule = Schedule1F1B(Stage(model, rank, stages, device), MICROBATCHES, loss_fn=next_character_loss)
 
     def forward_backward(inputs: Tensor, targets: Tensor) -> Tensor | None:
         losses: list[Tensor] = []

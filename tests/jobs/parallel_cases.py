@@ -18,6 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import gradcapture
+from gradcapture.demo.torch_stage import Stage
 
 CASES, case = registry()
 
@@ -252,7 +253,7 @@ def _pipeline(schedule, stages_per_rank=1):
     rank, count = dist.get_rank(), 2 * stages_per_rank
     blocks = [Block() for _ in range(count)]
     mine = nn.ModuleDict({f"stage{index}": blocks[index] for index in range(rank, count, 2)})
-    stages = [pipelining.PipelineStage(blocks[i], i, count, torch.device(DEVICE)) for i in range(rank, count, 2)]
+    stages = [Stage(blocks[i], i, count, torch.device(DEVICE)) for i in range(rank, count, 2)]
     runner = schedule(stages if stages_per_rank > 1 else stages[0], 4, loss_fn=nn.functional.mse_loss)
     optimizer = torch.optim.SGD(mine.parameters(), lr=0.1)
 
