@@ -202,8 +202,8 @@ def work_from_future(future: Any) -> Any:
 
 
 def default_store() -> Any:
-    """Lets ranks agree on a run id without a collective."""
-    return dist.distributed_c10d._get_default_store()
+    """Lets ranks agree on a run id without a collective. The fake backend has no other ranks, and no working store."""
+    return None if dist.get_backend() == "fake" else dist.distributed_c10d._get_default_store()
 
 
 def default_group_setter() -> tuple[Any, str]:
