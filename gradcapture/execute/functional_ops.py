@@ -43,10 +43,10 @@ class OutOfPlace(NamedTuple):
 
 
 def out_of_place(node: Node) -> OutOfPlace:
-    original = schema(find_operator(_SAME_WORK.get(node.op, node.op)))
+    original = schema(find_operator(_same_work(node)))
     parameters = original.arguments
     given = dict(zip((parameter.name for parameter in parameters), node.args, strict=False)) | node.kwargs
-    op = _counterpart(_SAME_WORK.get(node.op, node.op))
+    op = _counterpart(_same_work(node))
     if op is None:
         raise CannotTransform(f"torch has no out-of-place form of {node.describe()}; to_fx runs the graph as it is")
     targets = [given[p.name] for p in parameters if p.alias_info and p.alias_info.is_write]
@@ -67,6 +67,14 @@ def out_of_place(node: Node) -> OutOfPlace:
     results = [node.result] if len(original.returns) == 1 else node.result or []
     kept = [result for result, spec in zip(results, original.returns, strict=False) if not spec.alias_info]
     return OutOfPlace(op, args, kwargs, kept, targets)
+
+
+def _same_work(node: Node) -> str:
+    """An op that takes the node's arguments and has an out-of-place form, or else the node's own."""
+    if node.op == "fsdp.chunk_cat_mixed_dtype.default":
+        plain = len({source.dtype for source in node.args[0]}) == 1 and not node.kwargs.get("num_leading_dims")
+        return "aten._chunk_cat.out" if plain else node.op
+    return _SAME_WORK.get(node.op, node.op)
 
 
 @functools.cache

@@ -218,12 +218,12 @@ def _all_gather_copy_in(node: Node) -> Plan:
     return _copies(node, list(zip(_split(buffer, 0, sizes, shard * position), sources, strict=True)))
 
 
-@RULES.register("fsdp.chunk_cat", "aten._chunk_cat")
+@RULES.register("fsdp.chunk_cat", "fsdp.chunk_cat_mixed_dtype", "aten._chunk_cat")
 def _chunk_cat(node: Node) -> Plan | None:
     """Row i of the result is chunk i of each tensor in turn. Chunks that come out short are padded with zeros."""
     sources, dim, chunks = node.args[:3]
     whole = node.kwargs.get("out") or node.result
-    if dim != 0 or not is_contiguous(whole):
+    if dim != 0 or any(node.kwargs.get("num_leading_dims") or ()) or not is_contiguous(whole):
         return None
     width = whole.numel // chunks
     pairs, padding, column = [], [], 0

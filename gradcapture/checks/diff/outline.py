@@ -19,7 +19,7 @@ from gradcapture.render.notation import listed, op_stem
 
 _MOVES = {
     *("clone", "copy", "to_copy", "cat", "stack", "constant_pad_nd", "foreach_copy", "fill", "zero"),
-    *("split_with_sizes_copy", "all_gather_copy_in", "chunk_cat"),
+    *("split_with_sizes_copy", "all_gather_copy_in", "chunk_cat", "chunk_cat_mixed_dtype", "all_gather_copy_out"),
 }
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "matmul", "linear"}
 """Which of these a layer runs depends on the shape and strides of its input."""
