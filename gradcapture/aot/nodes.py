@@ -128,9 +128,10 @@ class Nodes:
         examples = fx.map_arg({**dict(zip(effects.arguments, args, strict=False)), **kwargs}, _example)
         named = {**dict(zip(effects.arguments, made.args, strict=False)), **made.kwargs}
         made.symbolic = {name: sizes.text(item) for name, item in examples.items() if sizes.is_open(item)}
-        if effects.name == "wait_tensor":
-            made.result, made.reads, made.writes = made.args[0], made.args[:1], made.args[:1]
-            made.wait = Wait(self._launchers.get(made.args[0].storage), observed=True)
+        if effects.name in collectives.WAITS:
+            awaited = tuple(values_in(made.args[:1]))
+            made.result, made.reads, made.writes = made.args[0], awaited, awaited
+            made.wait = Wait(self._launchers.get(awaited[0].storage), observed=True)
             return
         access = effects.access_for(made.args)
         made.reads = tuple(values_in([item for name, item in named.items() if access[name] & READ]))

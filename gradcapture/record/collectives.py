@@ -48,6 +48,7 @@ FORMS = {
     "c10d.broadcast_": Form("broadcast", "tensors", "tensors", "root_rank"),
     "c10d.reduce_": Form("reduce", "tensors", "tensors", "root_rank"),
     "c10d.gather_": Form("gather", "input_tensors", "output_tensors", "root_rank"),
+    "c10d.gather_into_tensor_": Form("gather", "input_tensor", "output_tensor", "root_rank"),
     "c10d.scatter_": Form("scatter", "input_tensors", "output_tensors", "root_rank"),
     "c10d.barrier": Form("barrier"),
     "c10d.monitored_barrier_": Form("barrier"),
@@ -67,10 +68,15 @@ FORMS = {
     "_c10d_functional.all_to_all_single": Form("all_to_all", "input", RESULT),
     "_c10d_functional.broadcast": Form("broadcast", "input", RESULT, "src"),
     "_c10d_functional.broadcast_": Form("broadcast", "input", "input", "src"),
+    "_c10d_functional.reduce": Form("reduce", "input", RESULT, "dst"),
+    "_c10d_functional.gather": Form("gather", "input", RESULT, "dst"),
+    "_c10d_functional.scatter": Form("scatter", "input", RESULT, "src"),
     "_c10d_functional.isend": Form("send", "tensor", None, "dst"),
     "_c10d_functional.irecv": Form("recv", None, "tensor", "src"),
     "_dtensor.shard_dim_alltoall": Form("all_to_all", "input", RESULT),
 }
+WAITS = {"wait_tensor", "wait_tensors"}
+"""The functional waits. The second takes the results of one coalesced collective."""
 _BLOCKING = {"monitored_barrier_", "shard_dim_alltoall"}
 
 
@@ -92,7 +98,7 @@ class Collectives:
     def before(self, func: Any, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
         tape = self._tape
         form = FORMS.get(effects.op.rpartition(".")[0])
-        if form is None and effects.name != "wait_tensor":
+        if form is None and effects.name not in WAITS:
             message = f"{effects.op} communicates in a way that is not known, so it is not matched across ranks"
             tape.gap("unknown_collective", message, tape.writer.next_node)
             return self._ops.before(func, effects, args, kwargs)
@@ -102,13 +108,15 @@ class Collectives:
         op.detail = detail = Detail(finished=False)
         if form is None:
             detail.wait = Wait(self._waits.launcher_of(op.values[0]), observed=True)
-            op.signature.reads, op.signature.writes = [0], [0]
+            op.signature.reads, op.signature.writes = list(range(len(op.values))), list(range(len(op.values)))
         else:
             named = {**dict(zip(effects.arguments, args, strict=False)), **kwargs}
             sends, receives = ([tape.values.find(t) for t in tensors_in(named.get(name or ""))] for name in form[1:3])
             detail.collective = collective = self._describe(form, effects, named, sends or receives)
             if form.kind == "broadcast" and effects.op.startswith("c10d."):
                 sends, receives = (sends, []) if collective.peer == self._rank else ([], receives)
+            elif form.kind == "gather" and collective.peer != self._rank:
+                receives = []  # at most a placeholder
             op.signature.reads, op.signature.writes = positions(op.values, sends), positions(op.values, receives)
             op.sparse = next((weakref.ref(t) for t in tensors_in(named.get("tensors")) if t.is_sparse), None)
             op.blocking = named.get("async_op") is False
@@ -157,7 +165,8 @@ class Collectives:
             op.signature.reads = reads
         detail = op.detail
         if op.form is None:
-            self._waits.landed(op.values[0])
+            for value in op.writes:
+                self._waits.landed(value)
             delivered = tape.results(op.writes, save=True)
             detail.stats, detail.saved = delivered.stats, delivered.saved
         detail.finished = True

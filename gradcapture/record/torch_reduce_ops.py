@@ -40,6 +40,8 @@ def reduce_op_name(argument: Any) -> str:
     """Call it while the op is being dispatched."""
     if isinstance(argument, str):
         return argument.lower()
+    if not isinstance(argument, torch.ScriptObject):
+        return _name_among([argument])
     return dist.ReduceOp.RedOpType(argument.op()).name.lower() if _box_opens() else _launching.name
 
 

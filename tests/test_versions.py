@@ -1,0 +1,80 @@
+"""What differs between torch's releases. `scripts/test.sh --torch VERSION` runs the suite on another one."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
+from launching import JOBS, torchrun
+
+import gradcapture
+from gradcapture.passes.validate import validate
+
+
+def needs(module, name):
+    return pytest.mark.skipif(not hasattr(module, name), reason=f"this torch has no {module.__name__}.{name}")
+
+
+@pytest.fixture(scope="module")
+def forms(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("forms")
+    torchrun(JOBS / "collective_forms.py", cwd=folder)
+    return folder
+
+
+def proved(folder):
+    """The collectives before the gradient's, once they have matched across ranks and been computed by replay."""
+    run = gradcapture.load(folder)
+    assert all(graph.complete for graph in run.graphs(0)) and list(gradcapture.check(run)) == []
+    for source in (run, gradcapture.select(run, "weight")):
+        replays = gradcapture.replay(source)
+        assert replays.ok and not any(node.collective for each in replays for node in each.not_recomputed)
+    return [node.collective for node in run.graph(0, 0).nodes if node.collective][:-1]
+
+
+def test_a_reduce_op_is_named_however_it_is_given(forms):
+    names = [each.reduce_op for each in proved(forms / "reduce_ops")]
+    assert names == ["max", "min", "product", "sum", "min", "max", "min", "max"]
+
+
+@needs(funcol, "wait_tensors")
+def test_one_wait_for_several_tensors(forms):
+    assert [each.kind for each in proved(forms / "wait_tensors")] == ["all_reduce"]
+    for folder in ("wait_tensors", "traced"):
+        graph = gradcapture.load(forms / folder).graph()
+        validate(graph)
+        launch, wait = [node for node in graph.nodes if node.collective or node.wait][:2]
+        assert wait.wait.collective == launch.id and wait.writes == launch.writes and len(wait.writes) == 2
+
+
+@needs(funcol, "gather")
+def test_functional_collectives_with_a_root(forms):
+    found = [(each.kind, each.peer, each.reduce_op) for each in proved(forms / "gather")]
+    assert found == [("reduce", 1, "max"), ("gather", 0, None), ("scatter", 0, None)]
+
+
+def on_fake_backend(rank, call):
+    """The one collective that this rank of two records."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=2)
+    try:
+        with gradcapture.capture(dir="out", strict=True, formats=[]) as capture:
+            call()
+    finally:
+        dist.destroy_process_group()
+    assert capture.graph.complete
+    (node,) = (node for node in capture.graph.nodes if node.collective)
+    return node
+
+
+def test_a_job_may_set_up_the_fake_backend_itself():
+    assert on_fake_backend(1, lambda: dist.all_reduce(torch.ones(4))).collective.ranks == (0, 1)
+
+
+@needs(dist, "gather_single")
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_gather_into_one_tensor_writes_only_on_its_root(rank):
+    """gloo does not have this collective."""
+    node = on_fake_backend(rank, lambda: dist.gather_single(torch.ones(4), torch.zeros(8) if rank else None, dst=1))
+    assert (node.collective.kind, node.collective.peer, node.collective.bytes) == ("gather", 1, 16)
+    assert [value.shape for value in node.writes] == [(8,)] * rank
