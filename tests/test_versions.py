@@ -1,5 +1,7 @@
 """What differs between torch's releases. `scripts/test.sh --torch VERSION` runs the suite on another one."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -74,7 +76,10 @@ def test_a_job_may_set_up_the_fake_backend_itself():
 @needs(dist, "gather_single")
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_gather_into_one_tensor_writes_only_on_its_root(rank):
-    """gloo does not have this collective."""
-    node = on_fake_backend(rank, lambda: dist.gather_single(torch.ones(4), torch.zeros(8) if rank else None, dst=1))
+    def gather():  # No backend on the CPU has it, but a collective is recorded before it is entered.
+        with contextlib.suppress(RuntimeError):
+            dist.gather_single(torch.ones(4), torch.zeros(8) if rank else None, dst=1)
+
+    node = on_fake_backend(rank, gather)
     assert (node.collective.kind, node.collective.peer, node.collective.bytes) == ("gather", 1, 16)
     assert [value.shape for value in node.writes] == [(8,)] * rank
