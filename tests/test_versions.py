@@ -83,3 +83,80 @@ def test_a_gather_into_one_tensor_writes_only_on_its_root(rank):
     node = on_fake_backend(rank, gather)
     assert (node.collective.kind, node.collective.peer, node.collective.bytes) == ("gather", 1, 16)
     assert [value.shape for value in node.writes] == [(8,)] * rank
+
+
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        assert not torch.is_grad_enabled()
+        ctx.save_for_backward(gradcapture.log_tensor(scale, "scale"))
+        ctx.x = x
+        return Negate.apply(negate(x * scale))
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0], (grad * ctx.x).sum()
+
+
+class Negate(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return -x
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+scale, negate = Scale.apply, Negate.apply
+
+
+def described(graph):
+    nodes = [(node.op, node.phase, node.function, node.forward, node.autograd) for node in graph.nodes]
+    calls = [
+        (call.name, call.parent and call.parent.name, len(call.saved), list(call.attributes)) for call in graph.calls
+    ]
+    return (
+        nodes,
+        calls,
+        {name: graph.producers(each[0]) and graph.producers(each[0])[0].op for name, each in graph.markers.items()},
+    )
+
+
+@pytest.mark.parametrize("source", ["recorded", "traced"])
+def test_a_function_is_followed_through_an_alias_taken_before_the_capture(source):
+    def graph_of(function):
+        args = torch.ones(3, requires_grad=True), torch.tensor(2.0, requires_grad=True)
+        if source == "traced":
+            return gradcapture.trace(function, args)
+        with gradcapture.capture(strict=True, formats=[]) as capture:
+            function(*args).backward()
+        assert args[0].grad.tolist() == [-2] * 3 and args[1].grad == -3
+        return capture.graph
+
+    owners = Scale, Negate, torch.autograd.Function, torch.autograd.function.BackwardCFunction
+    before = [dict(vars(owner)) for owner in owners]
+    aliased = graph_of(lambda x, s: negate(scale(x + 1, s) - s).sum())
+    assert described(aliased) == described(graph_of(lambda x, s: Negate.apply(Scale.apply(x + 1, s) - s).sum()))
+    assert [call.name for call in aliased.calls] == ["Scale", "Negate", "Negate", "Negate"]
+    assert {node.function for node in aliased.nodes if node.phase == "backward"} == {"Scale", "Negate", None}
+    assert "scale.grad" in aliased.markers and [dict(vars(owner)) for owner in owners] == before
+
+
+@pytest.mark.parametrize("function", [lambda x: Negate.apply(x).sum(), lambda x: negate(x).sum()], ids=["own", "alias"])
+def test_a_capture_does_not_change_how_a_function_is_compiled(function):
+    def graphs(*captured):
+        found, x = [], torch.ones(2, requires_grad=True)
+        torch.compiler.reset()
+        run = torch.compile(function, backend=lambda graph, _: found.append(graph.code) or graph)
+        for each in captured:
+            with gradcapture.capture(strict=True, formats=[]) if each else contextlib.nullcontext():
+                run(x).backward()
+        assert x.grad.tolist() == [-3, -3]
+        return found
+
+    assert graphs(False, False, False) == graphs(True, False, True) == graphs(False, True, False) != []

@@ -19,6 +19,7 @@ from gradcapture.aot.torch_aot import node_of
 from gradcapture.record import torch_private
 from gradcapture.record.patches import Patches
 from gradcapture.record.sources import encodable
+from gradcapture.record.torch_functions import watch_functions
 
 
 @dataclass
@@ -73,7 +74,7 @@ class Observer:
     def watching(self) -> Iterator[None]:
         patches = Patches()
         patches.wrap(*torch_aot.CREATE_NODE, self._watch_nodes)
-        patches.set(torch_private.FunctionBase, "apply", classmethod(self._watch_forward()))
+        watch_functions(patches, self._around_forward)
         patches.wrap(torch.autograd.function.FunctionCtx, "save_for_backward", self._watch_save)
         for name in ("apply", "apply_boxed"):
             patches.wrap(torch.autograd.function.BackwardCFunction, name, self._watch_backward)
@@ -106,39 +107,35 @@ class Observer:
 
         return create_node
 
-    def _watch_forward(self) -> Any:
-        original = vars(torch_private.FunctionBase).get("apply", torch_private.c_function_apply)
+    @torch_private.passes_through
+    def _around_forward(self, cls: type, args: tuple[Any, ...], run: Callable[[], Any], ctx: Any) -> Any:
+        graph = self._graph()
+        # Dynamo runs the user's Function through one of torch's own.
+        stands_in = cls.__name__ == "ApplyTemplate" and CALLS in (torch_aot.interpreted_meta() or ())
+        if graph is None or (cls.__module__.startswith("torch.") and not stands_in):
+            return run()
+        inputs, place = list(map(node_of, args)), self.provenance.now(graph)
+        call = (stands_in and place.call) or self.provenance.new_call(cls.__name__, place.call, graph)
+        call.tensors["inputs"] = inputs
+        differentiable = torch.is_grad_enabled() and any(getattr(a, "requires_grad", None) is True for a in args)
+        running = _Running(call, args, differentiable)
+        number = torch_private.next_sequence_nr() if ctx is None else torch_private.sequence_nr(ctx)
+        self._forwards.append(running)
+        self.provenance.open.append(call)
+        try:
+            result = run()
+        finally:
+            self._forwards.pop()
+            self.provenance.open.pop()
+        if differentiable:
+            self._by_number[number] = running
+            self.provenance.origins[number] = replace(place, call=call, forward=self.provenance.last_forward(graph))
+        self._returned(running, _as_list(result), ctx)
+        return result
 
-        @torch_private.passes_through
-        def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-            graph, run = self._graph(), original.__get__(None, cls)
-            # Dynamo runs the user's Function through one of torch's own.
-            stands_in = cls.__name__ == "ApplyTemplate" and CALLS in (torch_aot.interpreted_meta() or ())
-            if graph is None or (cls.__module__.startswith("torch.") and not stands_in):
-                return run(*args, **kwargs)
-            inputs, place = list(map(node_of, args)), self.provenance.now(graph)
-            call = (stands_in and place.call) or self.provenance.new_call(cls.__name__, place.call, graph)
-            call.tensors["inputs"] = inputs
-            differentiable = torch.is_grad_enabled() and any(getattr(a, "requires_grad", None) is True for a in args)
-            running, number = _Running(call, args, differentiable), torch_private.next_sequence_nr()
-            self._forwards.append(running)
-            self.provenance.open.append(call)
-            try:
-                result = run(*args, **kwargs)
-            finally:
-                self._forwards.pop()
-                self.provenance.open.pop()
-            if differentiable:
-                self._by_number[number] = running
-                self.provenance.origins[number] = replace(place, call=call, forward=self.provenance.last_forward(graph))
-            self._returned(running, _as_list(result))
-            return result
-
-        return apply
-
-    def _returned(self, running: _Running, outputs: list[Any]) -> None:
+    def _returned(self, running: _Running, outputs: list[Any], given: Any) -> None:
         running.call.tensors["outputs"] = list(map(node_of, outputs))
-        for ctx in (getattr(output, "grad_fn", None) for output in outputs):
+        for ctx in (given, *(getattr(output, "grad_fn", None) for output in outputs)):
             if running.differentiable and isinstance(ctx, torch.autograd.function.FunctionCtx):
                 running.call.attributes = {name: node_of(item) for name, item in vars(ctx).items()}
         for notify in running.on_outputs:

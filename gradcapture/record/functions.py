@@ -14,6 +14,7 @@ from gradcapture.record import torch_private
 from gradcapture.record.patches import Patches
 from gradcapture.record.place import Origin
 from gradcapture.record.tape import Tape
+from gradcapture.record.torch_functions import watch_functions
 from gradcapture.record.torch_private import passes_through
 from gradcapture.store.records import CallRecord
 
@@ -43,7 +44,7 @@ class Functions:
         self._count = 0
         self._calls: dict[int, Call] = {}
         """By the identity of their origin, which autograd's sequence number leads back to."""
-        patches.set(torch_private.FunctionBase, "apply", classmethod(self._watch_apply()))
+        watch_functions(patches, self._around_forward)
         patches.wrap(torch.autograd.function.FunctionCtx, "save_for_backward", self._watch_save)
         for name in ("apply", "apply_boxed"):
             patches.wrap(torch.autograd.function.BackwardCFunction, name, self._watch_backward)
@@ -59,24 +60,18 @@ class Functions:
             call.record = structs.replace(call.record, **ids)
             self._tape.writer.add(call.record)
 
-    def _watch_apply(self) -> Any:
-        tape = self._tape
-        original = vars(torch_private.FunctionBase).get("apply", torch_private.c_function_apply)
+    @passes_through
+    def _around_forward(self, cls: type, args: tuple[Any, ...], run: Callable[[], Any], ctx: Any) -> Any:
+        entered = None if torch_private.is_tracing() else self._tape.guarded(self._enter_forward, cls, args, ctx)
+        result = None
+        try:
+            result = run()
+            return result
+        finally:
+            if entered is not None:
+                self._tape.guarded(self._exit_forward, *entered, result, ctx)
 
-        @passes_through
-        def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-            entered = None if torch_private.is_tracing() else tape.guarded(self._enter_forward, cls, args)
-            result = None
-            try:
-                result = original.__get__(None, cls)(*args, **kwargs)
-                return result
-            finally:
-                if entered is not None:
-                    tape.guarded(self._exit_forward, *entered, result)
-
-        return apply
-
-    def _enter_forward(self, cls: type, args: tuple[Any, ...]) -> tuple[Call, int]:
+    def _enter_forward(self, cls: type, args: tuple[Any, ...], ctx: Any) -> tuple[Call, int]:
         tape, place = self._tape, self._tape.place
         scope = place.thread.scopes[-1]
         record = None
@@ -88,14 +83,14 @@ class Functions:
         context = place.now()[1]
         call = Call(record, scope.call, self._values(args), differentiable, (None, context), tape.writer.next_node)
         self._update(call, inputs=args)
-        number = place.thread.sequence_nr
+        number = place.thread.sequence_nr if ctx is None else torch_private.sequence_nr(ctx)
         if record is None:
             place.push(call=call)
         else:
             place.push(call=call, call_id=record.id, forward=scope.forward or differentiable or not place.backwards)
         return call, number
 
-    def _exit_forward(self, call: Call, number: int, result: Any) -> None:
+    def _exit_forward(self, call: Call, number: int, result: Any, ctx: Any) -> None:
         place = self._tape.place
         place.pop()
         call.in_forward = False
@@ -108,7 +103,7 @@ class Functions:
             self._calls[id(call.origin)] = call
         if call.record is not None:
             nodes = (output.grad_fn for output in outputs if isinstance(output, torch.Tensor))
-            ctx = next((node for node in nodes if isinstance(node, torch.autograd.function.FunctionCtx)), None)
+            ctx = next((node for node in nodes if isinstance(node, torch.autograd.function.FunctionCtx)), ctx)
             kept = vars(ctx).items() if ctx is not None and call.differentiable else ()
             attributes = {name: self._tape.value_of(item).id for name, item in kept if isinstance(item, torch.Tensor)}
             call.record = structs.replace(call.record, attributes=attributes)

@@ -19,10 +19,6 @@ _KEY = _C.DispatchKey
 next_sequence_nr: Callable[[], int] = _C._autograd._get_sequence_nr
 current_autograd_node: Callable[[], Any] = _C._current_autograd_node
 
-# `Function.apply` ends in `super().apply`, so a method put on its base also sees `f = MyFunction.apply` taken earlier.
-FunctionBase: Any = torch.autograd.function._SingleLevelFunction
-c_function_apply: Any = _C._FunctionBase.__dict__["apply"]
-
 # Every backward pass goes through `Variable._execution_engine`, Megatron's direct calls included.
 Engine: Any = _C._ImperativeEngine
 ENGINE = torch.autograd.Variable, "_execution_engine"
