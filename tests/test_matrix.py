@@ -59,7 +59,10 @@ def test_dataflow_leads_from_the_forward_pass_through_each_gradient_to_the_updat
     for graph in matrix[name].run.graphs(2):
         for parameter, gradient in graph.gradients.items():
             if gradient.value.numel:
-                assert any(node.phase == "forward" for node in graph.ancestors([gradient])), parameter
+                origins = graph.ancestors([gradient])
+                # The gradient of a pipeline stage's last bias is a sum of what the next stage sent.
+                sent = name in PIPELINES and parameter.endswith("down.bias") and any(n.collective for n in origins)
+                assert sent or any(node.phase == "forward" for node in origins), parameter
         moved = [state for state in graph.parameters.values() if state.stats.hash != state.after.stats.hash]
         assert moved
         for state in moved:
@@ -74,6 +77,8 @@ def test_collectives_are_those_that_the_profiler_saw(matrix, name):
         recorded = [node.collective.kind for node in collectives(graph)]
         if (name, graph.step) == ("ddp_powersgd_hook", 2):  # it launches two more on gloo's threads, unprofiled
             seen += ["all_reduce"] * 2
+        if name in PIPELINES and graph.step == 0 and seen[0] == "all_reduce":
+            del seen[0]  # newer schedules begin their setup so, before the first exchange begins the step
         assert recorded == seen != []
 
 
