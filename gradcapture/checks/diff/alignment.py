@@ -160,7 +160,13 @@ def _in_order(alignment: Alignment, references: list[Node], runs: list[Node], le
 def origins(graph: Graph) -> Callable[[Node], tuple[Node | str | None, ...]]:
     """Gives, for each tensor argument of a node, the node that made it or the name of the parameter that it is."""
     names = {state.value: name for table in (graph.parameters, graph.buffers) for name, state in table.items()}
-    return lambda node: tuple(graph.dataflow.definer.get(value) or names.get(value) for value in node.inputs)
+
+    def origin(value: Value) -> Node | str | None:
+        maker = graph.dataflow.definer.get(value)
+        # An `empty` says nothing of contents, and a buffer to receive in may be allocated before its step begins.
+        return maker if maker and (maker.writes or maker.inputs) else names.get(value)
+
+    return lambda node: tuple(map(origin, node.inputs))
 
 
 def _in_run(alignment: Alignment, sources: Iterable[Node | str | None]) -> tuple[Node | str | None, ...]:
