@@ -81,7 +81,8 @@ def without_checkpoints(seen: Callable[[], None]) -> Iterator[None]:
 
     patches = Patches()
     patches.set(checkpoint.CheckpointFunction, "apply", staticmethod(run_plainly))
-    patches.wrap(checkpoint, "_checkpoint_without_reentrant_generator", watch)
+    for name in ("_checkpoint_without_reentrant_generator", "_checkpoint_without_reentrant_generator_impl"):
+        patches.wrap(checkpoint, name, watch)
     try:
         yield
     finally:

@@ -7,6 +7,7 @@ import inspect
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import gradcapture
 from gradcapture.passes.validate import validate
@@ -80,6 +81,15 @@ def check_stages(graph):
 
 def ops(graph, phase=None):
     return [node.op.split(".")[1] for node in graph.nodes if phase in (None, node.phase)]
+
+
+def mean_backward():
+    """The two ops, in the order in which this torch runs them."""
+    loss = torch.ones(2, requires_grad=True).mean()
+    graph = make_fx(lambda grad: loss.grad_fn(grad))(torch.ones(())).graph
+    found = [node.target.__name__.partition(".")[0] for node in graph.nodes if node.op == "call_function"]
+    assert sorted(found) == ["div", "expand"]
+    return found
 
 
 def line_of(function, text):

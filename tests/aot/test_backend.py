@@ -13,6 +13,7 @@ from aot_models import (
     check_lin,
     check_stages,
     line_of,
+    mean_backward,
     needs_annotate,
     ops,
 )
@@ -244,7 +245,7 @@ def test_settings():
     with pytest.raises(GradcaptureError, match="Did you mean 'formats'"):
         compiled(model, format=["code"])(x)
     compiled(model, wrt=["bias"], formats=["table"], source_text=False)(x)
-    assert ops(gradcapture.load("out").graph(selected=True), "backward") == ["expand", "div", "sum", "add"]
+    assert ops(gradcapture.load("out").graph(selected=True), "backward") == [*mean_backward(), "sum", "add"]
     assert Path("out/rank0/step0/joint.txt").exists() and fragments()[0].nodes[0].source.text is None
 
 

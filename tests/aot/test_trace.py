@@ -20,6 +20,7 @@ from aot_models import (
     check_stages,
     eager,
     line_of,
+    mean_backward,
     needs_annotate,
     ops,
 )
@@ -194,7 +195,7 @@ def test_wrt_leaves_only_the_chosen_gradient(wrt, mm, sums):
 
 def test_wrt_cuts_inside_functions_takes_markers_and_lists_near_names():
     model, x = WithLin(), torch.randn(3, 4)
-    assert ops(gradcapture.trace(model, (x,), wrt="bias"), "backward") == ["expand", "div", "sum", "add"]
+    assert ops(gradcapture.trace(model, (x,), wrt="bias"), "backward") == [*mean_backward(), "sum", "add"]
     hidden = gradcapture.trace(model, (x,), wrt="marker:hidden")
     assert "hidden.grad" in hidden.markers and not hidden.gradients and ops(hidden, "backward").count("mm") == 1
     with pytest.raises(GradcaptureError, match=r"linear\.weight"):
