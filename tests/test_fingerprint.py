@@ -5,12 +5,16 @@ import itertools
 import math
 import struct
 
+import numpy
 import pytest
 import torch
+from msgspec import structs
 
+import gradcapture
 from gradcapture.ir.fingerprint import SKETCHES, frequency, join, multiplier
 from gradcapture.record import fingerprint as module
 from gradcapture.record.fingerprint import fingerprint
+from gradcapture.record.fingerprint_host import DTYPES
 
 
 def by_definition(x):
@@ -70,11 +74,40 @@ def test_non_finite_elements_are_counted_and_left_out():
     assert (stats.norm, stats.min, stats.max) == (5, 3, 4)
 
 
-def test_the_path_that_never_looks_at_a_result_gives_the_same(monkeypatch):
-    x = torch.randn(40, 300)
-    expected = fingerprint(x)
-    monkeypatch.setattr(module, "_known_finite", lambda low, high: False)
-    assert fingerprint(x) == expected
+def awkward_tensors():
+    generator = torch.Generator().manual_seed(2)
+    for dtype in map(vars(torch).get, DTYPES):
+        for shape in [(), (0,), (5,), (3, 5), (2, 32, 64), (9001,), (70, 600), (5000, 2)]:
+            x = torch.randn(shape, generator=generator) * 50
+            yield (x > 0 if dtype is torch.bool else x).to(dtype)
+        yield x.to(dtype).t()[:, 3::2]
+        yield x.to(dtype)[7].expand(3, 2)
+        if dtype.is_floating_point:
+            yield torch.tensor([-0.0, math.nan, 2, math.inf, -math.inf], dtype=dtype)
+            yield torch.full((5,), math.nan, dtype=dtype)
+
+
+def test_the_code_for_devices_gives_what_that_for_the_host_does(monkeypatch):
+    expected = [fingerprint(x) for x in awkward_tensors()]
+    monkeypatch.setattr(module, "DTYPES", {})
+    monkeypatch.setattr(module, "_BLOCK", 8192)
+    for x, host in zip(awkward_tensors(), expected, strict=True):
+        device = fingerprint(x)
+        assert structs.replace(device, norm=host.norm, sum=host.sum, sketches=host.sketches) == host
+        assert (device.norm, device.sum, *device.sketches) == pytest.approx(
+            (host.norm, host.sum, *host.sketches), abs=1e-6
+        )
+
+
+def test_a_marker_has_the_bits_of_its_tensor_alone_whatever_is_measured_with_it():
+    tensors = [each for x in awkward_tensors() for each in (x, x.roll(1), x)]
+    with numpy.errstate(all="raise"), gradcapture.capture(formats=[], strict=True) as cap:
+        for x in tensors:
+            gradcapture.log_tensor(x, "x")
+            gradcapture.log_tensor(x.clone(), "overwritten").zero_()
+    for name in ("x", "overwritten"):
+        assert [marker.stats for marker in cap.graph.markers[name]] == list(map(fingerprint, tensors))
+    assert all(x.untyped_storage().resizable() for x in tensors)
 
 
 def test_sparse_bool_and_float8_tensors():

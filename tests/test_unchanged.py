@@ -142,7 +142,7 @@ def full_disk(monkeypatch):
 
 
 def recorder_bug(monkeypatch):
-    monkeypatch.setattr(Ops, "take_result", lambda *args: 1 / 0)
+    monkeypatch.setattr(Ops, "after", lambda *args: 1 / 0)
 
 
 def vanished_folder(monkeypatch):

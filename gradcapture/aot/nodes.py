@@ -16,8 +16,8 @@ from gradcapture.ir import Constant, FunctionCall, Gap, Node, Storage, Value, Wa
 from gradcapture.ir.ranges import hull
 from gradcapture.ir.value import values_in
 from gradcapture.record import collectives
+from gradcapture.record.arguments import CONSTANTS
 from gradcapture.record.effects import READ, WRITE, effects_of
-from gradcapture.record.tape import CONSTANTS
 from gradcapture.record.tensors import short_name
 
 _CHECKS = ("_assert_scalar", "_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")

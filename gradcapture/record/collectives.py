@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from msgspec import structs
 
 from gradcapture.ir import Collective, Value, Wait
 from gradcapture.record import torch_private
+from gradcapture.record.arguments import reduce_op_name
 from gradcapture.record.effects import Effects
 from gradcapture.record.mode import tensors_in
 from gradcapture.record.ops import Op, Ops
 from gradcapture.record.sources import caller_file
-from gradcapture.record.tape import Tape, reduce_op_name
+from gradcapture.record.tape import Tape
 from gradcapture.record.waits import Flight, Waits
 from gradcapture.store.records import Detail
 from gradcapture.store.writer import positions
@@ -78,7 +80,7 @@ class Launch(Op):
 
     id: int = 0
     detail: Detail | None = None
-    form: Form | None = None
+    roles: Form | None = None
     blocking: bool = False
     sparse: weakref.ref[Any] | None = None
 
@@ -96,8 +98,8 @@ class Collectives:
             tape.gap("unknown_collective", message, tape.writer.next_node)
             return self._ops.before(func, effects, args, kwargs)
         described = self._ops.describe(func, effects, args, kwargs)
-        op = Launch(func, effects, described.signature, described.values, described.identities, described.where)
-        op.signature.opaque, op.form = False, form
+        op = Launch(*structs.astuple(described))
+        op.signature, op.roles = structs.replace(op.signature, opaque=False), form
         op.detail = detail = Detail(finished=False)
         if form is None:
             detail.wait = Wait(self._waits.launcher_of(op.values[0]), observed=True)
@@ -117,7 +119,7 @@ class Collectives:
             if tape.op_stats:
                 detail.sent = tuple(map(tape.stats, sends))
         op.id = tape.append(op.signature, op.values, op.where, detail)
-        tape.writer.flush()
+        tape.flush()
         return op
 
     def _describe(self, form: Form, effects: Effects, named: dict[str, Any], payload: list[Value]) -> Collective:
@@ -155,14 +157,14 @@ class Collectives:
             self._ops.take_result(op, result)
             op.signature.reads = reads
         detail = op.detail
-        if op.form is None:
+        if op.roles is None:
             self._waits.landed(op.values[0])
             delivered = tape.results(op.writes, save=True)
             detail.stats, detail.saved = delivered.stats, delivered.saved
         detail.finished = True
         tape.append(op.signature, op.values, op.where, detail, op.id)
         tape.place.recorded(op.func, op.id, op.where[1])
-        if op.form is None:
+        if op.roles is None:
             return self._waits.run_deferred()
         flight = Flight(op.id, op.writes, op.where, functional=functional, sparse=op.sparse)
         boxed = result[-1] if isinstance(result, tuple) else result

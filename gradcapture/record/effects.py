@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from gradcapture.record.torch_private import schema
+from gradcapture.record.torch_private import kernel, schema
 
 NONE, READ, WRITE = 0, 1, 2
 """Bit flags. WRITE without READ means that the old contents do not matter."""
@@ -41,6 +41,9 @@ _UPDATES_RUNNING_STATS = {
 
 @dataclass(frozen=True, slots=True)
 class Effects:
+    func: Any
+    run: Callable[..., Any]
+    """Calls `func`, with less overhead."""
     op: str
     name: str
     """Without namespace and overload: "add_"."""
@@ -48,6 +51,8 @@ class Effects:
     access: dict[str, int]
     """READ and WRITE flags by argument name."""
     mutates: bool
+    in_place: bool
+    """It writes to its first argument, and leaves that tensor's shape and storage as they are."""
     view: bool
     """By its schema it only makes views, or changes shapes and strides."""
     uninitialised: bool
@@ -68,8 +73,16 @@ class Effects:
         return {**self.access, "running_mean": READ | WRITE, "running_var": READ | WRITE}
 
 
-@functools.cache
+_known: dict[int, Effects] = {}
+known_effects = _known.get
+"""By the operator's id, because hashing an operator runs Python code. `Effects.func` keeps the id its own."""
+
+
 def effects_of(func: Any) -> Effects:
+    return _known.get(id(func)) or _known.setdefault(id(func), _work_out(func))
+
+
+def _work_out(func: Any) -> Effects:
     op = str(func)
     namespace, name = op.split(".")[:2]
     builtin = namespace in _RECOMPUTABLE
@@ -84,11 +97,14 @@ def effects_of(func: Any) -> Effects:
     mutates = running_stats or any(flags & WRITE for flags in access.values())
     returns_alias = any(result.alias_info for result in schema(func).returns)
     return Effects(
+        func=func,
+        run=kernel(func),
         op=op,
         name=name,
         arguments=tuple(access),
         access=access,
         mutates=mutates,
+        in_place=builtin and name.endswith("_") and "resize" not in name and bool(access.get("self", NONE) & WRITE),
         view=returns_alias and not mutates,
         uninitialised=builtin and name in _UNINITIALISED,
         random=torch.Tag.nondeterministic_seeded in func.tags,

@@ -1,43 +1,51 @@
-"""Computes fingerprints on the tensor's own device, a block at a time so that the extra memory stays small."""
+"""Computes fingerprints on the tensor's own device. `fingerprint_host` does the same for the CPU, at less cost."""
 
 from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 
 import torch
 
 from gradcapture.ir.fingerprint import SKETCHES, WORD, Fingerprint, frequency, join, multiplier
+from gradcapture.record.fingerprint_blocks import Axis, axes, blocks, window
+from gradcapture.record.fingerprint_host import DTYPES, Meter, layout_of
+from gradcapture.record.tensors import short_name
 
-_MAX_SIDE = 4096
-"""A block is a matrix with at most this many rows and columns, which bounds its tables of weights."""
-_BLOCK = {"cpu": 1 << 16}
-"""Elements per block. On the CPU a block should fit the cache; elsewhere, few launches matter more."""
-_DEVICE_BLOCK = 1 << 22
+_BLOCK = 1 << 22
+"""Elements at a time: on a device, few launches matter more than the cache."""
 _MAX_DENSIFIED = 1 << 26
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-Axis = tuple[int, int, int]
-"""A block's dim: its size, the tensor's dim that it runs along (from the last), and the step in that dim."""
 
 
 class PendingFingerprint:
     """A fingerprint whose numbers are still on the device. Making one does not synchronise."""
 
-    def __init__(self, blocks: Iterator[tuple[torch.Tensor, list[int]]], stream: int) -> None:
-        self._parts = [(*_measure(block, stream), offset) for block, offset in blocks]
+    def __init__(self, pieces: list[tuple[torch.Tensor, list[int]]], stream: int) -> None:
+        self._done: list[Fingerprint] = []
+        self._parts: list[tuple[torch.Tensor, torch.Tensor, Sequence[int]]] = []
+        for piece, start in pieces:
+            shape, dtype = tuple(piece.shape), short_name(piece.dtype)
+            if piece.is_cpu and dtype in DTYPES:
+                address = piece.untyped_storage().data_ptr() + int(piece.storage_offset()) * piece.itemsize
+                self._done.append(Meter().whole(address, layout_of(dtype, shape, piece.stride())).shifted(start))
+                continue
+            for offset, size in blocks(shape, _BLOCK):
+                block = piece if size == shape else piece[window(offset, size)]
+                self._parts.append((*_measure(block, stream), list(map(operator.add, start, offset))))
 
     def result(self) -> Fingerprint:
-        blocks = []
+        found = self._done.copy()
         for floats, ints, offset in self._parts:
             low, high, norm, total, _, *parts = floats.tolist()
-            hash, nans, posinfs, neginfs = [*ints.tolist(), 0, 0, 0][:4]
+            hash, nans, posinfs, neginfs = ints.tolist()
             sketches = tuple(map(complex, parts[::2], parts[1::2]))
-            blocks.append(
+            found.append(
                 Fingerprint(hash % WORD, norm, total, low, high, nans, posinfs, neginfs, sketches).shifted(offset)
             )
-        return blocks[0] if len(blocks) == 1 else join(blocks)
+        return found[0] if len(found) == 1 else join(found)
 
 
 def start_fingerprint(
@@ -55,9 +63,8 @@ def start_fingerprint(
     pieces = [(tensor, [0] * tensor.dim())] if flat_part_of is None else list(_unflatten(tensor, *flat_part_of))
     if tensor.is_complex():
         pieces = [(torch.view_as_real(piece).movedim(-1, 0), [0, *offset]) for piece, offset in pieces]
-    limit = _BLOCK.get(tensor.device.type, _DEVICE_BLOCK)
     try:
-        return PendingFingerprint((block for piece in pieces for block in _blocks(*piece, limit)), stream)
+        return PendingFingerprint(pieces, stream)
     except NotImplementedError:  # packed and sub-byte dtypes have no arithmetic
         return None
 
@@ -84,58 +91,18 @@ def _unflatten(flat: torch.Tensor, shape: Sequence[int], start: int) -> Iterator
         flat, start = flat[taken:], start + taken
 
 
-def _columns_from(shape: Sequence[int]) -> int:
-    """The first of the trailing dims that make up a block's columns."""
-    first = len(shape) - 1
-    while first > 0 and math.prod(shape[first - 1 :]) <= 256:
-        first -= 1
-    return max(first, 0)
-
-
-def _blocks(tensor: torch.Tensor, offset: list[int], limit: int) -> Iterator[tuple[torch.Tensor, list[int]]]:
-    """Split until each block is a small matrix, or one long row whose length `_MAX_SIDE` divides."""
-    shape, numel = tensor.shape, tensor.numel()
-    if numel <= _MAX_SIDE:
-        if numel:
-            yield tensor, offset
-        return
-    dim = next(dim for dim, size in enumerate(shape) if size > 1)
-    if dim == len(shape) - 1:
-        fits = numel <= limit and numel % _MAX_SIDE == 0
-        step = min(limit, numel - numel % _MAX_SIDE)
-    else:
-        columns = math.prod(shape[_columns_from(shape) :])
-        most = min(limit, columns * _MAX_SIDE) if columns <= _MAX_SIDE else 0
-        fits, step = numel <= most, max(1, most // (numel // shape[dim]))
-    if fits:
-        yield tensor, offset
-        return
-    for start in range(0, shape[dim], step):
-        moved = [*offset[:dim], offset[dim] + start, *offset[dim + 1 :]]
-        yield from _blocks(tensor.narrow(dim, start, min(step, shape[dim] - start)), moved, limit)
-
-
-@functools.lru_cache(maxsize=1024)
-def _axes(shape: tuple[int, ...]) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
-    if shape and shape[-1] > _MAX_SIDE:
-        return ((shape[-1] // _MAX_SIDE, 0, _MAX_SIDE),), ((_MAX_SIDE, 0, 1),)
-    axes = tuple((size, len(shape) - 1 - dim, 1) for dim, size in enumerate(shape))
-    first = _columns_from(shape)
-    return axes[:first], axes[first:]
-
-
 @functools.lru_cache(maxsize=64)
-def _weights(axes: tuple[Axis, ...], device: torch.device, stream: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _weights(along: tuple[Axis, ...], device: torch.device, stream: int) -> tuple[torch.Tensor, torch.Tensor]:
     """For each position along these axes: its complex weights (1 first, for the plain sum) and its hash factor.
 
     Built on the device, because a copy from the host would synchronise; one set per stream, for the same reason.
     """
     angles = torch.zeros(1, SKETCHES + 1, dtype=torch.float64, device=device)
     factors = torch.ones(1, dtype=torch.int64, device=device)
-    for size, dim, step in axes:
+    for size, dim, step in along:
         index = torch.arange(size, dtype=torch.float64, device=device) * step
-        along = torch.stack([index * 0, *(index * frequency(k, dim) for k in range(SKETCHES))], dim=1)
-        angles = (angles[:, None] + along).flatten(0, 1)
+        turns = torch.stack([index * 0, *(index * frequency(k, dim) for k in range(SKETCHES))], dim=1)
+        angles = (angles[:, None] + turns).flatten(0, 1)
         factor = pow(multiplier(dim), step, WORD)
         powers = torch.full((size,), factor - WORD * (factor >= WORD // 2), dtype=torch.int64, device=device)
         powers[:1].fill_(1)
@@ -144,7 +111,7 @@ def _weights(axes: tuple[Axis, ...], device: torch.device, stream: int) -> tuple
 
 
 def _measure(block: torch.Tensor, stream: int) -> tuple[torch.Tensor, torch.Tensor]:
-    row_axes, column_axes = _axes(tuple(block.shape))
+    row_axes, column_axes = axes(tuple(block.shape))
     rows, row_factors = _weights(row_axes, block.device, stream)
     columns, column_factors = _weights(column_axes, block.device, stream)
     block = block.reshape(len(row_factors), len(column_factors))
@@ -156,17 +123,10 @@ def _measure(block: torch.Tensor, stream: int) -> tuple[torch.Tensor, torch.Tens
     ints = [(bits >> 21).add_(bits).mul_(column_factors).sum(1).mul_(row_factors).sum()]
 
     x = block.double()
-    low, high = torch.aminmax(x)
-    if not _known_finite(low, high):
-        ints += [x.isnan().sum(), x.isposinf().sum(), x.isneginf().sum()]
-        bad = ~x.isfinite()
-        low, high = x.masked_fill(bad, math.inf).min(), x.masked_fill(bad, -math.inf).max()
-        x = x.masked_fill(bad, 0)
+    ints += [x.isnan().sum(), x.isposinf().sum(), x.isneginf().sum()]
+    bad = ~x.isfinite()
+    low, high = x.masked_fill(bad, math.inf).min(), x.masked_fill(bad, -math.inf).max()
+    x = x.masked_fill(bad, 0)
     by_row = torch.view_as_complex((x @ torch.view_as_real(columns).flatten(1)).view(len(rows), -1, 2))
     sums = torch.view_as_real(by_row.mul_(rows).sum(0)).flatten()
     return torch.cat([torch.stack([low, high, torch.linalg.vector_norm(x)]), sums]), torch.stack(ints)
-
-
-def _known_finite(low: torch.Tensor, high: torch.Tensor) -> bool:
-    """Looking is free on the CPU. On other devices it would synchronise."""
-    return low.is_cpu and math.isfinite(low.item() + high.item())

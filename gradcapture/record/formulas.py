@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from gradcapture.record.ops import Op
+import functools
+
+from gradcapture.record.ops import Op, Ops, is_differentiable
 from gradcapture.record.sources import caller_frame
 from gradcapture.record.tape import Tape
 
 _BACKWARD = {"ProdBackward0": "prod", "ProdBackward1": "prod", "CumprodBackward0": "cumprod"}
+_MASKED_FILL = "MaskedFillBackward1"
 _VALUES_ONLY = {
     "_linalg_svd": ("svdvals", {"svd", "pinv", "pinverse"}),
     "_linalg_eigh": ("eigvalsh", {"eigh", "pinv"}),
@@ -15,7 +18,13 @@ _VALUES_ONLY = {
 _NORMS = {"norm", "matrix_norm", "nuclear_norm", "cond"}
 
 
-def warn_of_other_formula(tape: Tape, op: Op) -> None:
+def watch_formulas(tape: Tape, ops: Ops) -> None:
+    tape.interest.autograd.update(_BACKWARD, [_MASKED_FILL])
+    tape.interest.names.update(_VALUES_ONLY)
+    ops.observers.append(functools.partial(_warn_of_other_formula, tape))
+
+
+def _warn_of_other_formula(tape: Tape, op: Op) -> None:
     what = _changed(op)
     if what is not None:
         message = f"torch computes {what} another way while recording; its last bits may differ"
@@ -27,9 +36,9 @@ def _changed(op: Op) -> str | None:
     autograd, name = op.where[1].autograd, op.effects.name
     if autograd in _BACKWARD:
         return f"the gradient of {_BACKWARD[autograd]}"
-    if autograd == "MaskedFillBackward1" and name == "where":
+    if autograd == _MASKED_FILL and name == "where":
         return "the gradient of masked_fill's value"
-    if name in _VALUES_ONLY and not op.differentiable:
+    if name in _VALUES_ONLY and not is_differentiable(op.effects, op.tensors):
         # The op looks the same whoever called it, so the names that the calling function uses have to tell.
         frame, (values_only, with_vectors) = caller_frame(), _VALUES_ONLY[name]
         names = set(frame.f_code.co_names) if frame else set()

@@ -174,9 +174,15 @@ class Ledger:
 
     def before_op(self, op: Op) -> None:
         """A trainable tensor that the forward pass uses is a parameter, even if it belongs to no module."""
-        if op.leaves and op.where[1].phase == "forward":
-            self.add_loose([leaf for leaf in op.leaves if self._tape.value_of(leaf).storage not in self._considered])
-        op.leaves = None
+        if op.where[1].phase != "forward":
+            return
+        loose = [
+            tensor
+            for tensor, value in zip(op.tensors, op.values, strict=False)
+            if value.storage.external and value.storage not in self._tape.named
+            if value.storage not in self._considered and tensor.requires_grad and tensor.is_leaf
+        ]
+        self.add_loose(loose)
 
     def add_loose(self, tensors: list[torch.Tensor]) -> None:
         """Name tensors after the user's variables."""
@@ -216,8 +222,8 @@ class Ledger:
             entry.source = Plain({}, None)
         self._modules.clear()
 
-    def values(self) -> list[Value]:
-        return [value for entry in self._entries.values() if (value := self.value(entry.source.shard()))]
+    def values(self) -> Iterator[Value]:
+        return (value for entry in self._entries.values() if (value := self.value(entry.source.shard())))
 
     def finish(self) -> None:
         """Name what everything holds at the end. A second call renames only what has changed since."""

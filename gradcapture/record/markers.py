@@ -139,6 +139,7 @@ class Markers:
             ):
                 continue
             spans = self._spans.setdefault(storage, [])
+            tape.interest.storages.add(storage)
             start, stop = hull(value.shape, value.strides, value.offset, value.itemsize)
             overwritten = position in op.signature.writes and position not in op.signature.reads
             data_set = op.effects.view and value.numel > _MAX_SLICED  # its slices are named instead

@@ -8,8 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradcapture.record import torch_private
-from gradcapture.record.effects import effects_of
-from gradcapture.record.torch_private import HigherOrderOperator, has_own_dispatch, is_tracing, never_compiled
+from gradcapture.record.effects import effects_of, known_effects
+from gradcapture.record.torch_private import HigherOrderOperator, fake_mode, has_own_dispatch, never_compiled
 
 if TYPE_CHECKING:
     from gradcapture.record.step import Step
@@ -43,34 +43,36 @@ class RecordingMode(PassiveMode):
     ) -> Any:
         kwargs = kwargs or {}
         step = self.step
-        if step is None or not step.tape.active or (is_tracing() and not step.regions.is_tracing()):
+        if step is None or not step.tape.active or (fake_mode() is not None and not step.regions.is_tracing()):
             return func(*args, **kwargs)
         guarded = step.tape.guarded
-        if isinstance(func, HigherOrderOperator):
-            return step.regions.higher_order(func, args, kwargs)
+        effects = known_effects(id(func))
+        if effects is None:
+            if isinstance(func, HigherOrderOperator):
+                return step.regions.higher_order(func, args, kwargs)
+            effects = effects_of(func)
         if types and any(map(has_own_dispatch, types)):
             # DTensor and its like come back here with their local ops and collectives.
             guarded(step.subclass_op, func, args)
             return NotImplemented
-        effects = effects_of(func)
         if effects.scope:
             guarded(step.label, effects.name, args)
         if effects.scope or effects.noise:
             return func(*args, **kwargs)
         recorder = step.collectives if effects.communicates else step.ops
         op = guarded(recorder.before, func, effects, args, kwargs)
+        if op is None:
+            return func(*args, **kwargs)
         try:
-            if op is not None and any(value.dtype[:3] == "com" for value in op.values):
+            if op.observed and any(value.dtype[:3] == "com" for value in op.values):
                 with torch_private.lazy_bits():
                     result = func(*args, **kwargs)
             else:
-                result = func(*args, **kwargs)
+                result = effects.run(*args, **kwargs)
         except BaseException:
-            if op is not None:
-                guarded(recorder.raised, op)
+            guarded(recorder.raised, op)
             raise
-        if op is not None:
-            guarded(recorder.after, op, result)
+        guarded(recorder.after, op, result)
         return result
 
 

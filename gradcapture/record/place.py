@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-import threading
+from collections import defaultdict
+from threading import get_ident
 from types import CodeType
 from typing import Any
 
@@ -56,14 +57,26 @@ class ThreadState:
         """A sequence number that waits for its op to be recorded."""
         self.last: Origin | None = None
 
+    def recorded(self, func: Any, node: int, context: Context) -> None:
+        self.last = node, context
+        if self.claim is not None:
+            # A DTensor op may redistribute first; the local op of the same name is the one that it stands for.
+            number, claimant = self.claim
+            if func is claimant:
+                self.origins[number], self.claim = self.last, None
+            else:
+                self.origins.setdefault(number, self.last)
+
 
 class Place:
     def __init__(self, sources: Sources, engine: CodeType) -> None:
         self.sources = sources
         self._engine = engine
         self._main = ThreadState()
-        self._threads = {threading.get_ident(): self._main}
+        self._threads = defaultdict(ThreadState, {get_ident(): self._main})
+        """Not a `threading.local`, which would forget the threads that C++ owns each time they leave Python."""
         self._streams: dict[Any, int] = {}
+        self._devices: dict[str, torch.device | None] = {}
         self.phase: Phase = "forward"
         """The phase of ops outside modules and the autograd engine."""
         self.optimizing = False
@@ -74,8 +87,7 @@ class Place:
 
     @property
     def thread(self) -> ThreadState:
-        ident = threading.get_ident()
-        return self._threads.get(ident) or self._threads.setdefault(ident, ThreadState())
+        return self._threads[get_ident()]
 
     def push(self, **changes: Any) -> None:
         scopes = self.thread.scopes
@@ -89,7 +101,10 @@ class Place:
 
     def now(self, with_callers: bool = False, device: str = "cpu") -> Origin:
         """The context of an op that runs now, and the forward node that it differentiates."""
-        thread = self.thread
+        return self.of_op(self.thread, with_callers, device, 0)
+
+    def of_op(self, thread: ThreadState, with_callers: bool, device: str, ours: int = 4) -> Origin:
+        """`now`, for a caller that has the thread. The search for the user's line skips the frames that are `ours`."""
         scope = thread.scopes[-1]
         if scope.fixed is not None:
             return scope.fixed
@@ -98,7 +113,7 @@ class Place:
         model, module, autograd, forward, recompute = scope.model, scope.module, None, None, False
         custom = torch_private.current_annotations()
         annotations = json.dumps(custom, default=str, skipkeys=True) if custom else ""
-        source = self.sources.here(self._engine)
+        source = self.sources.here(self._engine, ours)
         if with_callers and source is not None:
             source = self.sources.with_callers()
         origin = scope.origin
@@ -130,15 +145,31 @@ class Place:
             if not recompute:
                 forward, annotations = origin[0], made.annotations
         stream = 0 if device == "cpu" else self.stream(device)
-        where = phase, self.microbatch, model, module, source, grad_enabled, autograd, label
-        return forward, Context(*where, scope.call_id, recompute, scope.region, stream, annotations)
+        return forward, Context(
+            phase,
+            self.microbatch,
+            model,
+            module,
+            source,
+            grad_enabled,
+            autograd,
+            label,
+            scope.call_id,
+            recompute,
+            scope.region,
+            stream,
+            annotations,
+        )
 
     def stream(self, device: str) -> int:
-        accelerator = torch.accelerator.current_accelerator()
-        if accelerator is None or not device.startswith(accelerator.type):
+        if device not in self._devices:
+            accelerator = torch.accelerator.current_accelerator()
+            has_streams = accelerator is not None and device.startswith(accelerator.type)
+            self._devices[device] = torch.device(device) if has_streams else None
+        found = self._devices[device]
+        if found is None:
             return 0
-        stream = torch.accelerator.current_stream(torch.device(device))
-        return self._streams.setdefault((device, stream.stream_id), len(self._streams))
+        return self._streams.setdefault((device, torch.accelerator.current_stream(found).stream_id), len(self._streams))
 
     def _origin(self, node: Any, thread: ThreadState) -> Origin | None:
         number = torch_private.sequence_nr(node)
@@ -158,19 +189,11 @@ class Place:
         if number == thread.sequence_nr:
             return False
         # The others came after the previous op: an in-place write to a view makes its CopySlices node so.
-        if thread.last is not None:
+        if thread.last is not None and thread.sequence_nr < number - differentiable:
             thread.origins.update(dict.fromkeys(range(thread.sequence_nr, number - differentiable), thread.last))
         thread.claim = (number - 1, func) if differentiable else None
         thread.sequence_nr = number
         return differentiable
 
     def recorded(self, func: Any, node: int, context: Context) -> None:
-        thread = self.thread
-        thread.last = node, context
-        if thread.claim is not None:
-            # A DTensor op may redistribute first; the local op of the same name is the one that it stands for.
-            number, claimant = thread.claim
-            if func is claimant:
-                thread.origins[number], thread.claim = thread.last, None
-            else:
-                thread.origins.setdefault(number, thread.last)
+        self.thread.recorded(func, node, context)

@@ -122,7 +122,7 @@ class Regions:
         finally:
             tape.place.pop()
             tape.op_stats, self._thread, self._body = op_stats, None, None
-        tape.writer.flush()  # the region may hang in one of its collectives
+        tape.flush()  # the region may hang in one of its collectives
         return body
 
     def _runs_on_fakes(self, graph: Callable[..., Any], inputs: list[Any]) -> bool:

@@ -26,6 +26,7 @@ from gradcapture.errors import ConfigError, GradcaptureError, GradcaptureWarning
 from gradcapture.ir import RankInfo
 from gradcapture.record import identity
 from gradcapture.record.environment import environment
+from gradcapture.record.interest import Interest
 from gradcapture.record.models import Models
 from gradcapture.record.place import Place
 from gradcapture.record.saving import Allowance, Saver
@@ -141,7 +142,8 @@ class Session:
             header.origin = "simulated"
         header.global_step = global_step
         writer = GraphWriter(folder / GRAPH, header)
-        values, saver = ValueTable(writer), None
+        interest = Interest(everything=capture.tensors)
+        values, saver = ValueTable(writer, interest), None
         if capture.tensors:
             self._allowance.begin(index, capture.keep)
             saver = Saver(folder / "tensors", writer, values, lambda nbytes: self._allowance.take(index, nbytes))
@@ -150,7 +152,8 @@ class Session:
             self._finisher.begin(index)
         if self._publisher is not None:
             self._publisher.watch()
-        self.step = Step(Tape(writer, values, place, saver, capture, self.fail, self.warn), self._models, self.rank)
+        tape = Tape(writer, values, interest, place, saver, capture, self.fail, self.warn)
+        self.step = Step(tape, self._models, self.rank)
         return self.step
 
     def end(self, interruption: str | None = None) -> None:

@@ -74,14 +74,20 @@ class Sources:
     def __init__(self, writer: GraphWriter, with_text: bool) -> None:
         self._writer, self._with_text = writer, with_text
         self._numbers: dict[tuple[str, int, int | None], int] = {}
+        self._instructions: dict[tuple[int, int], tuple[int, CodeType]] = {}
 
-    def here(self, stop: CodeType | None = None) -> int | None:
-        """The innermost line of the user's. None if the search meets `stop` first."""
-        frame: FrameType | None = sys._getframe(2)
+    def here(self, stop: CodeType | None = None, skip: int = 0) -> int | None:
+        """The innermost line of the user's, `skip` frames above the caller or more. None if `stop` comes first."""
+        frame: FrameType | None = sys._getframe(1 + skip)
         while frame is not None:
             code = frame.f_code
             if is_users(code.co_filename):
-                return self.number(code.co_filename, frame.f_lineno, code.co_name)
+                # By instruction, because `f_lineno` searches the function's whole table of lines.
+                found = self._instructions.get((id(code), frame.f_lasti))
+                if found is None:
+                    number = self.number(code.co_filename, frame.f_lineno, code.co_name)
+                    found = self._instructions[id(code), frame.f_lasti] = number, code
+                return found[0]
             if code is stop:
                 return None
             frame = frame.f_back

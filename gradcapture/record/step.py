@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -14,7 +13,7 @@ from gradcapture import marker
 from gradcapture.record import torch_private
 from gradcapture.record.collectives import Collectives
 from gradcapture.record.fingerprint import forget_tables
-from gradcapture.record.formulas import warn_of_other_formula
+from gradcapture.record.formulas import watch_formulas
 from gradcapture.record.functions import Functions
 from gradcapture.record.gradients import Gradients
 from gradcapture.record.ledger import Ledger, optimizer_parameters
@@ -49,7 +48,7 @@ class Step:
         self._gradients = Gradients(tape, self._ledger, patches)
         self._markers = Markers(tape, self._waits, patches)
         self.ops.observers += [part.before_op for part in (self._waits, self._ledger, self._markers, self._gradients)]
-        self.ops.observers.append(functools.partial(warn_of_other_formula, tape))
+        watch_formulas(tape, self.ops)
         self.regions = Regions(tape, self.mode, self.ops, self._ledger)
         self._unseen = Unseen(tape, self.mode, self.ops, patches)
         Functions(tape, patches)
@@ -74,7 +73,7 @@ class Step:
         self._models.adopt_owners(held)
         self._ledger.update()
         self._ledger.held.update(map(id, held))
-        self.tape.writer.flush()
+        self.tape.flush()
         torch_private.set_mode(self.mode, on=True)
 
     def subclass_op(self, func: Any, args: tuple[Any, ...]) -> None:
@@ -121,7 +120,7 @@ class Step:
         place = self.tape.place
         if is_root:
             self._markers.outputs(place.thread.scopes[-1].model, "output", result)
-            self.tape.writer.flush()
+            self.tape.flush()
         place.pop()
 
     def enter_backward(self, roots: Sequence[Any], create_graph: bool) -> bool:
@@ -133,7 +132,7 @@ class Step:
             for root in roots:
                 if isinstance(root, torch.Tensor) and root.numel() == 1:
                     self._markers.outputs(None, "loss", root)
-            self.tape.writer.flush()
+            self.tape.flush()
         place.claim_nodes(None, False)
         place.backwards.append(Backward(create_graph, place.sources.here()))
         place.push_fresh()
@@ -149,7 +148,7 @@ class Step:
         if outermost and not raised:
             place.phase = "other"
             self._gradients.after_backward(inputs, returned)
-            self.tape.writer.flush()
+            self.tape.flush()
 
     def enter_optimizer(self, optimizer: Any) -> None:
         self.tape.place.optimizing = not self.tape.place.backwards
@@ -238,19 +237,19 @@ class Step:
         self._unseen.check_all(self._ledger.values())
         self._gradients.apply(self._ledger.parameters)
         self._ledger.finish()
-        tape.collect_stats()
+        tape.measurements.write_all()
         if tape.saver:
             tape.saver.flush()
         tape.writer.add(records.End(replayable=tape.saver is not None and tape.saver.whole))
-        tape.writer.flush()
+        tape.flush()
 
     def abandon(self, reason: str) -> None:
         """Put on disk what there is of a step that will not end."""
         self.tape.gap("interrupted", reason)
-        self.tape.writer.flush()
-        self.tape.collect_stats()
+        self.tape.flush()
+        self.tape.measurements.write_all()
         self.tape.writer.add(records.End())
-        self.tape.writer.flush()
+        self.tape.flush()
 
     def close(self) -> None:
         """Safe to call twice, and at any point."""

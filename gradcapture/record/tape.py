@@ -8,30 +8,23 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 
 from gradcapture.config import CaptureConfig
-from gradcapture.ir import Constant, Gap, Storage, Value
+from gradcapture.ir import Gap, Storage, Value
 from gradcapture.record import torch_private
-from gradcapture.record.fingerprint import PendingFingerprint, start_fingerprint
+from gradcapture.record.arguments import template
+from gradcapture.record.interest import Interest
+from gradcapture.record.measurements import Measurements
 from gradcapture.record.place import Origin, Place
 from gradcapture.record.saving import Saver
-from gradcapture.record.tensors import short_name
 from gradcapture.record.torch_private import hidden, never_compiled
 from gradcapture.record.torch_sharded import unwrap
 from gradcapture.record.values import ValueTable
 from gradcapture.store import records
-from gradcapture.store.records import TENSOR, Context, Detail, Signature
-from gradcapture.store.writer import GraphWriter, complex_argument, positions
+from gradcapture.store.records import Context, Detail, Signature
+from gradcapture.store.writer import GraphWriter, positions
 
 T = TypeVar("T")
-_PLAIN = {int, float, bool, str, type(None)}
-CONSTANTS = {
-    torch.dtype: "dtype",
-    torch.device: "device",
-    torch.layout: "layout",
-    torch.memory_format: "memory_format",
-}
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _RECORDS_PER_CHUNK = 4096
 MAX_NODES = 5_000_000
@@ -44,6 +37,7 @@ class Tape:
         self,
         writer: GraphWriter,
         values: ValueTable,
+        interest: Interest,
         place: Place,
         saver: Saver | None,
         config: CaptureConfig,
@@ -51,7 +45,7 @@ class Tape:
         warn: Callable[[str], None],
     ) -> None:
         self.writer, self.values, self.place, self.saver = writer, values, place, saver
-        self.fail, self.warn = fail, warn
+        self.interest, self.fail, self.warn = interest, fail, warn
         self.lock = threading.RLock()
         self.active = True
         self.paused = False
@@ -64,9 +58,7 @@ class Tape:
         """The last node that wrote to each storage."""
         self.named: set[Storage] = set()
         self.in_flight: Callable[[Value], bool] = lambda value: False
-        self._slots = 0
-        self._on_device: list[tuple[int, PendingFingerprint]] = []
-        self._devices: set[str] = set()
+        self.measurements = Measurements(writer, values, place)
         self._gaps: set[tuple[str, str]] = set()
 
     @never_compiled
@@ -87,32 +79,10 @@ class Tape:
             except BaseException:  # Ctrl-C in the middle of a record: what came before it is sound, what follows is not
                 self.active = False
                 with contextlib.suppress(OSError):
-                    self.writer.flush()
+                    self.flush()
                 raise
             finally:
                 self.busy = False
-
-    def template(self, item: Any, values: list[Value], find: Callable[[torch.Tensor], Value]) -> Any:
-        """An argument or result as a signature holds it. Its tensors are added to `values`."""
-        kind = type(item)
-        if kind in _PLAIN:
-            return item
-        if isinstance(item, torch.Tensor):
-            values.append(find(item))
-            return TENSOR
-        if isinstance(item, list | tuple):
-            return [each if type(each) is int else self.template(each, values, find) for each in item]
-        if kind in CONSTANTS:
-            return Constant(CONSTANTS[kind], short_name(item))
-        if isinstance(item, Value):
-            values.append(item)
-            return TENSOR
-        if isinstance(item, torch.UntypedStorage | torch.TypedStorage):
-            memory = getattr(item, "_untyped_storage", item)
-            with hidden():
-                values.append(self.values.find(torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)))
-            return TENSOR
-        return complex_argument(item) if kind is complex else _describe(item)
 
     def value_of(self, tensor: torch.Tensor) -> Value:
         """The value of a tensor as the user's code holds it, which may be a DTensor."""
@@ -127,16 +97,27 @@ class Tape:
     def append(
         self, signature: Signature, values: list[Value], where: Origin, detail: Detail | None, id: int | None = None
     ) -> int:
+        return self.append_numbered(self.writer.signature(signature), signature.writes, values, where, detail, id)
+
+    def append_numbered(
+        self,
+        signature: int,
+        writes: list[int],
+        values: list[Value],
+        where: Origin,
+        detail: Detail | None,
+        id: int | None = None,
+    ) -> int:
         writer = self.writer
         if self.values.dead:
             self.values.note_frees()
         id = writer.node(signature, where[1], values, where[0], detail, id)
-        for position in signature.writes:
+        for position in writes:
             value = values[position]
             for part in value.parts or (value,):
                 self.written[part.storage] = id
         if len(writer.pending) > _RECORDS_PER_CHUNK:
-            writer.flush()
+            self.flush()
             if id > MAX_NODES:
                 raise RuntimeError(f"the step has passed {MAX_NODES:,} ops; if it is many steps, call hook.step()")
         return id
@@ -156,41 +137,19 @@ class Tape:
     ) -> int:
         """`append` for nodes that are not on the hot path. The tensors in `args` and `result` are Values."""
         values: list[Value] = []
-        args, result = (self.template(item, values, self.values.find) for item in (args, result))
+        args, result = (template(item, values) for item in (args, result))
+        values = [each if isinstance(each, Value) else self.values.find(each) for each in values]
         signature = Signature(op, args, {}, result, positions(values, reads), positions(values, writes), opaque)
         return self.append(signature, values, where, detail, id)
 
     def stats(self, value: Value) -> int | None:
         """Fingerprint a value now. Returns the slot in which the result will be written."""
-        if self.in_flight(value):
-            return None
-        sharding = value.sharding
-        flat = (sharding.shape, sharding.flat[0]) if sharding and sharding.flat else None
-        with hidden():
-            tensor = self.values.tensor(value)
-            stream = 0 if value.device == "cpu" else self.place.stream(value.device)
-            pending = None if tensor is None else start_fingerprint(tensor, flat, stream)
-        if pending is None:
-            return None
-        self._slots += 1
-        self._on_device.append((self._slots, pending))
-        if value.device == "cpu":
-            self._write_stats(len(self._on_device) - 1)
-        else:
-            self._devices.add(value.device)
-        return self._slots
+        return None if self.in_flight(value) else self.measurements.take(value)
 
-    def _write_stats(self, first: int) -> None:
-        with hidden():
-            for slot, pending in self._on_device[first:]:
-                self.writer.add(records.StatsRecord(slot, records.pack_stats(pending.result())))
-        del self._on_device[first:]
-
-    def collect_stats(self) -> None:
-        """Bring the fingerprints back from their devices: the only point at which the recorder synchronises."""
-        while self._devices:
-            torch.accelerator.synchronize(torch.device(self._devices.pop()))
-        self._write_stats(0)
+    def flush(self) -> None:
+        """Put on disk all that can be had without waiting for a device."""
+        self.measurements.write_ready()
+        self.writer.flush()
 
     def results(self, writes: Sequence[Value], save: bool = False) -> Detail:
         """The statistics of what a node wrote, and with `save` the elements too, as far as the settings ask."""
@@ -235,24 +194,3 @@ class Tape:
             self._gaps.add((kind, message))
             self.writer.add(records.GapRecord(Gap(kind, message, node)))
         return new
-
-
-def reduce_op_name(argument: Any) -> str:
-    if isinstance(argument, str):
-        return argument.lower()
-    return dist.ReduceOp.RedOpType(argument.op()).name.lower()
-
-
-def _describe(item: Any) -> Any:
-    if isinstance(item, torch.Generator):
-        return Constant("generator", str(item.device))
-    if isinstance(item, torch.ScriptObject):
-        name = torch_private.script_class(item)
-        if name == "ReduceOp":
-            return Constant("reduce_op", reduce_op_name(item))
-        if name == "ProcessGroup":
-            return _describe(torch_private.process_group(item))
-        return Constant("object", name)
-    if dist.is_available() and isinstance(item, dist.ProcessGroup):
-        return Constant("group", str(torch_private.all_groups().get(item, "?")))
-    return Constant("object", getattr(item, "__qualname__", type(item).__name__))

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.fx import traceback
 from torch.utils._python_dispatch import TorchDispatchMode
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -18,6 +21,12 @@ _KEY = _C.DispatchKey
 # Sequence numbers are the only link from a running backward node to the forward op that made it.
 next_sequence_nr: Callable[[], int] = _C._autograd._get_sequence_nr
 current_autograd_node: Callable[[], Any] = _C._current_autograd_node
+sequence_nr: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
+
+# Tells tensors apart with no reference: a strong one keeps memory alive, a weak one breaks `swap_tensors`.
+identity: Callable[[torch.Tensor], int] = operator.attrgetter("_cdata")
+
+fake_mode: Callable[[], Any] = functools.partial(_C._get_dispatch_mode, _C._TorchDispatchModeKey.FAKE)
 
 # `Function.apply` ends in `super().apply`, so a method put on its base also sees `f = MyFunction.apply` taken earlier.
 FunctionBase: Any = torch.autograd.function._SingleLevelFunction
@@ -37,8 +46,9 @@ HigherOrderOperator: Any = torch._ops.HigherOrderOperator
 Future: Any = _C.Future
 
 
-def sequence_nr(node: Any) -> int:
-    return node._sequence_nr()
+def kernel(op: Any) -> Callable[..., Any]:
+    """The C++ function that calling a plain operator ends in."""
+    return op._op if type(op) is torch._ops.OpOverload else op
 
 
 def schema(op: Any) -> Any:
@@ -56,7 +66,7 @@ def in_function_forward() -> bool:
 
 def is_tracing() -> bool:
     """A compiler, or DTensor's shape propagation, is running code on fake tensors: none of it is the job's work."""
-    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+    return fake_mode() is not None
 
 
 def has_own_dispatch(kind: type) -> bool:
@@ -64,11 +74,6 @@ def has_own_dispatch(kind: type) -> bool:
     if kind is torch._subclasses.FakeTensor:
         return False
     return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl  # type: ignore[attr-defined]
-
-
-def identity(tensor: torch.Tensor) -> int:
-    """Tells tensors apart with no reference: a strong one keeps memory alive, a weak one breaks `swap_tensors`."""
-    return tensor._cdata
 
 
 def outside_transforms(tensor: torch.Tensor) -> torch.Tensor:
@@ -110,7 +115,7 @@ def _replace_modes(modes: list[TorchDispatchMode]) -> None:
 
 
 def mode_is_on(mode: TorchDispatchMode) -> bool:
-    return mode in _modes()
+    return mode in map(_C._get_dispatch_stack_at, range(_C._len_torch_dispatch_stack()))
 
 
 def set_mode(mode: TorchDispatchMode, on: bool) -> bool:
@@ -160,7 +165,7 @@ def passes_through(function: F) -> F:
 
 def current_annotations() -> dict[str, Any] | None:
     """What `torch.fx.traceback.annotate` has set."""
-    return torch.fx.traceback.current_meta.get("custom")
+    return traceback.current_meta.get("custom")
 
 
 def keep_last(handle: Any) -> None:

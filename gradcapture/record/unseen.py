@@ -6,6 +6,7 @@ import ctypes
 import functools
 import sys
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -58,6 +59,7 @@ class Unseen:
         if self._tape.saver:
             self._tape.saver.before_use(value)
         if not self._tape.in_flight(value):
+            self._tape.interest.storages.add(value.storage)
             self._watched[value.storage] = self._tape.written.get(value.storage), self._checksum(value.storage)
 
     def _check(self, value: Value) -> None:
@@ -94,20 +96,24 @@ class Unseen:
 
     def _after_op(self, op: Op) -> None:
         if op.effects.uninitialised:
-            self._blank[op.values[-1].storage] = not is_users(caller_file())
+            self._note_blank(op.values[-1].storage, not is_users(caller_file()))
         elif op.effects.name == "lift_fresh" and op.values[0].layout == "strided":
             memory = self._tape.values.memory(op.values[0].storage)
             if memory is not None and not memory.resizable():  # `torch.from_numpy`
                 self._watch(op.values[0])
         elif op.effects.name in _COPIES and self._blank and op.reads and all(map(self._is_blank, op.reads)):
-            self._blank[op.values[-1].storage] = self._blank[op.reads[0].storage]
+            self._note_blank(op.values[-1].storage, self._blank[op.reads[0].storage])
             self._tape.written.pop(op.values[-1].storage, None)
         for value in op.writes if self._watched else ():
             if value.storage in self._watched:
                 self._watch(value)
 
-    def check_all(self, values: list[Value]) -> None:
-        for value in values:
+    def _note_blank(self, storage: Storage, made_by_torch: bool) -> None:
+        self._blank[storage] = made_by_torch
+        self._tape.interest.storages.add(storage)
+
+    def check_all(self, values: Iterable[Value]) -> None:
+        for value in values if self._watched else ():
             if value.storage in self._watched:
                 self._check(value)
 

@@ -7,12 +7,16 @@ import weakref
 from typing import Any
 
 import torch
+from msgspec import Struct
+from torch import strided
 
 from gradcapture.ir import Sharding, Storage, Value
 from gradcapture.ir.ranges import hull
+from gradcapture.record.interest import Interest
 from gradcapture.record.tensors import SPARSE_PARTS, assemble, short_name, sparse_parts, view_of
 from gradcapture.record.torch_private import hidden, identity
 from gradcapture.store import records
+from gradcapture.store.records import NEXT, StorageRecord, TypeRecord, ValueRecord
 from gradcapture.store.writer import GraphWriter
 
 
@@ -23,56 +27,105 @@ class _Known(weakref.ref[Any]):
     address: int
     storage: Storage
     values: dict[tuple[Any, ...], Value]
+    """By tensor, type and offset; and for tensors made out of sight, the first of each type and offset."""
+
+
+class _Type(Struct, eq=False, gc=False):
+    """What many tensors share. Hashing it is free, unlike a shape and strides."""
+
+    dtype: str
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    conj: bool
+    neg: bool
+    complex: bool
+    numbers: list[int | None]
+    """Those of its TypeRecords, without and with `requires_grad`."""
 
 
 class ValueTable:
-    def __init__(self, writer: GraphWriter) -> None:
-        self._writer = writer
+    def __init__(self, writer: GraphWriter, interest: Interest) -> None:
+        self._writer, self._interest = writer, interest
         self._known: dict[int, _Known] = {}
         self._live: dict[Storage, _Known] = {}
+        self._types: dict[tuple[Any, ...], _Type] = {}
         self._sparse: dict[tuple[Any, ...], Value] = {}
         self._values = 0
         self.storages = 0
         """How many storages have been seen: any with this id or a higher one is yet to come."""
         self.dead: list[_Known] = []
         """Filled by weak-reference callbacks, at any moment and on any thread."""
+        self._died = self.dead.append
 
     def find(self, tensor: torch.Tensor, made: bool = False) -> Value:
         """The value of a plain tensor. With `made`, an op has just returned it, so what is new about it is the op's."""
-        if tensor.layout is not torch.strided or tensor.is_nested:
+        if tensor.layout is not strided or tensor.is_nested:
             return self._find_unstrided(tensor, made)
-        memory = tensor.untyped_storage()
+        dtype = tensor.dtype
+        layout = tensor.size(), tensor.stride(), dtype, dtype.is_complex and tensor.is_conj(), tensor.is_neg()
+        type = self._types.get(layout) or self._type(layout)
+        memory, offset = tensor.untyped_storage(), tensor.storage_offset()
+        key = identity(tensor), type, offset
         known = self._known.get(id(memory))
         if known is None or known() is not memory:
-            known = self._add(memory, memory.nbytes(), str(tensor.device), external=not made)
-        place: Any
-        place = tensor.storage_offset(), tensor.size(), tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
-        key = identity(tensor), place
-        value = None if made else known.values.get(key) or known.values.get(place)
-        if value is None:
-            offset, shape, strides, dtype, conj, neg = place
-            layout = short_name(dtype), dtype.itemsize, tuple(shape), strides, offset
-            value = Value(self._values, *layout, known.storage, tensor.requires_grad, "strided", (), conj, neg)
-            known.values[key] = self._declare(value)
-            known.values.setdefault(place, value)
+            known = self._add(memory, memory.nbytes(), "cpu" if tensor.is_cpu else str(tensor.device), not made)
+        elif not made:
+            value = known.values.get(key) or known.values.get((type, offset))
+            if value is not None:
+                return value
+        storage, grad = known.storage, tensor.requires_grad
+        shape, strides, conj, neg = type.shape, type.strides, type.conj, type.neg
+        value = Value(
+            self._values, type.dtype, type.itemsize, shape, strides, offset, storage, grad, "strided", (), conj, neg
+        )
+        self._values += 1
+        number = type.numbers[grad]
+        if number is None:
+            number = type.numbers[grad] = self._type_number(value)
+        self._writer.add(ValueRecord(number, NEXT if storage.id + 1 == self.storages else storage.id, offset))
+        known.values[key] = value
+        known.values.setdefault((type, offset), value)
+        if type.complex:
+            self._interest.storages.add(storage)
         return value
 
+    def _type(self, layout: tuple[Any, ...]) -> _Type:
+        shape, strides, dtype, conj, neg = layout
+        type = _Type(
+            short_name(dtype), dtype.itemsize, tuple(shape), strides, conj, neg, dtype.is_complex, [None, None]
+        )
+        return self._types.setdefault(layout, type)
+
+    def _type_number(self, v: Value) -> int:
+        record = TypeRecord(v.dtype, v.itemsize, v.shape, v.strides, v.requires_grad, v.layout, v.conj, v.neg)
+        return self._writer.type(record)
+
     def _add(self, memory: object, nbytes: int, device: str, external: bool) -> _Known:
-        known = self._known[id(memory)] = _Known(memory, self.dead.append)
+        known = _Known(memory, self._died)
         known.address, known.storage, known.values = id(memory), self._storage(nbytes, device, external), {}
-        self._live[known.storage] = known
+        self._known[known.address] = self._live[known.storage] = known
         return known
 
     def _storage(self, nbytes: int, device: str, external: bool) -> Storage:
-        storage = Storage(self.storages, nbytes, device, external)
         self.storages += 1
-        self._writer.storage(storage)
-        return storage
+        self._writer.add(StorageRecord(nbytes, device, external))
+        return Storage(self.storages - 1, nbytes, device, external)
 
     def _declare(self, value: Value) -> Value:
+        """Add a value that `find` has no quick way for."""
         self._values += 1
-        self._writer.value(value)
+        storage = NEXT if value.storage.id + 1 == self.storages else value.storage.id
+        self._writer.add(ValueRecord(self._type_number(value), storage, value.offset, tuple(p.id for p in value.parts)))
+        if value.layout != "strided":
+            self._interest.storages.add(value.storage)
         return value
+
+    def is_still(self, value: Value, tensor: torch.Tensor) -> bool:
+        """Whether an op has left one of its arguments the shape and storage that it had."""
+        if value.layout != "strided" or self.storage_of(tensor) is not value.storage:
+            return False
+        return (value.shape, value.strides, value.offset) == (tensor.size(), tensor.stride(), tensor.storage_offset())
 
     def _find_unstrided(self, tensor: torch.Tensor, made: bool) -> Value:
         dtype, layout, device = short_name(tensor.dtype), short_name(tensor.layout), str(tensor.device)
@@ -110,7 +163,8 @@ class ValueTable:
         value, memory = self.find(real), stand_in.untyped_storage()
         known = self._known[id(memory)] = _Known(memory)
         known.address, known.storage, known.values = id(memory), value.storage, self._live[value.storage].values
-        known.values[identity(stand_in), (value.offset, real.shape, value.strides, real.dtype, False, False)] = value
+        type = self._type((real.shape, value.strides, real.dtype, False, False))
+        known.values[identity(stand_in), type, value.offset] = value
 
     def window(self, whole: Value, start: int, shape: tuple[int, ...]) -> Value:
         """A contiguous part of a flat value, whose memory may be freed just now."""

@@ -48,7 +48,7 @@ class Waits:
         self._flights: dict[Flight, None] = {}
         self._by_storage: dict[Storage, list[Flight]] = {}
         self._by_work: weakref.WeakKeyDictionary[Any, Flight] = weakref.WeakKeyDictionary()
-        self._newest_work: dict[int, Any] = {}
+        self._newest_work = tape.interest.held
         """Held until its thread's next op, so that the caller is handed this same Python object. It holds tensors."""
         self._deferred: list[tuple[Value, Callable[[], None]]] = []
         tape.in_flight = lambda value: bool(self._by_storage and self._covering(value))
@@ -65,6 +65,7 @@ class Waits:
         self._flights[flight] = None
         for storage in {value.storage for value in flight.receives}:
             self._by_storage.setdefault(storage, []).append(flight)
+            self._tape.interest.storages.add(storage)
         if work is not None:
             self._by_work[work], self._newest_work[get_ident()] = flight, work
 
@@ -99,7 +100,7 @@ class Waits:
         self._newest_work.pop(get_ident(), None)
         if self._by_storage and not op.effects.view:
             for flight in [each for each in self._flights if each.sparse and each.unseen_wait]:
-                if flight.sparse and id(flight.sparse()) in op.identities:
+                if flight.sparse and op.position(flight.sparse()) is not None:
                     self.record(flight, False, (None, op.where[1]))
             for value in (*op.reads, *op.writes):
                 for flight in self._covering(value):
@@ -139,7 +140,7 @@ class Waits:
         where = self._tape.place.now(with_callers=True)
         detail, tensors = Detail(wait=Wait(flight.node, True), finished=False), flight.receives
         id = self._tape.append_plain(WAIT, [tensors], tensors, tensors, where, detail)
-        self._tape.writer.flush()
+        self._tape.flush()
         return flight, where, id
 
     def _watch_wait(self, original: Any) -> Any:

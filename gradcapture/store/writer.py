@@ -10,7 +10,7 @@ import msgspec
 
 from gradcapture.ir import Storage, Value
 from gradcapture.store import records
-from gradcapture.store.records import NEXT, Context, Detail, Record, Signature, SourceRecord, TypeRecord
+from gradcapture.store.records import NEXT, Context, Detail, NodeRecord, Record, Signature, SourceRecord, TypeRecord
 from gradcapture.store.stream import ChunkWriter
 
 
@@ -56,9 +56,17 @@ class GraphWriter:
         return self._number(self._sources, source, source)
 
     def context(self, context: Context) -> int:
-        return self._number(self._contexts, context, context)
+        return self._contexts.get(context) or self._number(self._contexts, context, context)
+
+    def type(self, type: TypeRecord) -> int:
+        return self._number(self._types, type, type)
+
+    def signature(self, signature: Signature) -> int:
+        # Keyed by its encoding, because as dict keys 1, 1.0 and True are the same, and so are 0.0 and -0.0.
+        return self._number(self._signatures, self._encode(signature), signature)
 
     def storage(self, storage: Storage) -> None:
+        """Declare a storage of any id. The recorder, whose ids are in order, adds these records and values' itself."""
         id = NEXT if storage.id == self._next_storage else storage.id
         self._next_storage = max(self._next_storage, storage.id + 1)
         self._last_storage = storage
@@ -71,11 +79,11 @@ class GraphWriter:
         self._next_value = max(self._next_value, v.id + 1)
         storage = NEXT if v.storage is self._last_storage else v.storage.id
         parts = tuple(part.id for part in v.parts) if v.parts else ()
-        self.add(records.ValueRecord(self._number(self._types, type, type), storage, v.offset, parts, id))
+        self.add(records.ValueRecord(self.type(type), storage, v.offset, parts, id))
 
     def node(
         self,
-        signature: Signature,
+        signature: int,
         context: Context,
         values: list[Value],
         forward: int | None = None,
@@ -83,11 +91,14 @@ class GraphWriter:
         id: int | None = None,
     ) -> int:
         """Add a node, or replace the one with this id. Returns its id."""
-        id = self.next_node if id is None else id
-        # Keyed by its encoding, because as dict keys 1, 1.0 and True are the same, and so are 0.0 and -0.0.
-        number = self._number(self._signatures, self._encode(signature), signature)
-        written = NEXT if id == self.next_node else id
-        self.add(records.NodeRecord(number, self.context(context), [v.id for v in values], forward, detail, written))
+        ids = []
+        for value in values:  # for so few, quicker than a comprehension
+            ids.append(value.id)
+        if id is None or id == self.next_node:
+            self.add(NodeRecord(signature, self.context(context), ids, forward, detail))
+            self.next_node += 1
+            return self.next_node - 1
+        self.add(NodeRecord(signature, self.context(context), ids, forward, detail, id))
         self.next_node = max(self.next_node, id + 1)
         return id
 

@@ -1,0 +1,68 @@
+"""Turns an op's arguments and results into the templates that signatures hold."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradcapture.ir import Constant, Value
+from gradcapture.record import torch_private
+from gradcapture.record.tensors import short_name
+from gradcapture.record.torch_private import hidden
+from gradcapture.store.records import TENSOR
+from gradcapture.store.writer import complex_argument
+
+PLAIN = {int, float, bool, str, type(None)}
+CONSTANTS = {
+    torch.dtype: "dtype",
+    torch.device: "device",
+    torch.layout: "layout",
+    torch.memory_format: "memory_format",
+}
+
+
+def template(item: Any, tensors: list[Any]) -> Any:
+    """The item with a placeholder for each tensor or Value. Those are added to `tensors`, in order."""
+    kind = type(item)
+    if kind in PLAIN:
+        return item
+    if kind in CONSTANTS:
+        return Constant(CONSTANTS[kind], short_name(item))
+    if isinstance(item, (list, tuple)):
+        return [each if type(each) is int else template(each, tensors) for each in item]
+    if isinstance(item, (torch.Tensor, Value)):
+        tensors.append(item)
+        return TENSOR
+    if isinstance(item, (torch.UntypedStorage, torch.TypedStorage)):
+        memory = getattr(item, "_untyped_storage", item)
+        with hidden():
+            tensors.append(torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory))
+        return TENSOR
+    return complex_argument(item) if kind is complex else _describe(item)
+
+
+def keyword_templates(kwargs: dict[str, Any], tensors: list[Any]) -> dict[str, Any]:
+    return {name: template(item, tensors) for name, item in kwargs.items()}
+
+
+def reduce_op_name(argument: Any) -> str:
+    if isinstance(argument, str):
+        return argument.lower()
+    return dist.ReduceOp.RedOpType(argument.op()).name.lower()
+
+
+def _describe(item: Any) -> Any:
+    if isinstance(item, torch.Generator):
+        return Constant("generator", str(item.device))
+    if isinstance(item, torch.ScriptObject):
+        name = torch_private.script_class(item)
+        if name == "ReduceOp":
+            return Constant("reduce_op", reduce_op_name(item))
+        if name == "ProcessGroup":
+            return _describe(torch_private.process_group(item))
+        return Constant("object", name)
+    if dist.is_available() and isinstance(item, dist.ProcessGroup):
+        return Constant("group", str(torch_private.all_groups().get(item, "?")))
+    return Constant("object", getattr(item, "__qualname__", type(item).__name__))
