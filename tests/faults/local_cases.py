@@ -133,8 +133,8 @@ def counter_stepped_twice(bad):
 @case(healthy=True, stats="ops")
 def checkpointed_batch_norm(bad):
     def forward(self, x):
-        with torch.autocast("cpu", torch.bfloat16):
-            for reentrant in (True, False):
+        for reentrant in (True, False):
+            with torch.autocast("cpu", torch.bfloat16):  # one each: torch 2.9 would reuse casts made without gradients
                 x = checkpoint(self.block, self.first(x)[None], use_reentrant=reentrant)[0]
         return x.float()
 
