@@ -44,6 +44,8 @@ class MissingWait(Rule):
                         buffers[value.storage].append((node, value, receives))
         for launch, (node, verb) in clashes.items():
             wait = waits.get(launch)
+            if wait is not None and _greetings(flow, launch, node):
+                continue
             if wait is None or (wait.wait and wait.wait.observed):  # an inferred wait may have come earlier
                 yield _too_early(flow, launch, node, verb, wait)
         for launch in flying.values() if has_ended(flow.graph) else ():
@@ -70,6 +72,15 @@ def _same_group(a: Node, b: Node) -> bool:
 def _queued(launch: Node, node: Node) -> bool:
     """NCCL runs a group's collectives one after the other."""
     return bool(launch.collective and "nccl" in launch.collective.backend and _same_group(launch, node))
+
+
+def _greetings(flow: Flow, launch: Node, node: Node) -> bool:
+    """Pipeline stages open their connections by receiving into one scratch element, which nothing then reads."""
+    receives = all(each.collective and each.collective.kind == "recv" for each in (launch, node))
+    if not receives or sum(value.numel for value in launch.writes) != 1:
+        return False
+    scratch = launch.writes[0].storage
+    return not any(value.storage is scratch for each in flow.graph.nodes if not each.wait for value in each.reads)
 
 
 def _names(flow: Flow, launch: Node) -> tuple[str, ...]:
