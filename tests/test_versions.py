@@ -91,7 +91,7 @@ class Scale(torch.autograd.Function):
         assert not torch.is_grad_enabled()
         ctx.save_for_backward(gradcapture.log_tensor(scale, "scale"))
         ctx.x = x
-        return Negate.apply(negate(x * scale))
+        return gradcapture.log_tensor(Negate.apply(negate(x * scale)), "scaled")
 
     @staticmethod
     def backward(ctx, grad):
@@ -105,7 +105,7 @@ class Negate(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx, inputs, output):
-        pass
+        ctx.save_for_backward(*inputs)
 
     @staticmethod
     def backward(ctx, grad):
@@ -144,7 +144,8 @@ def test_a_function_is_followed_through_an_alias_taken_before_the_capture(source
     assert described(aliased) == described(graph_of(lambda x, s: Negate.apply(Scale.apply(x + 1, s) - s).sum()))
     assert [call.name for call in aliased.calls] == ["Scale", "Negate", "Negate", "Negate"]
     assert {node.function for node in aliased.nodes if node.phase == "backward"} == {"Scale", "Negate", None}
-    assert "scale.grad" in aliased.markers and [dict(vars(owner)) for owner in owners] == before
+    assert set(aliased.markers) == {"scale", "scale.grad", "scaled", "scaled.grad"}
+    assert [dict(vars(owner)) for owner in owners] == before
 
 
 @pytest.mark.parametrize("function", [lambda x: Negate.apply(x).sum(), lambda x: negate(x).sum()], ids=["own", "alias"])

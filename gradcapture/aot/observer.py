@@ -37,6 +37,8 @@ class _Running:
     call: Call
     inputs: Sequence[Any]
     differentiable: bool
+    ctx: Any
+    """Given where only `forward` could be wrapped, so that the outputs take no hook: see `torch_functions`."""
     on_outputs: list[Callable[[list[Any]], None]] = field(default_factory=list)
     on_gradients: list[Callable[[list[Any]], None]] = field(default_factory=list)
 
@@ -118,7 +120,7 @@ class Observer:
         call = (stands_in and place.call) or self.provenance.new_call(cls.__name__, place.call, graph)
         call.tensors["inputs"] = inputs
         differentiable = torch.is_grad_enabled() and any(getattr(a, "requires_grad", None) is True for a in args)
-        running = _Running(call, args, differentiable)
+        running = _Running(call, args, differentiable, ctx)
         number = torch_private.next_sequence_nr() if ctx is None else torch_private.sequence_nr(ctx)
         self._forwards.append(running)
         self.provenance.open.append(call)
@@ -130,12 +132,12 @@ class Observer:
         if differentiable:
             self._by_number[number] = running
             self.provenance.origins[number] = replace(place, call=call, forward=self.provenance.last_forward(graph))
-        self._returned(running, _as_list(result), ctx)
+        self._returned(running, _as_list(result))
         return result
 
-    def _returned(self, running: _Running, outputs: list[Any], given: Any) -> None:
+    def _returned(self, running: _Running, outputs: list[Any]) -> None:
         running.call.tensors["outputs"] = list(map(node_of, outputs))
-        for ctx in (given, *(getattr(output, "grad_fn", None) for output in outputs)):
+        for ctx in (running.ctx, *(getattr(output, "grad_fn", None) for output in outputs)):
             if running.differentiable and isinstance(ctx, torch.autograd.function.FunctionCtx):
                 running.call.attributes = {name: node_of(item) for name, item in vars(ctx).items()}
         for notify in running.on_outputs:
@@ -147,7 +149,10 @@ class Observer:
 
     def _watch_save(self, original: Any) -> Any:
         def save_for_backward(ctx: Any, *tensors: Any) -> Any:
-            if not torch_private.function_class(ctx).__module__.startswith("torch."):
+            returned = next((each for each in reversed(self._by_number.values()) if each.ctx is ctx), None)
+            if returned is not None:  # in a `setup_context` that came after our wrapper
+                returned.call.tensors["saved"] = list(map(node_of, tensors))
+            elif not torch_private.function_class(ctx).__module__.startswith("torch."):
                 self.saved(tensors)
             return original(ctx, *tensors)
 
@@ -197,8 +202,16 @@ class Observer:
         running = next((each for each in reversed(self._forwards) if each.differentiable), None)
         if running is None:
             return follow(tensor) if not self.provenance.open or torch.is_grad_enabled() else None
+
+        def follow_if_returned(outputs: list[Any]) -> None:
+            index = next((index for index, output in enumerate(outputs) if output is tensor), None)
+            if index is not None and running.ctx is not None:
+                running.ctx.register_prehook(lambda grads: name_gradient(grads[index]))
+            elif index is not None:
+                follow(tensor)
+
         position = next((index for index, given in enumerate(running.inputs) if given is tensor), None)
         if position is not None:
             running.on_gradients.append(lambda grads: name_gradient(grads[position] if position < len(grads) else None))
         else:
-            running.on_outputs.append(lambda outputs: follow(tensor) if any(o is tensor for o in outputs) else None)
+            running.on_outputs.append(follow_if_returned)

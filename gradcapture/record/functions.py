@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,6 +33,8 @@ class Call:
     on_outputs: list[Callable[[list[Any]], None]] = field(default_factory=list)
     on_gradients: list[Callable[[list[Any]], None]] = field(default_factory=list)
     """Called with what forward and backward return."""
+    on_grad_outputs: dict[int, list[Callable[[Any], None]]] | None = None
+    """By position, where the outputs could take no hook because only `forward` was wrapped: see `torch_functions`."""
 
 
 def _as_list(result: Any) -> list[Any]:
@@ -44,6 +47,8 @@ class Functions:
         self._count = 0
         self._calls: dict[int, Call] = {}
         """By the identity of their origin, which autograd's sequence number leads back to."""
+        self._by_context: dict[int, Call] = {}
+        """Those whose `setup_context` comes after all that we could wrap, by sequence number."""
         watch_functions(patches, self._around_forward)
         patches.wrap(torch.autograd.function.FunctionCtx, "save_for_backward", self._watch_save)
         for name in ("apply", "apply_boxed"):
@@ -94,6 +99,8 @@ class Functions:
         place = self._tape.place
         place.pop()
         call.in_forward = False
+        if ctx is not None:
+            call.on_grad_outputs, self._by_context[number] = defaultdict(list), call
         outputs, thread = _as_list(result), place.thread
         place.claim_nodes(None, False)
         if call.differentiable:
@@ -112,14 +119,15 @@ class Functions:
             notify(outputs)
 
     def _watch_save(self, original: Any) -> Any:
-        def note(tensors: tuple[Any, ...]) -> None:
-            call = self._tape.place.thread.scopes[-1].call
-            if call is not None and call.in_forward:
+        def note(ctx: Any, tensors: tuple[Any, ...]) -> None:
+            returned = self._by_context.get(torch_private.sequence_nr(ctx)) if self._by_context else None
+            call = returned or self._tape.place.thread.scopes[-1].call
+            if call is not None and (returned or call.in_forward):
                 self._update(call, saved=tensors)
 
         def save_for_backward(ctx: Any, *tensors: Any) -> Any:
             if not torch.compiler.is_dynamo_compiling() and not torch_private.is_tracing():
-                self._tape.guarded(note, tensors)
+                self._tape.guarded(note, ctx, tensors)
             return original(ctx, *tensors)
 
         return save_for_backward
@@ -145,7 +153,11 @@ class Functions:
             record = None if cls.__module__.startswith("torch.") else CallRecord(self._count, cls.__name__)
             self._count += record is not None
             call = Call(record, None, [], True, (None, place.now()[1]), 0, in_forward=False)
-        self._update(call, grad_outputs=grads[0] if grads and isinstance(grads[0], list) else grads)
+        given = grads[0] if grads and isinstance(grads[0], list) else grads
+        for position, listeners in (call.on_grad_outputs or {}).items():
+            for notify in listeners:
+                notify(given[position])
+        self._update(call, grad_outputs=given)
         if call.record is None:
             place.push(call=call)
         else:

@@ -91,9 +91,13 @@ class Markers:
             return
 
         def follow_if_returned(outputs: list[Any]) -> None:
-            for output in outputs:
-                if isinstance(output, torch.Tensor) and tape.value_of(output) is value:
+            for position, output in enumerate(outputs):
+                if not isinstance(output, torch.Tensor) or tape.value_of(output) is not value:
+                    continue
+                if call.on_grad_outputs is None:
                     self._on_gradient(output, name, name_gradient)
+                elif output.is_floating_point() or output.is_complex():
+                    call.on_grad_outputs[position].append(name_gradient)
 
         call.on_outputs.append(follow_if_returned)
 
