@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gradcapture
 from gradcapture import GradcaptureError, GradcaptureWarning
-from gradcapture.record.ops import Ops
+from gradcapture.record.values import ValueTable
 from gradcapture.store.stream import ChunkWriter
 
 
@@ -142,7 +142,7 @@ def full_disk(monkeypatch):
 
 
 def recorder_bug(monkeypatch):
-    monkeypatch.setattr(Ops, "after", lambda *args: 1 / 0)
+    monkeypatch.setattr(ValueTable, "resolve", lambda *args: 1 / 0)
 
 
 def vanished_folder(monkeypatch):

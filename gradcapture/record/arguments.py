@@ -24,10 +24,16 @@ CONSTANTS = {
 
 
 def template(item: Any, tensors: list[Any]) -> Any:
-    """The item with a placeholder for each tensor or Value. Those are added to `tensors`, in order."""
+    """The item with a placeholder for each tensor or Value. Those are added to `tensors`, in order.
+
+    A template is its own template.
+    """
     kind = type(item)
-    if kind in PLAIN:
+    if kind in PLAIN or kind is Constant:
         return item
+    if kind is torch.Tensor or item is TENSOR:
+        tensors.append(item)
+        return TENSOR
     if kind in CONSTANTS:
         return Constant(CONSTANTS[kind], short_name(item))
     if isinstance(item, (list, tuple)):
@@ -40,11 +46,9 @@ def template(item: Any, tensors: list[Any]) -> Any:
         with hidden():
             tensors.append(torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory))
         return TENSOR
+    if kind is dict and item.keys() == complex_argument(0j).keys():
+        return item
     return complex_argument(item) if kind is complex else _describe(item)
-
-
-def keyword_templates(kwargs: dict[str, Any], tensors: list[Any]) -> dict[str, Any]:
-    return {name: template(item, tensors) for name, item in kwargs.items()}
 
 
 def reduce_op_name(argument: Any) -> str:

@@ -80,7 +80,7 @@ class Launch(Op):
 
     id: int = 0
     detail: Detail | None = None
-    roles: Form | None = None
+    form: Form | None = None
     blocking: bool = False
     sparse: weakref.ref[Any] | None = None
 
@@ -90,16 +90,16 @@ class Collectives:
         self._tape, self._ops, self._waits, self._rank = tape, ops, waits, rank
         self._counts: Counter[tuple[object, ...]] = Counter()
 
-    def before(self, func: Any, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
+    def before(self, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
         tape = self._tape
         form = FORMS.get(effects.op.rpartition(".")[0])
         if form is None and effects.name != "wait_tensor":
             message = f"{effects.op} communicates in a way that is not known, so it is not matched across ranks"
             tape.gap("unknown_collective", message, tape.writer.next_node)
-            return self._ops.before(func, effects, args, kwargs)
-        described = self._ops.describe(func, effects, args, kwargs)
+            return self._ops.before(effects, args, kwargs)
+        described = self._ops.describe(effects, args, kwargs)
         op = Launch(*structs.astuple(described))
-        op.signature, op.roles = structs.replace(op.signature, opaque=False), form
+        op.signature, op.form = structs.replace(op.signature, opaque=False), form
         op.detail = detail = Detail(finished=False)
         if form is None:
             detail.wait = Wait(self._waits.launcher_of(op.values[0]), observed=True)
@@ -157,14 +157,14 @@ class Collectives:
             self._ops.take_result(op, result)
             op.signature.reads = reads
         detail = op.detail
-        if op.roles is None:
+        if op.form is None:
             self._waits.landed(op.values[0])
             delivered = tape.results(op.writes, save=True)
             detail.stats, detail.saved = delivered.stats, delivered.saved
         detail.finished = True
         tape.append(op.signature, op.values, op.where, detail, op.id)
-        tape.place.recorded(op.func, op.id, op.where[1])
-        if op.roles is None:
+        tape.place.recorded(op.effects.func, op.id, op.where[1])
+        if op.form is None:
             return self._waits.run_deferred()
         flight = Flight(op.id, op.writes, op.where, functional=functional, sparse=op.sparse)
         boxed = result[-1] if isinstance(result, tuple) else result

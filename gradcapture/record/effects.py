@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,7 +39,7 @@ _UPDATES_RUNNING_STATS = {
 """Ops that write `running_mean` and `running_var` without saying so, and the argument that decides whether they do."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Effects:
     func: Any
     run: Callable[..., Any]
@@ -63,8 +63,10 @@ class Effects:
     scope: bool
     """It enters or leaves a `record_function` block."""
     running_stats: bool
+    simple: bool
+    """One of torch's own that computes or makes views, and changes no argument's shape or storage."""
 
-    def access_for(self, args: tuple[Any, ...]) -> dict[str, int]:
+    def access_for(self, args: Sequence[Any]) -> dict[str, int]:
         if not self.running_stats:
             return self.access
         switch = _UPDATES_RUNNING_STATS[self.name]
@@ -74,8 +76,7 @@ class Effects:
 
 
 _known: dict[int, Effects] = {}
-known_effects = _known.get
-"""By the operator's id, because hashing an operator runs Python code. `Effects.func` keeps the id its own."""
+"""By the operator's id, which `Effects.func` keeps its own."""
 
 
 def effects_of(func: Any) -> Effects:
@@ -96,6 +97,9 @@ def _work_out(func: Any) -> Effects:
     running_stats = builtin and name in _UPDATES_RUNNING_STATS
     mutates = running_stats or any(flags & WRITE for flags in access.values())
     returns_alias = any(result.alias_info for result in schema(func).returns)
+    in_place = builtin and name.endswith("_") and "resize" not in name and bool(access.get("self", NONE) & WRITE)
+    noise = namespace in _NOISE or f"{namespace}.{name}" in _NOISE
+    keeps_shapes = not reshapes and (in_place or running_stats or not mutates) and name != "set_data"
     return Effects(
         func=func,
         run=kernel(func),
@@ -104,15 +108,16 @@ def _work_out(func: Any) -> Effects:
         arguments=tuple(access),
         access=access,
         mutates=mutates,
-        in_place=builtin and name.endswith("_") and "resize" not in name and bool(access.get("self", NONE) & WRITE),
+        in_place=in_place,
         view=returns_alias and not mutates,
         uninitialised=builtin and name in _UNINITIALISED,
         random=torch.Tag.nondeterministic_seeded in func.tags,
         opaque=not builtin,
         communicates=namespace in _COMMUNICATION,
-        noise=namespace in _NOISE or f"{namespace}.{name}" in _NOISE,
+        noise=noise,
         scope=namespace == "profiler",
         running_stats=running_stats,
+        simple=namespace == "aten" and keeps_shapes and not noise and name not in _UNINITIALISED,
     )
 
 

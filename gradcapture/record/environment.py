@@ -1,5 +1,6 @@
 """What decides the bits of a result, besides the op, its inputs and the thread count."""
 
+import functools
 import platform
 
 import torch
@@ -16,6 +17,7 @@ def environment() -> dict[str, str]:
     }
 
 
+@functools.cache
 def _processor() -> str:
     """The BLAS library picks its kernels by the model of the processor, not only by its instruction set."""
     try:

@@ -114,15 +114,18 @@ class Events:
             if _is_compiling() or (self.inside and self._session.step is None):
                 return original(module, *args, **kwargs)
             is_root = not self.inside and self._enter_root(module)
-            step = result = None
+            step = result = scopes = None
             try:
                 step = self._step(module)
-                if step is not None and not step.tape.guarded(step.enter_module, module, args, kwargs, is_root):
+                scopes = None if step is None or is_root else step.enter_submodule(module)
+                if scopes or (step and not step.tape.guarded(step.enter_module, module, args, kwargs, is_root)):
                     step = None
                 result = original(module, *args, **kwargs)
                 return result
             finally:
                 self.inside -= is_root
+                if scopes:
+                    scopes.pop()
                 if step is not None:
                     step.tape.guarded(step.exit_module, result, is_root)
 

@@ -48,6 +48,14 @@ def layout_of(dtype: str, shape: Shape, strides: Shape) -> Layout:
     return Layout(dtype, shape, steps, hull(shape, strides, 0, itemsize)[1], contiguous, batch)
 
 
+Copy = tuple[Layout, bytes]
+"""A tensor's elements in row-major order."""
+
+
+def copy_from(address: int, layout: Layout) -> Copy:
+    return layout, ctypes.string_at(address, layout.span) if layout.contiguous else _array(address, layout).tobytes()
+
+
 class Meter:
     """Measures tensors, for one thread at a time. A result has the same bits whatever else was in its batch."""
 
@@ -105,14 +113,18 @@ class Batches:
         self._bytes = 0
 
     def add(self, slot: int, address: int, layout: Layout) -> None:
-        if not layout.batch:
-            return self._deliver(slot, self._meter.whole(address, layout))
+        if layout.batch:
+            self.add_copy(slot, copy_from(address, layout))
+        else:
+            self._deliver(slot, self._meter.whole(address, layout))
+
+    def add_copy(self, slot: int, copy: Copy) -> None:
+        layout, data = copy
         key = layout[:2]
         slots, copies = self._staged.get(key) or self._staged.setdefault(key, ([], []))
-        copy = ctypes.string_at(address, layout.span) if layout.contiguous else _array(address, layout).tobytes()
         slots.append(slot)
-        copies.append(copy)
-        self._bytes += len(copy)
+        copies.append(data)
+        self._bytes += len(data)
         if len(slots) == layout.batch:
             self._measure(key)
         elif self._bytes > _MAX_STAGED:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from gradcapture.record.ops import Op, Ops, is_differentiable
+from gradcapture.record.ops import Op, Ops
 from gradcapture.record.sources import caller_frame
 from gradcapture.record.tape import Tape
 
@@ -38,7 +38,7 @@ def _changed(op: Op) -> str | None:
         return f"the gradient of {_BACKWARD[autograd]}"
     if autograd == _MASKED_FILL and name == "where":
         return "the gradient of masked_fill's value"
-    if name in _VALUES_ONLY and not is_differentiable(op.effects, op.tensors):
+    if name in _VALUES_ONLY and not op.differentiable:
         # The op looks the same whoever called it, so the names that the calling function uses have to tell.
         frame, (values_only, with_vectors) = caller_frame(), _VALUES_ONLY[name]
         names = set(frame.f_code.co_names) if frame else set()

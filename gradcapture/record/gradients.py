@@ -14,11 +14,13 @@ import torch
 from msgspec import structs
 
 from gradcapture.ir import Storage, Value
+from gradcapture.record.backlog import Backlog
 from gradcapture.record.ledger import Entry, Ledger
 from gradcapture.record.ops import Op
 from gradcapture.record.patches import Patches
 from gradcapture.record.tape import Tape
 from gradcapture.record.torch_private import never_compiled
+from gradcapture.store.records import Context
 
 _MEASURES = {"linalg_vector_norm", "norm", "_foreach_norm", "_foreach_powsum", "pow", "dot", "vdot"}
 _ENDS = {f"{each}{name}" for each in ("", "_foreach_") for name in ("clamp_", "clamp_min_", "clamp_max_", "zero_")}
@@ -27,8 +29,8 @@ _UNSCALES = "_amp_foreach_non_finite_check_and_unscale_"
 
 
 class Gradients:
-    def __init__(self, tape: Tape, ledger: Ledger, patches: Patches) -> None:
-        self._tape, self._ledger, self._patches = tape, ledger, patches
+    def __init__(self, tape: Tape, backlog: Backlog, ledger: Ledger, patches: Patches) -> None:
+        self._tape, self._backlog, self._ledger, self._patches = tape, backlog, ledger, patches
         self._named: dict[Entry, tuple[Value, int | None, bool]] = {}
         self._held: set[Entry] = set()
         """Those that have been measured or clipped."""
@@ -55,16 +57,17 @@ class Gradients:
         assert leaf is not None
         has_main_grad = hasattr(leaf, "main_grad")
 
-        def name_local(grad: torch.Tensor) -> None:
+        def name_local(whole: Value, context: Context) -> None:
             self.received.update(entries)
             for entry in () if has_main_grad else entries:  # `.grad` is then a dummy, or a part
-                value, context = self._ledger.part(entry, grad), tape.place.now()[1]
+                value = self._ledger.part(entry, whole)
                 tape.name("local_gradients", entry.traits.model, entry.traits.name, value, context, stats=False)
 
         @never_compiled
         def hook(param: torch.Tensor) -> None:
-            if param.grad is not None:
-                tape.guarded(name_local, param.grad)
+            grad = param.grad
+            if grad is not None and not self._backlog.later(name_local, grad):
+                tape.guarded(lambda: name_local(tape.value_of(grad), tape.place.now()[1]))
 
         self._hooked[id(leaf)] = leaf
         tape.place.owners[id(leaf)] = entries[0].context.model, entries[0].context.module
@@ -84,8 +87,11 @@ class Gradients:
     def _name(self, entry: Entry, value: Value, final: bool) -> None:
         tape = self._tape
         save = final and tape.saver is not None
-        state = value, max((tape.written.get(part.storage, -1) for part in value.parts or (value,)), default=-1), save
-        self._carriers.update(part.storage for part in value.parts or (value,))
+        writer = -1
+        for part in value.parts or (value,):
+            writer = max(writer, tape.written.get(part.storage, -1))
+            self._carriers.add(part.storage)
+        state = value, writer, save
         if self._named.get(entry) != state:
             self._named[entry] = state
             context = structs.replace(entry.context, phase="backward", microbatch=tape.place.microbatch)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from msgspec import structs
+from msgspec import Struct, structs
 from torch import nn
 
 from gradcapture.ir import Sharding, Storage, Value
@@ -36,30 +35,30 @@ class Plain:
         return self._table.get(self._key)
 
     def shard(self) -> tuple[torch.Tensor, Sharding | None] | None:
-        return None if self.holder is None else unwrap(self.holder)
+        holder = self._table.get(self._key)
+        return None if holder is None else unwrap(holder)
 
     def gradient(self) -> tuple[torch.Tensor, Sharding | None] | None:
-        grad = getattr(self.holder, "main_grad", None)
-        grad = self.holder.grad if grad is None and self.leaf() is not None else grad
+        holder = self.holder
+        grad = getattr(holder, "main_grad", None)
+        grad = holder.grad if grad is None and holder is not None and holder.is_leaf else grad
         return None if grad is None else unwrap(grad)
 
     def leaf(self) -> torch.Tensor | None:
-        return self.holder if self.holder is not None and self.holder.is_leaf else None
+        holder = self.holder
+        return holder if holder is not None and holder.is_leaf else None
 
     def gathered(self) -> None:
         return None
 
 
-@dataclass(eq=False)
-class Entry:
+class Entry(Struct, eq=False):
     traits: TraitsRecord
     context: Context
     source: Plain | Fsdp1Parameter | Fsdp2Parameter
-    before: bool = True
-    """It existed when the step began. Optimizers make their state in their first step."""
     after: tuple[Value, int | None] | None = None
     """Its value and that value's last writer, when it was last named as finished."""
-    gathered: set[Value] = field(default_factory=set)
+    gathered: tuple[Value, ...] = ()
 
 
 class Ledger:
@@ -101,35 +100,39 @@ class Ledger:
             managed.setdefault(module_id, {})[name] = source
         for path, module in modules:
             params, buffers, _ = own_state(module)
-            own = {name: Plain(params, name) for name in params if name != "_flat_param"}
-            for name, source in {**own, **managed.get(id(module), {})}.items():
-                self._add("parameters", number, path, name, source)
+            if params or managed:
+                own = {name: Plain(params, name) for name in params if name != "_flat_param"}
+                for name, source in {**own, **managed.get(id(module), {})}.items():
+                    self._add("parameters", number, path, name, source)
             for name in buffers:
                 self._add("buffers", number, path, name, Plain(buffers, name))
         for _, module in modules:
             self.note_replicas(module)
 
     def _add(self, table: Table, model: int | None, module: str, name: str, source: Any, before: bool = True) -> None:
+        """Without `before` it is newer than the step, as an optimizer's state is in its first."""
         holder, name = source.holder, join(module, name)
-        if holder is None or nn.parameter.is_lazy(holder) or (table, model, name) in self._entries:
+        if (table, model, name) in self._entries or holder is None or nn.parameter.is_lazy(holder):
             return
         twins = self._by_holder.setdefault(id(holder), [])
-        twin = next((e for e in twins if e.source.holder is holder and e.source.window == source.window), None)
-        if twin is not None:
-            self._entries[table, model, name] = twin
-            self._change(twin, aliases=(*twin.traits.aliases, (model, name)))
-            return
-        flags = {flag: value for flag in _MEGATRON_FLAGS if isinstance(value := getattr(holder, flag, None), int)}
-        trainable = table == "parameters" and holder.requires_grad
-        traits = TraitsRecord(table, model, name, trainable, attributes=flags)
-        entry = Entry(traits, Context(model=model, module=module), source, before)
+        for twin in twins:
+            if twin.source.holder is holder and twin.source.window == source.window:
+                self._entries[table, model, name] = twin
+                return self._change(twin, aliases=(*twin.traits.aliases, (model, name)))
+        traits = TraitsRecord(table, model, name)
+        if table == "parameters":
+            traits.trainable = holder.requires_grad
+            for flag in _MEGATRON_FLAGS:
+                if isinstance(getattr(holder, flag, None), int):
+                    traits.attributes[flag] = getattr(holder, flag)
+        entry = Entry(traits, Context(model=model, module=module), source)
         self._entries[table, model, name] = entry
         twins.append(entry)
         value = self.value(source.shard())
         assert value is not None
         self._tape.name(table, model, name, value, entry.context, contents=before, stats=table != "optimizer_state")
-        self._tape.writer.add(traits)
         if table == "parameters":
+            self._tape.writer.add(traits)
             self.parameters.append(entry)
             self.parameter_storages.add(value.storage)
             self.note_gathered(entry)
@@ -138,13 +141,14 @@ class Ledger:
         if shard is None:
             return None
         value = self._tape.value_of(shard[0])
-        self._tape.values.shard(value, shard[1])
+        if shard[1] is not None:
+            self._tape.values.shard(value, shard[1])
         return value
 
-    def part(self, entry: Entry, whole: torch.Tensor) -> Value:
+    def part(self, entry: Entry, whole: Value) -> Value:
         """This parameter's share of its unsharded copy or local gradient, which under FSDP1 are flat."""
-        value, window = self._tape.value_of(whole), entry.source.window
-        return value if window is None else self._tape.values.window(value, *window)
+        window = entry.source.window
+        return whole if window is None else self._tape.values.window(whole, *window)
 
     def _change(self, entry: Entry, **changes: Any) -> None:
         traits = structs.replace(entry.traits, **changes)
@@ -155,9 +159,9 @@ class Ledger:
     def note_gathered(self, entry: Entry) -> None:
         whole = entry.source.gathered()
         if whole is not None and (value := self._tape.value_of(whole)) not in entry.gathered:
-            entry.gathered.add(value)
-            self._tape.named.add(value.storage)
-            self._change(entry, gathered=(*entry.traits.gathered, self.part(entry, whole).id))
+            entry.gathered += (value,)
+            self._tape.note_named(value.storage)
+            self._change(entry, gathered=(*entry.traits.gathered, self.part(entry, value).id))
 
     def note_replicas(self, module: nn.Module) -> None:
         if isinstance(module, nn.parallel.DistributedDataParallel):
@@ -201,19 +205,20 @@ class Ledger:
         twins = sum(other.partition("#")[0] == name for other in self._optimizers.values())
         name = self._optimizers.setdefault(id(optimizer), f"{name}#{twins + 1}" if twins else name)
         held = []
+        states = getattr(optimizer, "optim", optimizer).state  # ZeRO has an inner optimizer
         for param in optimizer_parameters(optimizer):
             entries = self.entries_of(param)
             held += entries
             for entry in entries:
-                self._change(entry, optimizers=tuple(dict.fromkeys((*entry.traits.optimizers, name))))
-            state = getattr(optimizer, "optim", optimizer).state.get(param, {})  # ZeRO has an inner optimizer
-            for key in [key for key, item in state.items() if isinstance(item, torch.Tensor)] if entries else ():
-                model, owner = entries[0].traits.model, entries[0].traits.name
-                if len(entries) > 1:
-                    levels = zip(*(entry.context.module.split(".") for entry in entries), strict=False)
-                    unit = (level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
-                    owner = join(".".join(unit), "_flat_param")
-                self._add("optimizer_state", model, "", f"{owner}.{key}", Plain(state, key), before)
+                if name not in entry.traits.optimizers:
+                    self._change(entry, optimizers=(*entry.traits.optimizers, name))
+            state = states.get(param) if entries else None
+            if state:
+                model, owner = entries[0].traits.model, _owner(entries)
+                for key, item in state.items():
+                    named = "optimizer_state", model, f"{owner}.{key}"
+                    if named not in self._entries and isinstance(item, torch.Tensor):
+                        self._add("optimizer_state", model, "", named[2], Plain(state, key), before)
         return held
 
     def close(self) -> None:
@@ -234,6 +239,15 @@ class Ledger:
                 entry.after = now
                 stats = traits.table != "optimizer_state"
                 tape.name(traits.table, traits.model, traits.name, value, entry.context, stats=stats, after=True)
+
+
+def _owner(entries: list[Entry]) -> str:
+    """What to call the tensor that an optimizer holds. Under FSDP1 it is all of a unit's parameters."""
+    if len(entries) == 1:
+        return entries[0].traits.name
+    levels = zip(*(entry.context.module.split(".") for entry in entries), strict=False)
+    unit = (level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
+    return join(".".join(unit), "_flat_param")
 
 
 def optimizer_parameters(optimizer: Any) -> Iterator[torch.Tensor]:

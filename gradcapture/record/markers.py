@@ -34,6 +34,7 @@ class Markers:
         self._leaves: dict[tuple[Value, str], Callable[[Any], None]] = {}
         self._spans: dict[Storage, list[Range]] = {}
         """The parts of each storage that have been named as externals."""
+        tape.interest.reasons.append(self._spans)
 
     def _count(self, table: Table, model: int | None, name: str) -> int:
         self._uses[table, model, name] += 1

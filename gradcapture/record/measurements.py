@@ -2,16 +2,34 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 
 from gradcapture.ir import Fingerprint, Value
 from gradcapture.record.fingerprint import PendingFingerprint, start_fingerprint
-from gradcapture.record.fingerprint_host import DTYPES, Batches, layout_of
+from gradcapture.record.fingerprint_host import DTYPES, Batches, Copy, Layout, copy_from, layout_of
 from gradcapture.record.place import Place
+from gradcapture.record.tensors import short_name
 from gradcapture.record.torch_private import hidden
-from gradcapture.record.values import ValueTable
+from gradcapture.record.values import Sight, ValueTable
 from gradcapture.store.records import StatsRecord, pack_stats
 from gradcapture.store.writer import GraphWriter
+
+
+def copy_of(sight: Sight) -> Copy:
+    """A small tensor's elements, to be fingerprinted later. It needs no lock, and raises for any other tensor."""
+    known, (dtype, shape, _, _), strides, offset = sight
+    layout, memory = _layout(dtype, shape, strides), known()
+    assert memory is not None
+    if not layout.batch or known.storage.device != "cpu" or not memory.data_ptr():
+        raise ValueError("the tensor is too large to copy, or not in host memory")
+    return copy_from(memory.data_ptr() + offset * dtype.itemsize, layout)
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> Layout:
+    return layout_of(short_name(dtype), tuple(shape), strides)
 
 
 class Measurements:
@@ -52,6 +70,11 @@ class Measurements:
                     self._devices.add(value.device)
         self._slots = slot
         return slot
+
+    def take_copy(self, copy: Copy) -> int:
+        self._slots += 1
+        self._host.add_copy(self._slots, copy)
+        return self._slots
 
     def write_ready(self) -> None:
         self._host.drain()

@@ -8,8 +8,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradcapture.record import torch_private
-from gradcapture.record.effects import effects_of, known_effects
-from gradcapture.record.torch_private import HigherOrderOperator, fake_mode, has_own_dispatch, never_compiled
+from gradcapture.record.backlog import DECLINED
+from gradcapture.record.effects import Effects, effects_of
+from gradcapture.record.torch_private import (
+    HigherOrderOperator,
+    has_own_dispatch,
+    is_tracing,
+    modes_beneath,
+    never_compiled,
+    torch_function_mode_is_on,
+)
 
 if TYPE_CHECKING:
     from gradcapture.record.step import Step
@@ -36,6 +44,8 @@ class RecordingMode(PassiveMode):
         super().__init__()
         self.step: Step | None = step
         """None once the step is over. A thread that we cannot reach may still have the mode on its stack."""
+        self._quick: dict[int, Effects] = {}
+        """The operators that the backlog takes, by id, because hashing an operator runs Python code."""
 
     @never_compiled
     def __torch_dispatch__(
@@ -43,14 +53,20 @@ class RecordingMode(PassiveMode):
     ) -> Any:
         kwargs = kwargs or {}
         step = self.step
-        if step is None or not step.tape.active or (fake_mode() is not None and not step.regions.is_tracing()):
+        if step is None or (modes_beneath() and is_tracing() and not step.regions.is_tracing()):
+            return func(*args, **kwargs)
+        effects = self._quick.get(id(func)) or self._learn(step, func)
+        # A torch function mode would see the backlog look at the tensors.
+        if effects and step.tape.calm and not torch_function_mode_is_on():
+            result = step.backlog.run(effects, args, kwargs)
+            if result is not DECLINED:
+                return result
+        if not step.tape.active:
             return func(*args, **kwargs)
         guarded = step.tape.guarded
-        effects = known_effects(id(func))
-        if effects is None:
-            if isinstance(func, HigherOrderOperator):
-                return step.regions.higher_order(func, args, kwargs)
-            effects = effects_of(func)
+        if isinstance(func, HigherOrderOperator):
+            return step.regions.higher_order(func, args, kwargs)
+        effects = effects_of(func)
         if types and any(map(has_own_dispatch, types)):
             # DTensor and its like come back here with their local ops and collectives.
             guarded(step.subclass_op, func, args)
@@ -60,11 +76,11 @@ class RecordingMode(PassiveMode):
         if effects.scope or effects.noise:
             return func(*args, **kwargs)
         recorder = step.collectives if effects.communicates else step.ops
-        op = guarded(recorder.before, func, effects, args, kwargs)
+        op = guarded(recorder.before, effects, args, kwargs)
         if op is None:
             return func(*args, **kwargs)
         try:
-            if op.observed and any(value.dtype[:3] == "com" for value in op.values):
+            if step.tape.values.has_complex and any(value.dtype[:3] == "com" for value in op.values):
                 with torch_private.lazy_bits():
                     result = func(*args, **kwargs)
             else:
@@ -74,6 +90,11 @@ class RecordingMode(PassiveMode):
             raise
         guarded(recorder.after, op, result)
         return result
+
+    def _learn(self, step: Step, func: Any) -> Effects | None:
+        if isinstance(func, HigherOrderOperator) or not step.backlog.takes(effects := effects_of(func)):
+            return None
+        return self._quick.setdefault(id(func), effects)
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:

@@ -28,13 +28,18 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module if inner is None else unwrapped(inner)
 
 
-def walk(module: nn.Module, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, nn.Module]]:
+def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Every path in a model, with its module. A wrapper has the same path as what it wraps."""
-    yield path, module
-    above = (*above, id(module))
-    for name, child in own_state(module)[2].items():
-        if isinstance(child, nn.Module) and id(child) not in above:
-            yield from walk(child, path if _wraps(module, name) else join(path, name), above)
+    stack: list[tuple[str, nn.Module, tuple[int, ...]]] = [(path, module, ())]
+    while stack:
+        path, module, above = stack.pop()
+        yield path, module
+        children = own_state(module)[2]
+        if children:
+            above = (*above, id(module))
+            for name, child in reversed(children.items()):
+                if isinstance(child, nn.Module) and id(child) not in above:
+                    stack.append((path if _wraps(module, name) else join(path, name), child, above))
 
 
 def join(path: str, name: str) -> str:
@@ -104,7 +109,8 @@ class Models:
             unknown -= {id(param) for param in parameters(self._add(holders))}
 
     def _unknown(self, params: Iterable[torch.Tensor]) -> set[int]:
-        return set(map(id, params)) - {id(param) for _, root, _ in self.alive() for param in parameters(root)}
+        ids = set(map(id, params))
+        return ids and ids - {id(param) for _, root, _ in self.alive() for param in parameters(root)}
 
     def _add(self, candidates: list[tuple[str, nn.Module]]) -> nn.Module:
         root = max((each for _, each in candidates), key=lambda each: sum(1 for _ in walk(each)))

@@ -10,14 +10,18 @@ from typing import Any
 
 import torch
 from msgspec import Struct, structs
+from torch import is_grad_enabled
 
 from gradcapture.ir import Phase
-from gradcapture.record import torch_private
-from gradcapture.record.sources import Sources
+from gradcapture.record.sources import Line, Sources
+from gradcapture.record.torch_private import current_annotations, current_autograd_node, next_sequence_nr, sequence_nr
 from gradcapture.store.records import Context
 
 Origin = tuple[int | None, Context]
 """A forward node's id and context."""
+Glance = tuple[str | None, int, int, bool, Line | None, str, int]
+"""The running autograd node's name, sequence number and leaf's id; grad mode, the user's line, annotations, stream."""
+_ACCUMULATE, _ZERO_GRAD = "torch::autograd::AccumulateGrad", "Optimizer.zero_grad"
 
 
 class Scope(Struct, frozen=True):
@@ -50,12 +54,24 @@ class ThreadState:
     def __init__(self) -> None:
         self.scopes = [Scope()]
         self.labels: list[str] = []
-        self.sequence_nr = torch_private.next_sequence_nr()
+        self.sequence_nr = next_sequence_nr()
         self.origins: dict[int, Origin] = {}
         """By the sequence number of the autograd node that a forward op made. Each thread counts its own."""
         self.claim: tuple[int, Any] | None = None
         """A sequence number that waits for its op to be recorded."""
         self.last: Origin | None = None
+
+    def claim_nodes(self, number: int, func: Any, differentiable: bool) -> bool:
+        """Share out the autograd nodes made since the last op, up to sequence number `number`.
+
+        An op's own is made just before it is dispatched. Returns whether this op has one.
+        """
+        # The others came after the previous op: an in-place write to a view makes its CopySlices node so.
+        if self.last is not None and self.sequence_nr < number - differentiable:
+            self.origins.update(dict.fromkeys(range(self.sequence_nr, number - differentiable), self.last))
+        self.claim = (number - 1, func) if differentiable else None
+        self.sequence_nr = number
+        return differentiable
 
     def recorded(self, func: Any, node: int, context: Context) -> None:
         self.last = node, context
@@ -73,7 +89,7 @@ class Place:
         self.sources = sources
         self._engine = engine
         self._main = ThreadState()
-        self._threads = defaultdict(ThreadState, {get_ident(): self._main})
+        self.threads = defaultdict(ThreadState, {get_ident(): self._main})
         """Not a `threading.local`, which would forget the threads that C++ owns each time they leave Python."""
         self._streams: dict[Any, int] = {}
         self._devices: dict[str, torch.device | None] = {}
@@ -87,7 +103,7 @@ class Place:
 
     @property
     def thread(self) -> ThreadState:
-        return self._threads[get_ident()]
+        return self.threads[get_ident()]
 
     def push(self, **changes: Any) -> None:
         scopes = self.thread.scopes
@@ -101,37 +117,44 @@ class Place:
 
     def now(self, with_callers: bool = False, device: str = "cpu") -> Origin:
         """The context of an op that runs now, and the forward node that it differentiates."""
-        return self.of_op(self.thread, with_callers, device, 0)
+        thread = self.thread
+        return self.resolve(thread, thread.scopes[-1], self.glance(device), with_callers)
 
-    def of_op(self, thread: ThreadState, with_callers: bool, device: str, ours: int = 4) -> Origin:
-        """`now`, for a caller that has the thread. The search for the user's line skips the frames that are `ours`."""
-        scope = thread.scopes[-1]
+    def glance(self, device: str, ours: int = 0) -> Glance:
+        """The part of `now` that cannot wait. It needs no lock. `ours` counts our frames, with this one."""
+        node = current_autograd_node() if self.backwards else None
+        name, number, leaf = None, 0, 0
+        if node is not None:
+            name, number = node.name(), sequence_nr(node)
+            if name == _ACCUMULATE:
+                leaf = id(node.variable)
+        custom = current_annotations()
+        annotations = json.dumps(custom, default=str, skipkeys=True) if custom else ""
+        line, stream = self.sources.line(self._engine, ours), 0 if device == "cpu" else self.stream(device)
+        return name, number, leaf, is_grad_enabled(), line, annotations, stream
+
+    def resolve(self, thread: ThreadState, scope: Scope, glance: Glance, with_callers: bool = False) -> Origin:
         if scope.fixed is not None:
             return scope.fixed
+        node, number, leaf, grad_enabled, line, annotations, stream = glance
         label = thread.labels[-1] if thread.labels else ""
-        grad_enabled = torch.is_grad_enabled()
         model, module, autograd, forward, recompute = scope.model, scope.module, None, None, False
-        custom = torch_private.current_annotations()
-        annotations = json.dumps(custom, default=str, skipkeys=True) if custom else ""
-        source = self.sources.here(self._engine, ours)
-        if with_callers and source is not None:
-            source = self.sources.with_callers()
+        source = line and (self.sources.with_callers() if with_callers else line.number or self.sources.number_of(line))
         origin = scope.origin
         if self.backwards:
             phase: Phase = "optimizer" if label.startswith("Optimizer.step") and not self.optimizing else "backward"
             backward = self.backwards[-1]
             recompute = scope.forward or (grad_enabled and not backward.create_graph and scope.origin is None)
-            node = torch_private.current_autograd_node()
             if node is not None:
-                origin = origin or self._origin(node, thread)
-                autograd = None if recompute else node.name().removeprefix("torch::autograd::")
+                origin = origin or self._origin(number, thread)
+                autograd = None if recompute else node.removeprefix("torch::autograd::")
                 if origin is None and not scope.forward:
-                    model, module = self.owners.get(id(getattr(node, "variable", None)), (model, module))
+                    model, module = self.owners.get(leaf, (model, module))
             if source is None and (origin is None or origin[1].source is None):
                 source = backward.source
         elif scope.phase or scope.forward:
             phase = scope.phase or "forward"
-        elif label.startswith("Optimizer.zero_grad"):
+        elif label.startswith(_ZERO_GRAD):
             phase = "other"
         else:
             phase = "optimizer" if self.optimizing else self.phase
@@ -144,22 +167,16 @@ class Place:
                 model, module = made.model, made.module
             if not recompute:
                 forward, annotations = origin[0], made.annotations
-        stream = 0 if device == "cpu" else self.stream(device)
-        return forward, Context(
-            phase,
-            self.microbatch,
-            model,
-            module,
-            source,
-            grad_enabled,
-            autograd,
-            label,
-            scope.call_id,
-            recompute,
-            scope.region,
-            stream,
-            annotations,
-        )
+        where = phase, self.microbatch, model, module, source, grad_enabled, autograd, label
+        return forward, Context(*where, scope.call_id, recompute, scope.region, stream, annotations)
+
+    @property
+    def in_main_phase(self) -> bool:
+        """Whether ops are now sure to be in the forward, backward or optimizer phase."""
+        labels = self.thread.labels
+        if labels and labels[-1].startswith(_ZERO_GRAD):
+            return False
+        return self.optimizing or self.phase != "other" or bool(self.backwards)
 
     def stream(self, device: str) -> int:
         if device not in self._devices:
@@ -171,29 +188,18 @@ class Place:
             return 0
         return self._streams.setdefault((device, torch.accelerator.current_stream(found).stream_id), len(self._streams))
 
-    def _origin(self, node: Any, thread: ThreadState) -> Origin | None:
-        number = torch_private.sequence_nr(node)
+    def _origin(self, number: int, thread: ThreadState) -> Origin | None:
         # On an accelerator, backward has a thread of its own, where reentrant checkpointing builds graphs too.
         first, second = (thread, self._main) if len(self.backwards) > 1 else (self._main, thread)
         return first.origins.get(number) or second.origins.get(number)
 
     def origin_of(self, node: Any) -> Origin | None:
-        return self._origin(node, self.thread)
+        return self._origin(sequence_nr(node), self.thread)
 
-    def claim_nodes(self, func: Any, differentiable: bool) -> bool:
-        """Share out the autograd nodes made since the last op. An op's own is made just before it is dispatched.
-
-        Returns whether this op has one.
-        """
-        thread, number = self.thread, torch_private.next_sequence_nr()
-        if number == thread.sequence_nr:
-            return False
-        # The others came after the previous op: an in-place write to a view makes its CopySlices node so.
-        if thread.last is not None and thread.sequence_nr < number - differentiable:
-            thread.origins.update(dict.fromkeys(range(thread.sequence_nr, number - differentiable), thread.last))
-        thread.claim = (number - 1, func) if differentiable else None
-        thread.sequence_nr = number
-        return differentiable
+    def claim_nodes(self, func: Any, differentiable: bool) -> None:
+        thread, number = self.thread, next_sequence_nr()
+        if number != thread.sequence_nr:
+            thread.claim_nodes(number, func, differentiable)
 
     def recorded(self, func: Any, node: int, context: Context) -> None:
         self.thread.recorded(func, node, context)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import datetime
+import functools
 import importlib.metadata
 import os
 import platform
@@ -51,7 +52,8 @@ def _disown() -> None:
     for session in _sessions:
         session.stopped = session.closed = True
         if session.step is not None:
-            session.step.tape.active, session.step.tape.lock = False, threading.RLock()
+            session.step.tape.stop()
+            session.step.tape.lock = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
@@ -59,7 +61,13 @@ if hasattr(os, "register_at_fork"):
 
 
 def versions() -> dict[str, str]:
-    found = {"gradcapture": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    own = {"gradcapture": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    return own | _installed()
+
+
+@functools.cache
+def _installed() -> dict[str, str]:
+    found = {}
     for name in ("accelerate", "transformers", "hydra-core", "wandb"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
@@ -142,7 +150,7 @@ class Session:
             header.origin = "simulated"
         header.global_step = global_step
         writer = GraphWriter(folder / GRAPH, header)
-        interest = Interest(everything=capture.tensors)
+        interest = Interest()
         values, saver = ValueTable(writer, interest), None
         if capture.tensors:
             self._allowance.begin(index, capture.keep)
@@ -183,7 +191,7 @@ class Session:
         self.stopped = True
         message = f"the capture was stopped by {describe_error(error)}"
         if self.step is not None:
-            self.step.tape.active = False
+            self.step.tape.stop()
             with contextlib.suppress(Exception):
                 self.step.abandon(message)
         if self.config.capture.strict:

@@ -13,18 +13,21 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
+from msgspec import Struct
 
 from gradcapture.store.records import SourceRecord
 from gradcapture.store.writer import GraphWriter
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _TORCH = str(Path(torch.__file__).parent) + os.sep
+_OPS = f"{_TORCH}_ops.py"
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _PLUMBING = tuple(f"-packages{os.sep}{name}{os.sep}" for name in ("accelerate", "triton"))
 _GENERATED = ("<frozen ", "<eval_with_key>", "<aot_", "<subclass_", "<runtime_", "<generated")
 _MAX_CALLERS = 8
 
 
+@functools.cache
 def is_ours(file: str) -> bool:
     return file.startswith(_PACKAGE) and not file.startswith(f"{_PACKAGE}demo{os.sep}")
 
@@ -40,7 +43,7 @@ def is_users(file: str) -> bool:
 def caller_frame() -> FrameType | None:
     """The Python code that made the op which is being recorded."""
     frame: FrameType | None = sys._getframe()
-    while frame is not None and (is_ours(file := frame.f_code.co_filename) or file == f"{_TORCH}_ops.py"):
+    while frame is not None and (is_ours(file := frame.f_code.co_filename) or file == _OPS):
         frame = frame.f_back
     return frame
 
@@ -70,28 +73,43 @@ def variables() -> Iterator[tuple[str, Any]]:
         yield from found
 
 
+class Line(Struct, eq=False, gc=False):
+    """A line that has been seen running. Finding one writes no record, and so needs no lock."""
+
+    code: CodeType
+    line: int | None
+    number: int | None = None
+
+
 class Sources:
     def __init__(self, writer: GraphWriter, with_text: bool) -> None:
         self._writer, self._with_text = writer, with_text
         self._numbers: dict[tuple[str, int, int | None], int] = {}
-        self._instructions: dict[tuple[int, int], tuple[int, CodeType]] = {}
+        self._lines: dict[tuple[int, int], Line] = {}
 
-    def here(self, stop: CodeType | None = None, skip: int = 0) -> int | None:
+    def line(self, stop: CodeType | None = None, skip: int = 0) -> Line | None:
         """The innermost line of the user's, `skip` frames above the caller or more. None if `stop` comes first."""
-        frame: FrameType | None = sys._getframe(1 + skip)
+        try:
+            frame: FrameType | None = sys._getframe(1 + skip)
+        except ValueError:  # a thread of autograd's, with no Python code above ours
+            return None
         while frame is not None:
             code = frame.f_code
             if is_users(code.co_filename):
                 # By instruction, because `f_lineno` searches the function's whole table of lines.
-                found = self._instructions.get((id(code), frame.f_lasti))
-                if found is None:
-                    number = self.number(code.co_filename, frame.f_lineno, code.co_name)
-                    found = self._instructions[id(code), frame.f_lasti] = number, code
-                return found[0]
+                key = id(code), frame.f_lasti
+                return self._lines.get(key) or self._lines.setdefault(key, Line(code, frame.f_lineno))
             if code is stop:
                 return None
             frame = frame.f_back
         return None
+
+    def number_of(self, line: Line | None) -> int | None:
+        if line is None:
+            return None
+        if line.number is None:
+            line.number = self.number(line.code.co_filename, line.line, line.code.co_name)
+        return line.number
 
     def with_callers(self) -> int | None:
         number = None

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from msgspec import structs
 from torch import nn
 
 from gradcapture import marker
 from gradcapture.record import torch_private
+from gradcapture.record.backlog import Backlog
 from gradcapture.record.collectives import Collectives
 from gradcapture.record.fingerprint import forget_tables
 from gradcapture.record.formulas import watch_formulas
@@ -22,9 +24,10 @@ from gradcapture.record.mode import RecordingMode, tensors_in
 from gradcapture.record.models import Models, unwrapped
 from gradcapture.record.ops import Ops
 from gradcapture.record.patches import Patches
-from gradcapture.record.place import Backward, Origin
+from gradcapture.record.place import Backward, Origin, Scope
 from gradcapture.record.regions import Regions
 from gradcapture.record.tape import Tape
+from gradcapture.record.torch_private import never_compiled
 from gradcapture.record.torch_sharded import forget_meshes
 from gradcapture.record.unseen import Unseen
 from gradcapture.record.waits import Waits
@@ -42,10 +45,11 @@ class Step:
         self._patches = patches = Patches()
         self.mode = RecordingMode(self)
         self.ops = Ops(tape)
+        self.backlog = Backlog(tape, self.ops)
         self._waits = Waits(tape, self.mode, patches)
         self.collectives = Collectives(tape, self.ops, self._waits, rank)
         self._ledger = Ledger(tape, models)
-        self._gradients = Gradients(tape, self._ledger, patches)
+        self._gradients = Gradients(tape, self.backlog, self._ledger, patches)
         self._markers = Markers(tape, self._waits, patches)
         self.ops.observers += [part.before_op for part in (self._waits, self._ledger, self._markers, self._gradients)]
         watch_formulas(tape, self.ops)
@@ -112,6 +116,19 @@ class Step:
             self._markers.inputs(path and path[0], unwrapped(module), args, kwargs)
         return True
 
+    @never_compiled
+    def enter_submodule(self, module: nn.Module) -> list[Scope] | None:
+        """`enter_module` for a known module inside a model, without the lock, so that the backlog can grow.
+
+        Returns the list from which to pop its scope, or None if it needs `enter_module` after all.
+        """
+        path = self._ledger.paths.get(id(module))
+        if path is None or isinstance(module, nn.parallel.DistributedDataParallel) or not self.tape.calm:
+            return None
+        scopes = self.tape.place.thread.scopes
+        scopes.append(structs.replace(scopes[-1], forward=True, model=path[0], module=path[1]))
+        return scopes
+
     def module_elsewhere(self, module: nn.Module) -> None:
         if id(module) in self._ledger.paths or getattr(module, "_is_replica", False):
             self.tape.gap("other_thread", "the model was called on another thread, whose ops are not in this graph")
@@ -134,7 +151,7 @@ class Step:
                     self._markers.outputs(None, "loss", root)
             self.tape.flush()
         place.claim_nodes(None, False)
-        place.backwards.append(Backward(create_graph, place.sources.here()))
+        place.backwards.append(Backward(create_graph, place.sources.number_of(place.sources.line())))
         place.push_fresh()
         return True
 
@@ -254,7 +271,7 @@ class Step:
     def close(self) -> None:
         """Safe to call twice, and at any point."""
         with self.tape.lock:
-            self.tape.active = False
+            self.tape.stop()
             self.mode.step = None
         torch_private.set_mode(self.mode, on=False)
         self._patches.restore()

@@ -51,6 +51,10 @@ class Tape:
         self.paused = False
         self.busy = False
         """The thread that holds the lock is running our code, not the job's."""
+        self.calm = False
+        """Ops may go to the backlog."""
+        self.catch_up: Callable[[], None] = lambda: None
+        """Works off the backlog."""
         self.op_stats = config.stats == "ops" or config.tensors
         """Replay needs every op's fingerprint to name the first one that differs."""
         self.named_stats = config.stats != "none" or config.tensors
@@ -69,24 +73,43 @@ class Tape:
                 return None
             if self.busy:
                 return action(*args)
-            self.busy = True
+            self.busy, self.calm = True, False
             try:
+                if self.values.queue:
+                    self.catch_up()
+                    self.flush_if_full()
                 with torch_private.no_torch_function():  # looking at a tensor must not run its subclass's code
-                    return action(*args)
+                    result = action(*args)
+                self.calm = self.active and not self.interest.held and self.place.in_main_phase
+                return result
             except Exception as error:
                 self.fail(error)
                 return None
-            except BaseException:  # Ctrl-C in the middle of a record: what came before it is sound, what follows is not
-                self.active = False
-                with contextlib.suppress(OSError):
-                    self.flush()
+            except BaseException:
+                self._stop_here()
                 raise
             finally:
                 self.busy = False
 
+    def interrupt(self) -> None:
+        """Ctrl-C came between an op and its entry in the backlog."""
+        self.guarded(self._stop_here)
+
+    def _stop_here(self) -> None:
+        """After Ctrl-C in the middle of a record, what came before it is sound, and what follows would not be."""
+        self.stop()
+        with contextlib.suppress(OSError):
+            self.flush()
+
+    def stop(self) -> None:
+        self.active = self.calm = False
+
+    def pause(self, paused: bool) -> None:
+        self.paused, self.calm = paused, False
+
     def value_of(self, tensor: torch.Tensor) -> Value:
         """The value of a tensor as the user's code holds it, which may be a DTensor."""
-        if type(tensor) in _PLAIN_TENSORS and torch_private.outside_transforms(tensor) is tensor:
+        if type(tensor) in _PLAIN_TENSORS and not torch_private.is_transformed(tensor):
             return self.values.find(tensor)
         with hidden():
             plain, sharding = unwrap(tensor)
@@ -97,29 +120,14 @@ class Tape:
     def append(
         self, signature: Signature, values: list[Value], where: Origin, detail: Detail | None, id: int | None = None
     ) -> int:
-        return self.append_numbered(self.writer.signature(signature), signature.writes, values, where, detail, id)
-
-    def append_numbered(
-        self,
-        signature: int,
-        writes: list[int],
-        values: list[Value],
-        where: Origin,
-        detail: Detail | None,
-        id: int | None = None,
-    ) -> int:
-        writer = self.writer
-        if self.values.dead:
-            self.values.note_frees()
-        id = writer.node(signature, where[1], values, where[0], detail, id)
-        for position in writes:
+        if self.values.freed:
+            self.values.write_freed()
+        id = self.writer.node(signature, where[1], values, where[0], detail, id)
+        for position in signature.writes:
             value = values[position]
             for part in value.parts or (value,):
                 self.written[part.storage] = id
-        if len(writer.pending) > _RECORDS_PER_CHUNK:
-            self.flush()
-            if id > MAX_NODES:
-                raise RuntimeError(f"the step has passed {MAX_NODES:,} ops; if it is many steps, call hook.step()")
+        self.flush_if_full()
         return id
 
     def append_plain(
@@ -151,6 +159,12 @@ class Tape:
         self.measurements.write_ready()
         self.writer.flush()
 
+    def flush_if_full(self) -> None:
+        if len(self.writer.pending) > _RECORDS_PER_CHUNK:
+            self.flush()
+            if self.writer.next_node > MAX_NODES:
+                raise RuntimeError(f"the step has passed {MAX_NODES:,} ops; if it is many steps, call hook.step()")
+
     def results(self, writes: Sequence[Value], save: bool = False) -> Detail:
         """The statistics of what a node wrote, and with `save` the elements too, as far as the settings ask."""
         detail = Detail()
@@ -178,7 +192,7 @@ class Tape:
 
         Without `stats` it is fingerprinted only if every op is. Without `contents` it is not read at all.
         """
-        self.named.add(value.storage)
+        self.note_named(value.storage)
         slot = self.stats(value) if contents and (self.named_stats if stats else self.op_stats) else None
         saved = None
         if contents and self.saver and not self.in_flight(value):
@@ -186,6 +200,11 @@ class Tape:
             saved = self.saver.elements(value) if save else None
         place = value.id, self.writer.next_node, self.writer.context(context)
         self.writer.add(records.NamedRecord(table, model, name, *place, slot, after, occurrence, saved))
+
+    def note_named(self, storage: Storage) -> None:
+        self.named.add(storage)
+        if self.saver is None:  # which must see every use of what comes from outside the step
+            self.values.named(storage)
 
     def gap(self, kind: str, message: str, node: int | None = None) -> bool:
         """List a gap, unless it is listed already. Returns whether it is new."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -17,16 +16,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 F = TypeVar("F", bound=Callable[..., Any])
 _C: Any = torch._C
 _KEY = _C.DispatchKey
+_FAKE = _C._TorchDispatchModeKey.FAKE
 
 # Sequence numbers are the only link from a running backward node to the forward op that made it.
 next_sequence_nr: Callable[[], int] = _C._autograd._get_sequence_nr
 current_autograd_node: Callable[[], Any] = _C._current_autograd_node
 sequence_nr: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 
-# Tells tensors apart with no reference: a strong one keeps memory alive, a weak one breaks `swap_tensors`.
-identity: Callable[[torch.Tensor], int] = operator.attrgetter("_cdata")
+# `_cdata` tells tensors apart with no reference: a strong one keeps memory alive, a weak one breaks `swap_tensors`.
+Facts = tuple[torch.dtype, torch.Size, int, bool]
+facts: Callable[[torch.Tensor], Facts] = operator.attrgetter("dtype", "shape", "_cdata", "requires_grad")
 
-fake_mode: Callable[[], Any] = functools.partial(_C._get_dispatch_mode, _C._TorchDispatchModeKey.FAKE)
+# Inside `__torch_dispatch__`, how many modes the op has yet to pass.
+modes_beneath: Callable[[], int] = _C._len_torch_dispatch_stack
 
 # `Function.apply` ends in `super().apply`, so a method put on its base also sees `f = MyFunction.apply` taken earlier.
 FunctionBase: Any = torch.autograd.function._SingleLevelFunction
@@ -39,11 +41,17 @@ ENGINE = torch.autograd.Variable, "_execution_engine"
 MAKE_GRADS = torch.autograd, "_make_grads"
 
 no_torch_function: Any = _C.DisableTorchFunction
+torch_function_mode_is_on: Callable[[], bool] = _C._is_torch_function_mode_enabled
 
 PIPELINE_STAGES = "torch.distributed.pipelining.stage"
 
 HigherOrderOperator: Any = torch._ops.HigherOrderOperator
 Future: Any = _C.Future
+
+
+def subclass_facts(tensor: torch.Tensor) -> Facts:
+    """A lazy module's parameter overrides `shape`, to raise."""
+    return tensor.dtype, tensor.size(), tensor._cdata, tensor.requires_grad
 
 
 def kernel(op: Any) -> Callable[..., Any]:
@@ -66,7 +74,7 @@ def in_function_forward() -> bool:
 
 def is_tracing() -> bool:
     """A compiler, or DTensor's shape propagation, is running code on fake tensors: none of it is the job's work."""
-    return fake_mode() is not None
+    return _C._get_dispatch_mode(_FAKE) is not None
 
 
 def has_own_dispatch(kind: type) -> bool:
@@ -76,9 +84,12 @@ def has_own_dispatch(kind: type) -> bool:
     return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl  # type: ignore[attr-defined]
 
 
+is_transformed: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+
+
 def outside_transforms(tensor: torch.Tensor) -> torch.Tensor:
     """The real tensor beneath `torch.func`'s wrappers."""
-    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+    while is_transformed(tensor):
         tensor = _C._functorch.get_unwrapped(tensor)
     return tensor
 

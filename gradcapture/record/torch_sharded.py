@@ -17,6 +17,8 @@ from gradcapture.record.torch_private import hidden, loaded, outside_transforms
 def unwrap(tensor: torch.Tensor) -> tuple[torch.Tensor, Sharding | None]:
     """The plain tensor that holds this rank's data. Never waits for a collective."""
     inner: Any = outside_transforms(tensor)
+    if type(inner) is torch.Tensor or type(inner) is torch.nn.Parameter:
+        return inner, None
     sharding = None
     if isinstance(inner, loaded("torch.distributed.tensor", "DTensor")):
         sharding = _describe(inner.device_mesh, inner.placements, tuple(inner._spec.shape))

@@ -37,6 +37,7 @@ class Unseen:
         unless torch itself made it (True)."""
         self._watched: dict[Storage, tuple[int | None, int | None]] = {}
         """Memory that numpy or a raw pointer can reach: its last writer and its checksum, when last looked at."""
+        tape.interest.reasons += self._blank, self._watched
         ops.observers.append(self._before_op)
         ops.followers.append(self._after_op)
         for name in ("numpy", "data_ptr", "__dlpack__"):
@@ -104,9 +105,12 @@ class Unseen:
         elif op.effects.name in _COPIES and self._blank and op.reads and all(map(self._is_blank, op.reads)):
             self._note_blank(op.values[-1].storage, self._blank[op.reads[0].storage])
             self._tape.written.pop(op.values[-1].storage, None)
-        for value in op.writes if self._watched else ():
+        for value in op.writes if self._watched or self._blank else ():
             if value.storage in self._watched:
                 self._watch(value)
+            elif value.storage in self._blank and value.storage in self._tape.written:
+                del self._blank[value.storage]
+                self._tape.interest.review(value.storage)
 
     def _note_blank(self, storage: Storage, made_by_torch: bool) -> None:
         self._blank[storage] = made_by_torch
@@ -172,12 +176,12 @@ class Unseen:
         def method(*args: Any, **kwargs: Any) -> Any:
             if mode_is_on(self._mode):
                 # While a graph is being captured nothing runs, and any kernel of ours would become part of it.
-                tape.paused = False
+                tape.pause(False)
                 message = "a CUDA graph was replayed, and its kernels and what they wrote are not in this graph"
                 if name == "replay":
-                    tape.guarded(tape.gap, "cuda_graph", message, tape.writer.next_node)
+                    tape.guarded(lambda: tape.gap("cuda_graph", message, tape.writer.next_node))
                 result = original(*args, **kwargs)
-                tape.paused = name == "capture_begin"
+                tape.pause(name == "capture_begin")
                 return result
             return original(*args, **kwargs)
 

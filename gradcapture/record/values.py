@@ -4,30 +4,37 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from msgspec import Struct
-from torch import strided
 
 from gradcapture.ir import Sharding, Storage, Value
 from gradcapture.ir.ranges import hull
 from gradcapture.record.interest import Interest
 from gradcapture.record.tensors import SPARSE_PARTS, assemble, short_name, sparse_parts, view_of
-from gradcapture.record.torch_private import hidden, identity
+from gradcapture.record.torch_private import Facts, facts, hidden, subclass_facts
 from gradcapture.store import records
 from gradcapture.store.records import NEXT, StorageRecord, TypeRecord, ValueRecord
 from gradcapture.store.writer import GraphWriter
 
 
-class _Known(weakref.ref[Any]):
+class Known(weakref.ref[Any]):
     """A live storage, with the values that have been seen on it."""
 
-    __slots__ = ("address", "storage", "values")
-    address: int
+    __slots__ = ("storage", "values")
     storage: Storage
+    """Its id is `_UNDECLARED` until its record is written."""
     values: dict[tuple[Any, ...], Value]
-    """By tensor, type and offset; and for tensors made out of sight, the first of each type and offset."""
+    """The first of each type and offset, which also stands for tensors made out of sight; later ones by tensor too."""
+
+
+Sight = tuple[Known, Facts, tuple[int, ...], int]
+"""A tensor at one moment, with its strides and offset."""
+_UNDECLARED = -1
+_COMPLEX = {torch.complex32, torch.complex64, torch.complex128}
 
 
 class _Type(Struct, eq=False, gc=False):
@@ -37,9 +44,6 @@ class _Type(Struct, eq=False, gc=False):
     itemsize: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    conj: bool
-    neg: bool
-    complex: bool
     numbers: list[int | None]
     """Those of its TypeRecords, without and with `requires_grad`."""
 
@@ -47,78 +51,108 @@ class _Type(Struct, eq=False, gc=False):
 class ValueTable:
     def __init__(self, writer: GraphWriter, interest: Interest) -> None:
         self._writer, self._interest = writer, interest
-        self._known: dict[int, _Known] = {}
-        self._live: dict[Storage, _Known] = {}
+        self.known: dict[int, Known] = {}
+        """By the id of the storage's Python object. A dead entry stays until its id is used again."""
+        self._live: dict[Storage, Known] = {}
         self._types: dict[tuple[Any, ...], _Type] = {}
         self._sparse: dict[tuple[Any, ...], Value] = {}
         self._values = 0
         self.storages = 0
-        """How many storages have been seen: any with this id or a higher one is yet to come."""
-        self.dead: list[_Known] = []
-        """Filled by weak-reference callbacks, at any moment and on any thread."""
-        self._died = self.dead.append
+        """How many storages have been declared: any with this id or a higher one is yet to come."""
+        self.queue: deque[Any] = deque()
+        """The backlog's ops, and between them the storages that died, at any moment and on any thread."""
+        self._enqueue = self.queue.append
+        self.freed: list[int] = []
+        """The storages that have died since the last node."""
+        self.has_complex = False
+        self._special: set[Storage] = set()
+        """Those whose tensors may be more than `look` sees: lazily conjugated or negated, or a part of a flat one."""
+        self._unnamed: set[Storage] = set()
+        """External storages that have no name."""
+        interest.reasons += self._special, self._unnamed
+        interest.names.add("_neg_view")
 
     def find(self, tensor: torch.Tensor, made: bool = False) -> Value:
         """The value of a plain tensor. With `made`, an op has just returned it, so what is new about it is the op's."""
-        if tensor.layout is not strided or tensor.is_nested:
+        if tensor.layout is not torch.strided or tensor.is_nested:
             return self._find_unstrided(tensor, made)
-        dtype = tensor.dtype
-        layout = tensor.size(), tensor.stride(), dtype, dtype.is_complex and tensor.is_conj(), tensor.is_neg()
-        type = self._types.get(layout) or self._type(layout)
-        memory, offset = tensor.untyped_storage(), tensor.storage_offset()
-        key = identity(tensor), type, offset
-        known = self._known.get(id(memory))
+        sight, neg = self.look(tensor, made, subclass_facts), tensor.is_neg()
+        if not neg and sight[1][0] not in _COMPLEX:
+            return self.resolve(sight, made)
+        self._note_lazy(sight[0].storage)
+        return self.resolve(sight, made, tensor.is_conj(), neg)
+
+    def look(self, tensor: torch.Tensor, made: bool, facts: Callable[[torch.Tensor], Facts] = facts) -> Sight:
+        """The part of `find` that cannot wait. It needs no lock, and raises if the tensor is not strided."""
+        seen, memory = facts(tensor), tensor.untyped_storage()
+        known = self.known.get(id(memory))
         if known is None or known() is not memory:
-            known = self._add(memory, memory.nbytes(), "cpu" if tensor.is_cpu else str(tensor.device), not made)
-        elif not made:
-            value = known.values.get(key) or known.values.get((type, offset))
-            if value is not None:
-                return value
-        storage, grad = known.storage, tensor.requires_grad
-        shape, strides, conj, neg = type.shape, type.strides, type.conj, type.neg
-        value = Value(
-            self._values, type.dtype, type.itemsize, shape, strides, offset, storage, grad, "strided", (), conj, neg
-        )
-        self._values += 1
+            known = self._meet(memory, memory.nbytes(), "cpu" if tensor.is_cpu else str(tensor.device), not made)
+        if seen[0] in _COMPLEX:
+            self._note_lazy(known.storage)
+        return known, seen, tensor.stride(), tensor.storage_offset()
+
+    def resolve(self, sight: Sight, made: bool, conj: bool = False, neg: bool = False) -> Value:
+        known, (dtype, shape, tensor, grad), strides, offset = sight
+        layout = dtype, shape, strides, conj, neg
+        type = self._types.get(layout) or self._type(*layout)
+        storage, place, values = known.storage, (type, offset), known.values
+        if storage.id == _UNDECLARED:
+            self._live[self._declare_storage(storage)] = known
+        elif not made and place in values:
+            return (len(values) > 1 and values.get((tensor, place))) or values[place]
+        id, self._values = self._values, self._values + 1
+        value = Value(id, type.dtype, type.itemsize, type.shape, type.strides, offset, storage, grad)
+        if conj or neg:
+            value.conj, value.neg = conj, neg
         number = type.numbers[grad]
         if number is None:
             number = type.numbers[grad] = self._type_number(value)
         self._writer.add(ValueRecord(number, NEXT if storage.id + 1 == self.storages else storage.id, offset))
-        known.values[key] = value
-        known.values.setdefault((type, offset), value)
-        if type.complex:
-            self._interest.storages.add(storage)
+        values[(tensor, place) if place in values else place] = value
         return value
 
-    def _type(self, layout: tuple[Any, ...]) -> _Type:
-        shape, strides, dtype, conj, neg = layout
-        type = _Type(
-            short_name(dtype), dtype.itemsize, tuple(shape), strides, conj, neg, dtype.is_complex, [None, None]
-        )
-        return self._types.setdefault(layout, type)
+    def _note_lazy(self, storage: Storage) -> None:
+        self.has_complex = True
+        self._note_special(storage)
+
+    def _note_special(self, storage: Storage) -> None:
+        self._special.add(storage)
+        self._interest.storages.add(storage)
+
+    def named(self, storage: Storage) -> None:
+        if storage in self._unnamed:
+            self._unnamed.remove(storage)
+            self._interest.review(storage)
+
+    def _type(self, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], conj: bool, neg: bool) -> _Type:
+        type = _Type(short_name(dtype), dtype.itemsize, tuple(shape), strides, [None, None])
+        return self._types.setdefault((dtype, shape, strides, conj, neg), type)
 
     def _type_number(self, v: Value) -> int:
         record = TypeRecord(v.dtype, v.itemsize, v.shape, v.strides, v.requires_grad, v.layout, v.conj, v.neg)
         return self._writer.type(record)
 
-    def _add(self, memory: object, nbytes: int, device: str, external: bool) -> _Known:
-        known = _Known(memory, self._died)
-        known.address, known.storage, known.values = id(memory), self._storage(nbytes, device, external), {}
-        self._known[known.address] = self._live[known.storage] = known
+    def _meet(self, memory: object, nbytes: int, device: str, external: bool) -> Known:
+        known = Known(memory, self._enqueue)
+        known.storage, known.values = Storage(_UNDECLARED, nbytes, device, external), {}
+        if external:
+            self._unnamed.add(known.storage)
+            self._interest.storages.add(known.storage)
+        self.known[id(memory)] = known
         return known
 
-    def _storage(self, nbytes: int, device: str, external: bool) -> Storage:
+    def _declare_storage(self, storage: Storage) -> Storage:
+        storage.id = self.storages
         self.storages += 1
-        self._writer.add(StorageRecord(nbytes, device, external))
-        return Storage(self.storages - 1, nbytes, device, external)
+        self._writer.add(StorageRecord(storage.nbytes, storage.device, storage.external))
+        return storage
 
     def _declare(self, value: Value) -> Value:
-        """Add a value that `find` has no quick way for."""
+        """Add a value that `resolve` has no quick way for."""
         self._values += 1
         storage = NEXT if value.storage.id + 1 == self.storages else value.storage.id
         self._writer.add(ValueRecord(self._type_number(value), storage, value.offset, tuple(p.id for p in value.parts)))
-        if value.layout != "strided":
-            self._interest.storages.add(value.storage)
         return value
 
     def is_still(self, value: Value, tensor: torch.Tensor) -> bool:
@@ -138,15 +172,16 @@ class ValueTable:
                 parts.append(self.find(part, new))
             shape, key = tuple(tensor.shape), (layout, tensor.shape, *((p.storage, p.offset, p.shape) for p in parts))
             if key not in self._sparse or made:
-                storage = self._storage(0, device, not made and self.storages > first_new)
+                storage = self._declare_storage(Storage(_UNDECLARED, 0, device, not made and self.storages > first_new))
                 value = Value(self._values, dtype, tensor.itemsize, shape, (0,) * len(shape), 0, storage)
                 value.layout, value.parts = layout, tuple(parts)
                 self._sparse[key] = self._declare(value)
             return self._sparse[key]
         # Nested and oneDNN tensors show no storage, so each counts as a flat one of its own.
-        known = self._known.get(id(tensor))
+        known = self.known.get(id(tensor))
         if known is None or known() is not tensor:
-            known = self._add(tensor, tensor.numel() * tensor.itemsize, device, external=not made)
+            known = self._meet(tensor, tensor.numel() * tensor.itemsize, device, external=not made)
+            self._live[self._declare_storage(known.storage)] = known
             value = Value(self._values, dtype, tensor.itemsize, (tensor.numel(),), (1,), 0, known.storage)
             value.layout = "nested" if tensor.is_nested else layout
             known.values[()] = self._declare(value)
@@ -155,16 +190,16 @@ class ValueTable:
     def storage_of(self, tensor: torch.Tensor) -> Storage | None:
         """A strided tensor's storage, if it has been seen."""
         memory = tensor.untyped_storage()
-        known = self._known.get(id(memory))
-        return known.storage if known is not None and known() is memory else None
+        known = self.known.get(id(memory))
+        return known.storage if known is not None and known() is memory and known.storage.id != _UNDECLARED else None
 
     def same_as(self, stand_in: torch.Tensor, real: torch.Tensor) -> None:
         """Make a fake tensor, and all views of it, count as the real one."""
         value, memory = self.find(real), stand_in.untyped_storage()
-        known = self._known[id(memory)] = _Known(memory)
-        known.address, known.storage, known.values = id(memory), value.storage, self._live[value.storage].values
-        type = self._type((real.shape, value.strides, real.dtype, False, False))
-        known.values[identity(stand_in), type, value.offset] = value
+        known = self.known[id(memory)] = Known(memory)
+        known.storage, known.values = value.storage, self._live[value.storage].values
+        type = self._type(real.dtype, real.shape, value.strides, False, False)
+        known.values[facts(stand_in)[2], (type, value.offset)] = value
 
     def window(self, whole: Value, start: int, shape: tuple[int, ...]) -> Value:
         """A contiguous part of a flat value, whose memory may be freed just now."""
@@ -175,6 +210,8 @@ class ValueTable:
     def shard(self, value: Value, sharding: Sharding | None) -> None:
         if sharding is not None and sharding != value.sharding:
             value.sharding = sharding
+            if sharding.flat:
+                self._note_special(value.storage)
             self._writer.add(records.ShardingRecord(value.id, sharding))
 
     def memory(self, storage: Storage) -> torch.UntypedStorage | None:
@@ -195,8 +232,8 @@ class ValueTable:
         return view_of(memory, value)
 
     def resized(self, memory: torch.UntypedStorage, before: int) -> None:
-        known = self._known.get(id(memory))
-        if known is None or known() is not memory:
+        known = self.known.get(id(memory))
+        if known is None or known() is not memory or known.storage.id == _UNDECLARED:
             return
         storage = known.storage
         if not storage.sizes:
@@ -204,17 +241,15 @@ class ValueTable:
             self._writer.add(records.SizeRecord(storage.id, before, 0))
         self._writer.add(records.SizeRecord(storage.id, memory.nbytes(), self._writer.next_node))
 
-    def note_frees(self) -> None:
-        freed = []
-        while self.dead:
-            known = self.dead.pop()
-            if self._known.get(known.address) is known:
-                del self._known[known.address]
-            if self._live.pop(known.storage, None) is not None:
-                freed.append(known.storage.id)
-        self._writer.add(records.FreedRecord(freed))
+    def died(self, known: Known) -> None:
+        if self._live.pop(known.storage, None) is not None:
+            self.freed.append(known.storage.id)
+
+    def write_freed(self) -> None:
+        self._writer.add(records.FreedRecord(self.freed))
+        self.freed = []
 
     def close(self) -> None:
-        self._known.clear()
+        self.known.clear()
         self._live.clear()
-        self.dead.clear()
+        self.queue.clear()

@@ -51,6 +51,7 @@ class Waits:
         self._newest_work = tape.interest.held
         """Held until its thread's next op, so that the caller is handed this same Python object. It holds tensors."""
         self._deferred: list[tuple[Value, Callable[[], None]]] = []
+        tape.interest.reasons.append(self._by_storage)
         tape.in_flight = lambda value: bool(self._by_storage and self._covering(value))
         if dist.is_available():
             patches.wrap(dist.Work, "wait", self._watch_wait)
@@ -74,6 +75,7 @@ class Waits:
             others = [other for other in self._by_storage.pop(storage, ()) if other is not flight]
             if others:
                 self._by_storage[storage] = others
+            self._tape.interest.review(storage)
 
     def launcher_of(self, value: Value) -> int | None:
         """The functional collective that `wait_tensor` on this value waits for."""
@@ -100,7 +102,7 @@ class Waits:
         self._newest_work.pop(get_ident(), None)
         if self._by_storage and not op.effects.view:
             for flight in [each for each in self._flights if each.sparse and each.unseen_wait]:
-                if flight.sparse and op.position(flight.sparse()) is not None:
+                if flight.sparse and id(flight.sparse()) in map(id, op.tensors):
                     self.record(flight, False, (None, op.where[1]))
             for value in (*op.reads, *op.writes):
                 for flight in self._covering(value):

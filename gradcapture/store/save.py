@@ -126,7 +126,7 @@ class _Saver:
         detail = records.Detail(node.collective, node.wait, node.finished, stats, sent, node.saved, node.rng)
         detail.symbolic = node.symbolic
         signature = records.Signature(node.op, args, kwargs, result, reads, writes, node.opaque)
-        self.writer.node(self.writer.signature(signature), context, values, node.forward, detail, node.id)
+        self.writer.node(signature, context, values, node.forward, detail, node.id)
 
     def named(self, table: records.Table, name: str, snapshot: Snapshot, after: bool = False) -> None:
         place = self.value(snapshot.value), snapshot.at, self.writer.context(self.context(snapshot))

@@ -10,7 +10,7 @@ import msgspec
 
 from gradcapture.ir import Storage, Value
 from gradcapture.store import records
-from gradcapture.store.records import NEXT, Context, Detail, NodeRecord, Record, Signature, SourceRecord, TypeRecord
+from gradcapture.store.records import NEXT, Context, Detail, Record, Signature, SourceRecord, TypeRecord
 from gradcapture.store.stream import ChunkWriter
 
 
@@ -83,7 +83,7 @@ class GraphWriter:
 
     def node(
         self,
-        signature: int,
+        signature: Signature,
         context: Context,
         values: list[Value],
         forward: int | None = None,
@@ -91,14 +91,9 @@ class GraphWriter:
         id: int | None = None,
     ) -> int:
         """Add a node, or replace the one with this id. Returns its id."""
-        ids = []
-        for value in values:  # for so few, quicker than a comprehension
-            ids.append(value.id)
-        if id is None or id == self.next_node:
-            self.add(NodeRecord(signature, self.context(context), ids, forward, detail))
-            self.next_node += 1
-            return self.next_node - 1
-        self.add(NodeRecord(signature, self.context(context), ids, forward, detail, id))
+        id = self.next_node if id is None else id
+        ids, written = [value.id for value in values], NEXT if id == self.next_node else id
+        self.add(records.NodeRecord(self.signature(signature), self.context(context), ids, forward, detail, written))
         self.next_node = max(self.next_node, id + 1)
         return id
 
