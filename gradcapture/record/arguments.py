@@ -11,6 +11,7 @@ from gradcapture.ir import Constant, Value
 from gradcapture.record import torch_private
 from gradcapture.record.tensors import short_name
 from gradcapture.record.torch_private import hidden
+from gradcapture.record.torch_reduce_ops import reduce_op_name
 from gradcapture.store.records import TENSOR
 from gradcapture.store.writer import complex_argument
 
@@ -49,12 +50,6 @@ def template(item: Any, tensors: list[Any]) -> Any:
     if kind is dict and item.keys() == complex_argument(0j).keys():
         return item
     return complex_argument(item) if kind is complex else _describe(item)
-
-
-def reduce_op_name(argument: Any) -> str:
-    if isinstance(argument, str):
-        return argument.lower()
-    return dist.ReduceOp.RedOpType(argument.op()).name.lower()
 
 
 def _describe(item: Any) -> Any:

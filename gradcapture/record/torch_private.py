@@ -30,10 +30,6 @@ facts: Callable[[torch.Tensor], Facts] = operator.attrgetter("dtype", "shape", "
 # Inside `__torch_dispatch__`, how many modes the op has yet to pass.
 modes_beneath: Callable[[], int] = _C._len_torch_dispatch_stack
 
-# `Function.apply` ends in `super().apply`, so a method put on its base also sees `f = MyFunction.apply` taken earlier.
-FunctionBase: Any = torch.autograd.function._SingleLevelFunction
-c_function_apply: Any = _C._FunctionBase.__dict__["apply"]
-
 # Every backward pass goes through `Variable._execution_engine`, Megatron's direct calls included.
 Engine: Any = _C._ImperativeEngine
 ENGINE = torch.autograd.Variable, "_execution_engine"
@@ -218,8 +214,8 @@ def work_from_future(future: Any) -> Any:
 
 
 def default_store() -> Any:
-    """Lets ranks agree on a run id without a collective."""
-    return dist.distributed_c10d._get_default_store()
+    """Lets ranks agree on a run id without a collective. The fake backend has no other ranks, and no working store."""
+    return None if dist.get_backend() == "fake" else dist.distributed_c10d._get_default_store()
 
 
 def default_group_setter() -> tuple[Any, str]:
