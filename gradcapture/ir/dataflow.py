@@ -2,79 +2,156 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from functools import cached_property
+from operator import attrgetter
 
+from gradcapture.ir.collector import collector_paused
 from gradcapture.ir.named import Snapshot
 from gradcapture.ir.node import Node
-from gradcapture.ir.ranges import RangeMap, byte_ranges
-from gradcapture.ir.value import Storage, Value
+from gradcapture.ir.ranges import RangeMap, byte_ranges, is_one_run
+from gradcapture.ir.value import Storage, Value, collect_values
 
 
 class Memory:
     """The last writers of every byte, as nodes are applied in order."""
 
     def __init__(self) -> None:
-        self._writers: dict[Storage, RangeMap[tuple[Node, ...]]] = defaultdict(lambda: RangeMap(()))
+        # Most storages are only ever written through one value that has no holes, and need no map.
+        self._simple: dict[Storage, tuple[Value, Node]] = {}
+        self._mapped: dict[Storage, RangeMap[tuple[Node, ...]]] = {}
 
     def write(self, value: Value, node: Node) -> None:
         for part in value.parts or (value,):
-            ranges, exact = byte_ranges(part)
-            writers = self._writers[part.storage]
-            for start, stop in ranges:
-                if exact:
-                    writers.set(start, stop, (node,))
-                else:  # Only some of these bytes change, so the earlier writers still count.
-                    for low, high, earlier in list(writers.get(start, stop)):
-                        writers.set(low, high, (*earlier, node))
+            storage = part.storage
+            last = self._simple.get(storage)
+            if last[0] is part if last else storage not in self._mapped and is_one_run(part):
+                self._simple[storage] = part, node
+                continue
+            if storage not in self._mapped:
+                self._mapped[storage] = RangeMap(())
+            if last:
+                self._map(*self._simple.pop(storage))
+            self._map(part, node)
 
-    def writers(self, value: Value) -> set[Node]:
-        return {
-            node
-            for part in value.parts or (value,)
-            if part.storage in self._writers
-            for start, stop in byte_ranges(part)[0]
-            for _, _, nodes in self._writers[part.storage].get(start, stop)
-            for node in nodes
-        }
+    def _map(self, value: Value, node: Node) -> None:
+        writers = self._mapped[value.storage]
+        ranges, exact = byte_ranges(value)
+        for start, stop in ranges:
+            if exact:
+                writers.set(start, stop, (node,))
+            else:  # Only some of these bytes change, so the earlier writers still count.
+                for low, high, earlier in list(writers.get(start, stop)):
+                    writers.set(low, high, (*earlier, node))
+
+    def writers(self, *values: Value) -> set[Node]:
+        found: set[Node] = set()
+        for value in values:
+            for part in value.parts or (value,):
+                if last := self._simple.get(part.storage):
+                    if last[0] is part or _meets(part, last[0]):
+                        found.add(last[1])
+                elif writers := self._mapped.get(part.storage):
+                    for start, stop in byte_ranges(part)[0]:
+                        for _, _, nodes in writers.get(start, stop):
+                            found.update(nodes)
+        return found
+
+
+def _meets(value: Value, run: Value) -> bool:
+    """Whether a value shares a byte with one that is a single run."""
+    if value.offset == run.offset and value.itemsize == run.itemsize:
+        return not value.parts and 0 not in value.shape
+    ((low, high),) = byte_ranges(run)[0]
+    return any(start < high and low < stop for start, stop in byte_ranges(value)[0])
 
 
 class Dataflow:
-    """The edges of a graph."""
+    """The edges of a graph. Each table is worked out when it is first asked for."""
 
-    def __init__(self, nodes: Sequence[Node], snapshots: Iterable[Snapshot]) -> None:
-        self.definer: dict[Value, Node] = {}
-        """The node that made each value. External values, and views taken out of sight, have none."""
-        self.allocator: dict[Storage, Node] = {}
-        self.writers: dict[Node | Snapshot, set[Node]] = {}
+    def __init__(self, nodes: Iterable[Node], snapshots: Iterable[Snapshot]) -> None:
+        self._nodes, self._snapshots = list(nodes), list(snapshots)
+
+    @cached_property
+    @collector_paused()
+    def inputs(self) -> dict[Node, tuple[Value, ...]]:
+        """`Node.inputs`, for those who go over the nodes more than once."""
+        inputs = {}
+        for node in self._nodes:
+            found = collect_values(node.args, [])
+            inputs[node] = tuple(collect_values(node.kwargs.values(), found) if node.kwargs else found)
+        return inputs
+
+    @cached_property
+    def definer(self) -> dict[Value, Node]:
+        """The node that made each value, in order. External values, and views taken out of sight, have none."""
+        definer: dict[Value, Node] = {}
+        for node, inputs in self.inputs.items():
+            result, writes = node.result, node.writes
+            if type(result) is Value and not result.parts and (not writes or writes == (result,)):
+                if result not in inputs and result not in definer:
+                    definer[result] = node
+                continue
+            given = set(inputs)
+            for output in (*node.outputs, *writes):
+                for value in (output, *output.parts):
+                    if value not in given:
+                        definer.setdefault(value, node)
+        return definer
+
+    @cached_property
+    def allocator(self) -> dict[Storage, Node]:
+        allocator: dict[Storage, Node] = {}
+        for value, node in self.definer.items():
+            if not value.storage.external:
+                allocator.setdefault(value.storage, node)
+        return allocator
+
+    @cached_property
+    @collector_paused()
+    def writers(self) -> dict[Node | Snapshot, set[Node]]:
         """The nodes that last wrote the bytes that a node reads or a snapshot holds."""
-        memory = Memory()
-        waiting = sorted(snapshots, key=lambda snapshot: -snapshot.at)
-        for node in nodes:
+        writers: dict[Node | Snapshot, set[Node]] = {}
+        memory, waiting = Memory(), self._latest_first()
+        for node in self._nodes:
             while waiting and waiting[-1].at <= node.id:
                 snapshot = waiting.pop()
-                self.writers[snapshot] = memory.writers(snapshot.value)
-            self.writers[node] = {writer for value in node.reads for writer in memory.writers(value)}
-            self._define(node)
+                writers[snapshot] = memory.writers(snapshot.value)
+            writers[node] = memory.writers(*node.reads)
             for value in node.writes:
                 memory.write(value, node)
         for snapshot in waiting:
-            self.writers[snapshot] = memory.writers(snapshot.value)
+            writers[snapshot] = memory.writers(snapshot.value)
+        return writers
 
-    def _define(self, node: Node) -> None:
-        inputs = set(node.inputs)
-        for output in (*node.outputs, *node.writes):
-            for value in (output, *output.parts):
-                if value not in inputs:
-                    self.definer.setdefault(value, node)
-                    if not value.storage.external:
-                        self.allocator.setdefault(value.storage, node)
+    @cached_property
+    @collector_paused()
+    def snapshot_writers(self) -> dict[Snapshot, set[Node]]:
+        """The snapshots' share of `writers`, which needs only the writes to their own storages."""
+        if "writers" in vars(self):
+            return {snapshot: self.writers[snapshot] for snapshot in self._snapshots}
+        writers: dict[Snapshot, set[Node]] = {}
+        memory, waiting = Memory(), self._latest_first()
+        storages = {part.storage for snapshot in waiting for part in snapshot.value.parts or (snapshot.value,)}
+        for node in self._nodes:
+            while waiting and waiting[-1].at <= node.id:
+                snapshot = waiting.pop()
+                writers[snapshot] = memory.writers(snapshot.value)
+            for value in node.writes:
+                if value.storage in storages or value.parts:
+                    memory.write(value, node)
+        for snapshot in waiting:
+            writers[snapshot] = memory.writers(snapshot.value)
+        return writers
+
+    def _latest_first(self) -> list[Snapshot]:
+        return sorted(self._snapshots, key=attrgetter("at"), reverse=True)
 
     def makers(self, values: Iterable[Value]) -> set[Node]:
         """The nodes without which these values would not exist, whatever they hold."""
-        found = (
-            self.definer.get(value) or self.allocator.get(value.storage)
-            for whole in values
-            for value in ((whole,) if whole in self.definer else whole.parts or (whole,))
-        )
-        return {node for node in found if node is not None}
+        definer, found = self.definer, set()
+        for whole in values:
+            for value in (whole,) if whole in definer else whole.parts or (whole,):
+                if maker := definer.get(value) or self.allocator.get(value.storage):
+                    found.add(maker)
+        return found

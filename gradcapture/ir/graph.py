@@ -6,9 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 
 from msgspec import Struct
 
+from gradcapture.ir.collector import collector_paused
 from gradcapture.ir.dataflow import Dataflow
 from gradcapture.ir.descriptors import TANGENT, Descriptors, describe
 from gradcapture.ir.named import Snapshot, State
@@ -127,12 +129,13 @@ class Graph:
     def producers(self, item: Node | Snapshot) -> list[Node]:
         """The nodes that made a node's arguments or last wrote the bytes that it reads; likewise for a named tensor."""
         flow = self.dataflow
-        makers = flow.makers(item.inputs if isinstance(item, Node) else [item.value])
-        found = makers | flow.writers[item]
-        if isinstance(item, Node) and item.wait and item.wait.collective in self._by_id:
+        if not isinstance(item, Node):
+            found = flow.makers([item.value]) | flow.snapshot_writers[item]
+            return _in_order([node for node in found if node.id < item.at])
+        found = flow.makers(flow.inputs[item]) | flow.writers[item]
+        if item.wait and item.wait.collective in self._by_id:
             found.add(self._by_id[item.wait.collective])
-        limit = item.id if isinstance(item, Node) else item.at
-        return _in_order(node for node in found if node.id < limit)
+        return _in_order([node for node in found if node.id < item.id])
 
     def consumers(self, node: Node) -> list[Node]:
         """The nodes that have this one among their producers."""
@@ -157,6 +160,7 @@ class Graph:
         return {node.id: node for node in self.nodes}
 
     @cached_property
+    @collector_paused()
     def _consumers(self) -> dict[Node, list[Node]]:
         consumers = defaultdict(list)
         for node in self.nodes:
@@ -170,4 +174,4 @@ class Graph:
 
 
 def _in_order(nodes: Iterable[Node]) -> list[Node]:
-    return sorted(nodes, key=lambda node: node.id)
+    return sorted(nodes, key=attrgetter("id"))

@@ -11,8 +11,8 @@ from gradcapture.ir.node import FunctionCall, Phase, Source
 from gradcapture.ir.value import Sharding, Value
 
 
-class Snapshot(Struct, eq=False, kw_only=True):
-    """What a value held at one moment of the step."""
+class Snapshot(Struct, eq=False, gc=False):
+    """What a value held at one moment of the step. The reader sets the fields by position, for speed."""
 
     name: str
     value: Value
@@ -21,14 +21,14 @@ class Snapshot(Struct, eq=False, kw_only=True):
     stats: Fingerprint | None = None
     saved: str | None = None
     """With `capture.tensors`, the key of a gradient's or marker's elements in `graph.saved`."""
+    occurrence: int = 0
+    """For a marker, which use of its name this is. For its gradient, which use that belongs to."""
     phase: Phase = "other"
     microbatch: int = 0
     module: str = ""
     source: Source | None = None
     call: FunctionCall | None = None
     recompute: bool = False
-    occurrence: int = 0
-    """For a marker, which use of its name this is. For its gradient, which use that belongs to."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -51,7 +51,7 @@ class Snapshot(Struct, eq=False, kw_only=True):
         return self.call.name if self.call else None
 
 
-class State(Snapshot, eq=False, kw_only=True):
+class State(Snapshot):
     """A tensor that outlives the step (a parameter, a buffer, optimizer state), as the step found it."""
 
     after: Snapshot | None = None

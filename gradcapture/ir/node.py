@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from msgspec import Struct
 
 from gradcapture.ir.fingerprint import Fingerprint
-from gradcapture.ir.value import Value, values_in
+from gradcapture.ir.value import Value, collect_values
 
 Phase = Literal["forward", "backward", "optimizer", "other"]
 PHASES: tuple[Phase, ...] = get_args(Phase)
@@ -102,8 +102,12 @@ class Region(Struct, eq=False):
     name: str
 
 
-class Node(Struct, eq=False, kw_only=True):
-    """One op that ran. Nodes compare by identity."""
+class Node(Struct, eq=False, gc=False):
+    """One op that ran. Nodes compare by identity.
+
+    Like nodes share their `annotations` and their lists of numbers, so replace these rather than change them. The
+    reader sets the fields by position, for speed.
+    """
 
     id: int
     """Its place in the step's execution order. Selection keeps ids, so they may have holes."""
@@ -118,6 +122,10 @@ class Node(Struct, eq=False, kw_only=True):
     writes: tuple[Value, ...] = ()
     """The arguments and new results whose contents it sets. A view or `empty` writes nothing.
     A collective writes what it receives; its wait reads and writes the same, so that users depend on both."""
+    opaque: bool = False
+    """Only the user's code can compute it: a `torch.library` op, a Triton kernel, an unseen write."""
+    forward: int | None = None
+    """For a backward op, the id of the forward node that it differentiates."""
     phase: Phase = "other"
     microbatch: int = 0
     module: str = ""
@@ -126,8 +134,6 @@ class Node(Struct, eq=False, kw_only=True):
     call: FunctionCall | None = None
     """The innermost custom Function whose forward or backward ran it."""
     recompute: bool = False
-    forward: int | None = None
-    """For a backward op, the id of the forward node that it differentiates."""
     autograd: str | None = None
     """For a backward op, the autograd node that was running: "AddmmBackward0", "AccumulateGrad"."""
     grad_enabled: bool = False
@@ -139,8 +145,6 @@ class Node(Struct, eq=False, kw_only=True):
     region: Region | None = None
     collective: Collective | None = None
     wait: Wait | None = None
-    opaque: bool = False
-    """Only the user's code can compute it: a `torch.library` op, a Triton kernel, an unseen write."""
     finished: bool = True
     """False for the op that raised, and for the collective or wait in which the job stopped."""
     stats: tuple[Fingerprint | None, ...] = ()
@@ -161,12 +165,13 @@ class Node(Struct, eq=False, kw_only=True):
     @property
     def inputs(self) -> list[Value]:
         """Every tensor argument, read or not."""
-        return list(values_in((self.args, self.kwargs)))
+        found = collect_values(self.args, [])
+        return collect_values(self.kwargs.values(), found) if self.kwargs else found
 
     @property
     def outputs(self) -> list[Value]:
         """Every tensor that it returned."""
-        return list(values_in(self.result))
+        return [self.result] if type(self.result) is Value else collect_values((self.result,), [])
 
     def describe(self) -> str:
         """The node as messages name it."""

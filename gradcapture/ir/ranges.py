@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Generic, TypeVar
@@ -28,19 +29,31 @@ def byte_ranges(value: Value) -> tuple[list[Range], bool]:
     """The sorted, disjoint byte ranges of a strided value, and whether they are exact rather than a superset."""
     if value.parts or 0 in value.shape:
         return [], True
-    dims = sorted(
-        (stride, size) for size, stride in zip(value.shape, value.strides, strict=True) if size > 1 and stride
-    )
-    run = 1
-    while dims and dims[0][0] <= run:
-        stride, size = dims.pop(0)
-        run += (size - 1) * stride
+    run, dims = _runs(value.shape, value.strides)
+    if not dims:
+        return [(value.offset * value.itemsize, (value.offset + run) * value.itemsize)], True
     if math.prod(size for _, size in dims) > MAX_RUNS:
         return [hull(value.shape, value.strides, value.offset, value.itemsize)], False
     starts = [value.offset]
     for stride, size in dims:
         starts = [start + i * stride for i in range(size) for start in starts]
     return merged([(start * value.itemsize, (start + run) * value.itemsize) for start in starts]), True
+
+
+def is_one_run(value: Value) -> bool:
+    """Whether `byte_ranges` is known to be a single exact range."""
+    return not (value.parts or 0 in value.shape or _runs(value.shape, value.strides)[1])
+
+
+@functools.lru_cache(maxsize=4096)
+def _runs(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, tuple[tuple[int, int], ...]]:
+    """The length of a view's runs of adjacent elements, and the (stride, size) of the dims that repeat them."""
+    dims = sorted((stride, size) for size, stride in zip(shape, strides, strict=True) if size > 1 and stride)
+    run = 1
+    while dims and dims[0][0] <= run:
+        stride, size = dims.pop(0)
+        run += (size - 1) * stride
+    return run, tuple(dims)
 
 
 def merged(ranges: list[Range]) -> list[Range]:

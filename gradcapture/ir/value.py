@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from msgspec import Struct
@@ -97,13 +97,26 @@ class Constant(Struct, frozen=True):
     name: str
 
 
+_LEAVES = frozenset((int, float, bool, str, type(None), Constant))
+
+
 def values_in(tree: Any) -> Iterator[Value]:
     """Every value in nested arguments or results, in order."""
-    if isinstance(tree, Value):
-        yield tree
-    elif isinstance(tree, list | tuple | dict):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from values_in(item)
+    return iter(collect_values((tree,), []))
+
+
+def collect_values(trees: Iterable[Any], found: list[Value]) -> list[Value]:
+    """Append every value in these trees to `found`, and return it."""
+    for tree in trees:
+        if type(tree) is Value:
+            found.append(tree)
+        elif type(tree) in _LEAVES:
+            continue
+        elif isinstance(tree, (list, tuple)):
+            collect_values(tree, found)
+        elif isinstance(tree, dict):
+            collect_values(tree.values(), found)
+    return found
 
 
 def map_values(tree: Any, change: Callable[[Value], Any]) -> Any:

@@ -4,37 +4,40 @@ from __future__ import annotations
 
 import json
 import struct
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from gradcapture.errors import FormatError
-from gradcapture.ir import Constant, Fingerprint, FunctionCall, Gap, Graph, Node, Region, Snapshot, Source, State
+from gradcapture.ir import Fingerprint, FunctionCall, Gap, Graph, Node, Region, Snapshot, Source, State
+from gradcapture.ir.collector import collector_paused
 from gradcapture.ir.ranges import hull
 from gradcapture.ir.value import Storage, Value
 from gradcapture.passes.excerpts import Excerpts
 from gradcapture.store import records
-from gradcapture.store.records import NEXT
-from gradcapture.store.stream import CutShort, read_records
+from gradcapture.store.records import NEXT, NamedRecord, NodeRecord, StorageRecord, TypeRecord, ValueRecord
+from gradcapture.store.stream import CutShort, read_batches
+from gradcapture.store.templates import Template, prepare
 from gradcapture.store.tensors import SavedTensors
 
 _MAX_NODES = 6_000_000
-_MAX_NESTING = 16
-_NO_DETAIL = records.Detail()
+_SNAPSHOT_PLACE = 6
+"""How many of the fields that a context gives a node are also a named tensor's."""
 
 
+@collector_paused()
 def read_graph(path: Path, rank: int = 0, step: int = 0) -> Graph:
     """Read as much as the file holds. `rank` and `step` serve if it was cut short before it could name its own."""
     reader = _Reader(Graph(rank=rank, step=step, saved=Excerpts(SavedTensors(path.parent / "tensors"))))
     last, cut = None, None
     try:
         try:
-            for last in read_records(path):
-                reader.take(last)
+            for batch in read_batches(path):
+                reader.take(batch)
+                last = batch[-1] if batch else last
         except CutShort as error:
             cut = f"{path}: {error}"
         graph = reader.finish()
-    except (LookupError, TypeError, ValueError, RecursionError, struct.error) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError, struct.error) as error:
         raise FormatError(f"{path} is damaged: its records do not fit together ({error!r})") from None
     if isinstance(last, records.End) and cut is None:
         graph.replayable = last.replayable
@@ -46,13 +49,18 @@ def read_graph(path: Path, rank: int = 0, step: int = 0) -> Graph:
 
 def _changed_unseen(graph: Graph) -> list[Gap]:
     """Fingerprints show a weight that changed although no op wrote to it, as under an optimizer in C++."""
-    written = {value.storage for node in graph.nodes for value in node.writes}
-    names = [
-        name
+    changed = {
+        name: state.after.value.storage
         for name, state in graph.parameters.items()
         if state.stats and state.after and state.after.stats and state.stats.hash != state.after.stats.hash
-        if state.after.value.storage not in written
-    ]
+    }
+    unwritten = set(changed.values())
+    for node in reversed(graph.nodes):  # The optimizer comes last, so this seldom goes far.
+        if not unwritten:
+            break
+        for value in node.writes:
+            unwritten.discard(value.storage)
+    names = [name for name, storage in changed.items() if storage in unwritten]
     if not names or graph.selection:
         return []
     others = f" and {len(names) - 1} more" if len(names) > 1 else ""
@@ -69,61 +77,85 @@ def _unfinished(graph: Graph, cut: str | None) -> Gap:
 
 
 class _Reader:
-    """Nodes and names are built last, because later records can complete them: statistics, prefixes, results."""
+    """Nodes and names are built last, because later records can complete them: statistics, prefixes, results.
+
+    Numbered records are kept in dicts, since a list would answer to a negative number.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.sources: list[Source] = []
+        self.sources: dict[int, Source] = {}
         self.contexts: list[records.Context] = []
-        self.signatures: list[records.Signature] = []
-        self.types: list[records.TypeRecord] = []
+        self.templates: dict[int, Template] = {}
+        self.types: dict[int, tuple[TypeRecord, int]] = {}
+        """Each with the bytes that it spans."""
         self.storages: dict[int, Storage] = {}
         self.values: dict[int, Value] = {}
-        self.nodes: dict[int, records.NodeRecord] = {}
+        self.nodes: dict[int, NodeRecord] = {}
         self.stats: dict[int | None, Fingerprint] = {}
-        self.named: list[records.NamedRecord] = []
+        self.named: list[NamedRecord] = []
         self.traits: list[records.TraitsRecord] = []
         self.prefixes: dict[int | None, str] = {None: ""}
         self.calls: dict[int, FunctionCall] = {}
         self.regions: dict[int, Region] = {}
-        self.next = {"storage": 0, "value": 0, "node": 0}
-        self.last_storage = NEXT
+        self.counters = 0, 0, 0, NEXT
 
-    def id(self, kind: str, written: int) -> int:
-        id = self.next[kind] if written == NEXT else written
-        self.next[kind] = max(self.next[kind], id + 1)
-        return id
-
-    def take(self, record: records.AnyRecord) -> None:
-        match record:
-            case records.NodeRecord():
-                self.nodes[self.id("node", record.id)] = record
-                if len(self.nodes) > _MAX_NODES:
-                    raise ValueError(f"it is over the limit of {_MAX_NODES:,} ops")
-            case records.ValueRecord():
-                self.value(record)
-            case records.StorageRecord():
-                id = self.last_storage = self.id("storage", record.id)
-                self.storages[id] = Storage(id, record.nbytes, record.device, record.external)
-            case records.FreedRecord():
-                for id in record.storages:
-                    self.storages[id].freed = self.next["node"] if record.at == NEXT else record.at
-            case records.StatsRecord():
-                self.stats[record.slot] = records.unpack_stats(record.data)
-            case records.Context():
+    def take(self, batch: list[records.AnyRecord]) -> None:
+        """The records that every op has are handled in line: a call for each would double the time."""
+        nodes, values, storages, types = self.nodes, self.values, self.storages, self.types
+        next_node, next_value, next_storage, last_storage = self.counters
+        for record in batch:
+            if type(record) is NodeRecord:
+                id = next_node if record.id == NEXT else record.id
+                next_node = next_node if id < next_node else id + 1
+                nodes[id] = record
+            elif type(record) is ValueRecord:
+                id = next_value if record.id == NEXT else record.id
+                next_value = next_value if id < next_value else id + 1
+                (t, span), offset = types[record.type], record.offset
+                if offset < 0:
+                    raise ValueError(f"value {id} has offset {offset}")
+                storage = storages[last_storage if record.storage == NEXT else record.storage]
+                parts = record.parts and tuple(values[part] for part in record.parts)
+                # FSDP empties its storages between uses, and `resize_` grows one.
+                if span and not parts and storage.nbytes < offset * t.itemsize + span:
+                    storage.nbytes = offset * t.itemsize + span
+                values[id] = Value(
+                    id, t.dtype, t.itemsize, t.shape, t.strides, offset, storage,
+                    t.requires_grad, t.layout, parts, t.conj, t.neg, None, t.symbolic,
+                )  # fmt: skip
+            elif type(record) is StorageRecord:
+                id = last_storage = next_storage if record.id == NEXT else record.id
+                next_storage = next_storage if id < next_storage else id + 1
+                storages[id] = Storage(id, record.nbytes, record.device, record.external)
+            elif type(record) is NamedRecord:
+                self.named.append(record)
+            elif type(record) is records.Context:
                 self.contexts.append(record)
+            elif type(record) is records.FreedRecord:
+                for id in record.storages:
+                    storages[id].freed = next_node if record.at == NEXT else record.at
+            elif type(record) is records.TraitsRecord:
+                self.traits.append(record)
+            elif type(record) is records.StatsRecord:
+                self.stats[record.slot] = records.unpack_stats(record.data)
+            else:
+                self.take_rare(record)
+        self.counters = next_node, next_value, next_storage, last_storage
+        if len(nodes) > _MAX_NODES:
+            raise ValueError(f"it is over the limit of {_MAX_NODES:,} ops")
+
+    def take_rare(self, record: records.AnyRecord) -> None:
+        match record:
             case records.Signature():
-                _check_template([record.args, list(record.kwargs.values()), record.result])
-                self.signatures.append(record)
-            case records.TypeRecord():
-                self.types.append(record)
+                self.templates[len(self.templates)] = prepare(record)
+            case TypeRecord(shape=shape, strides=strides):
+                if len(shape) != len(strides) or min((*shape, *strides, record.itemsize - 1)) < 0:
+                    raise ValueError(f"a type has shape {shape}, strides {strides} and itemsize {record.itemsize}")
+                self.types[len(self.types)] = record, hull(shape, strides, 0, record.itemsize)[1]
             case records.SourceRecord():
                 caller = None if record.caller is None else self.sources[record.caller]
-                self.sources.append(Source(record.file, record.line, record.function, record.text, caller))
-            case records.NamedRecord():
-                self.named.append(record)
-            case records.TraitsRecord():
-                self.traits.append(record)
+                self.sources[len(self.sources)] = Source(record.file, record.line, record.function, record.text, caller)
             case records.ModelRecord():
                 self.prefixes[record.model] = record.prefix
             case records.CallRecord():
@@ -142,18 +174,6 @@ class _Reader:
                 for field in record.__struct_fields__:
                     setattr(self.graph, field, getattr(record, field))
 
-    def value(self, record: records.ValueRecord) -> None:
-        id, t = self.id("value", record.id), self.types[record.type]
-        if len(t.shape) != len(t.strides) or min((*t.shape, *t.strides, record.offset, t.itemsize - 1)) < 0:
-            raise ValueError(f"value {id} has shape {t.shape} and strides {t.strides}")
-        storage = self.storages[self.last_storage if record.storage == NEXT else record.storage]
-        parts = tuple(self.values[part] for part in record.parts)
-        if not parts and 0 not in t.shape:  # FSDP empties its storages between uses, and `resize_` grows one
-            storage.nbytes = max(storage.nbytes, hull(t.shape, t.strides, record.offset, t.itemsize)[1])
-        place = t.shape, t.strides, record.offset, storage
-        self.values[id] = Value(id, t.dtype, t.itemsize, *place, t.requires_grad, t.layout, parts, t.conj, t.neg)
-        self.values[id].symbolic = t.symbolic
-
     def call(self, record: records.CallRecord) -> None:
         parent = None if record.parent is None else self.calls[record.parent]
         call = self.calls.setdefault(record.id, FunctionCall(record.id, record.name, parent))
@@ -167,9 +187,8 @@ class _Reader:
 
     def finish(self) -> Graph:
         graph = self.graph
-        places = [self.place(context) for context in self.contexts]
-        details = [{**place, **self.node_place(c)} for place, c in zip(places, self.contexts, strict=True)]
-        graph.nodes = [self.node(id, record, details[record.context]) for id, record in sorted(self.nodes.items())]
+        places = dict(enumerate(map(self.place, self.contexts)))
+        graph.nodes = self.build_nodes(places)
         graph.calls, graph.regions = list(self.calls.values()), list(self.regions.values())
         for named in self.named:
             self.name(named, places[named.context])
@@ -178,96 +197,57 @@ class _Reader:
         for traits in self.traits:
             state = getattr(graph, traits.table)[self.qualified(traits.model, traits.name)]
             state.trainable, state.optimizers, state.attributes = traits.trainable, traits.optimizers, traits.attributes
-            state.aliases = tuple(self.qualified(*alias) for alias in traits.aliases)
-            state.gathered = tuple(self.values[id] for id in traits.gathered)
+            state.aliases = traits.aliases and tuple(self.qualified(*alias) for alias in traits.aliases)
+            state.gathered = traits.gathered and tuple(self.values[id] for id in traits.gathered)
         return graph
 
-    def place(self, context: records.Context) -> dict[str, Any]:
-        """The fields that nodes and named tensors share."""
-        return {
-            "phase": context.phase,
-            "microbatch": context.microbatch,
-            "module": self.qualified(context.model, context.module),
-            "source": None if context.source is None else self.sources[context.source],
-            "call": None if context.call is None else self.calls[context.call],
-            "recompute": context.recompute,
-        }
-
-    def node_place(self, context: records.Context) -> dict[str, Any]:
-        return {
-            "autograd": context.autograd,
-            "grad_enabled": context.grad_enabled,
-            "scope": context.scope,
-            "annotations": dict(json.loads(context.annotations or "{}")),
-            "stream": context.stream,
-            "region": None if context.region is None else self.regions[context.region],
-        }
-
-    def node(self, id: int, record: records.NodeRecord, place: dict[str, Any]) -> Node:
-        signature, detail = self.signatures[record.signature], record.detail or _NO_DETAIL
-        values = [self.values[value] for value in record.values]
-        supply = iter(values)
-        return Node(
-            id=id,
-            op=signature.op,
-            args=tuple(_fill(signature.args, supply)),
-            kwargs={key: _fill(item, supply) for key, item in signature.kwargs.items()},
-            result=_fill(signature.result, supply),
-            reads=tuple(values[position] for position in signature.reads),
-            writes=tuple(values[position] for position in signature.writes),
-            opaque=signature.opaque,
-            forward=record.forward,
-            collective=detail.collective,
-            wait=detail.wait,
-            finished=detail.finished,
-            stats=tuple(map(self.stats.get, detail.stats)),
-            sent=tuple(map(self.stats.get, detail.sent)),
-            saved=detail.saved,
-            rng=detail.rng,
-            symbolic=detail.symbolic,
-            **place,
+    def place(self, context: records.Context) -> tuple[Any, ...]:
+        """A node's fields from `phase` to `region`."""
+        return (
+            context.phase,
+            context.microbatch,
+            self.qualified(context.model, context.module),
+            None if context.source is None else self.sources[context.source],
+            None if context.call is None else self.calls[context.call],
+            context.recompute,
+            context.autograd,
+            context.grad_enabled,
+            context.scope,
+            dict(json.loads(context.annotations)) if context.annotations else {},
+            context.stream,
+            None if context.region is None else self.regions[context.region],
         )
 
-    def name(self, record: records.NamedRecord, place: dict[str, Any]) -> None:
+    def build_nodes(self, places: dict[int, tuple[Any, ...]]) -> list[Node]:
+        nodes, value_of, templates, waiting = [], self.values.__getitem__, self.templates, self.nodes
+        for id in sorted(waiting):
+            record = waiting.pop(id)  # so that a large step is never in memory twice
+            op, opaque, constants, size, args, kwargs, result, reads, writes = templates[record.signature]
+            pool = (*constants, *map(value_of, record.values))
+            if len(pool) < size:
+                raise ValueError("a node has fewer values than its signature")
+            node = Node(
+                id, op, args(pool), kwargs(pool) if kwargs else {}, result(pool), reads(pool), writes(pool),
+                opaque, record.forward, *places[record.context],
+            )  # fmt: skip
+            if record.detail:
+                self.add_detail(node, record.detail)
+            nodes.append(node)
+        return nodes
+
+    def add_detail(self, node: Node, detail: records.Detail) -> None:
+        node.collective, node.wait, node.finished = detail.collective, detail.wait, detail.finished
+        node.stats, node.sent = tuple(map(self.stats.get, detail.stats)), tuple(map(self.stats.get, detail.sent))
+        node.saved, node.rng, node.symbolic = detail.saved, detail.rng, detail.symbolic
+
+    def name(self, record: NamedRecord, place: tuple[Any, ...]) -> None:
         table, name = getattr(self.graph, record.table), self.qualified(record.model, record.name)
         kind = State if record.table in records.STATE_TABLES and not record.after else Snapshot
-        snapshot = kind(
-            name=name,
-            value=self.values[record.value],
-            at=record.at,
-            stats=self.stats.get(record.stats),
-            saved=record.saved,
-            occurrence=record.occurrence,
-            **place,
-        )
+        value, stats = self.values[record.value], self.stats.get(record.stats)
+        snapshot = kind(name, value, record.at, stats, record.saved, record.occurrence, *place[:_SNAPSHOT_PLACE])
         if record.after:
             table[name].after = snapshot
         elif record.table == "markers":
             table.setdefault(name, []).append(snapshot)
         else:
             table[name] = snapshot
-
-
-def _check_template(template: Any, depth: int = 0) -> None:
-    if type(template) is list:
-        if depth > _MAX_NESTING:
-            raise ValueError(f"an op's arguments nest more than {_MAX_NESTING} deep")
-        for item in template:
-            _check_template(item, depth + 1)
-    elif template is not None and type(template) not in (bool, int, float, str, dict):
-        raise ValueError(f"an op has an argument of type {type(template).__name__}")
-
-
-def _fill(template: Any, values: Iterator[Value]) -> Any:
-    if type(template) is list:
-        return [_fill(item, values) for item in template]
-    if type(template) is not dict:
-        return template
-    if "kind" in template:
-        return Constant(str(template["kind"]), str(template["name"]))
-    if template:
-        return complex(template["real"], template["imag"])
-    value = next(values, None)
-    if value is None:
-        raise ValueError("a node has fewer values than its signature")
-    return value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
@@ -64,9 +65,14 @@ class ChunkWriter:
 
 def read_records(path: Path) -> Iterator[AnyRecord]:
     """Yield a file's records, then raise CutShort if it does not end cleanly."""
+    return itertools.chain.from_iterable(read_batches(path))
+
+
+def read_batches(path: Path) -> Iterator[list[AnyRecord]]:
+    """Like `read_records`, a chunk's at a time."""
     for chunk in read_chunks(path):
         try:
-            yield from _DECODER.decode(chunk)
+            yield _DECODER.decode(chunk)
         except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
             raise FormatError(f"{path} holds a record that is not valid: {error}") from None
 
@@ -83,7 +89,7 @@ def read_chunks(path: Path) -> Iterator[bytes]:
     if data[: len(MAGIC)] != MAGIC or len(data) < len(_START):
         raise FormatError(f"{path} is not a gradcapture graph file")
     check_version(int.from_bytes(data[len(MAGIC) : len(_START)], "little"), path)
-    position, total = len(_START), 0
+    position, total, decompress = len(_START), 0, zstandard.ZstdDecompressor().decompress
     while position < len(data):
         start = position + _FRAME.size
         length, checksum = _FRAME.unpack(data[position:start]) if start <= len(data) else (1, 0)
@@ -99,7 +105,7 @@ def read_chunks(path: Path) -> Iterator[bytes]:
                 raise FormatError(
                     f"{path} is over the limit of {MAX_CHUNK_BYTES} bytes a chunk or {_MAX_FILE_BYTES} a file"
                 )
-            yield zstandard.ZstdDecompressor().decompress(payload)
+            yield decompress(payload)
         except zstandard.ZstdError as error:
             raise FormatError(f"{path} holds a chunk that is not valid: {error}") from None
         position = start + length
