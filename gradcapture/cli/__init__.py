@@ -1,15 +1,15 @@
 """The `gradcapture` command. Commands parse, call and print; each imports what it needs when it runs."""
 
 import sys
-import traceback
 
-from gradcapture.cli import run
+from gradcapture.cli import info, run
 from gradcapture.errors import GradcaptureError
 from gradcapture.terminal import say
 
 __all__ = ["main"]
 
 COULD_NOT = 2
+_INTERRUPTED = 130
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -21,17 +21,23 @@ def main(argv: list[str] | None = None) -> int:
             if not run.asks_for_help(arguments[1:]):
                 return run.run(arguments[1:])
             arguments = ["run", "--help"]
-        return _through_typer(arguments)
+        return _command(arguments)
     except GradcaptureError as error:
         say(str(error))
         return COULD_NOT
 
 
-def _through_typer(arguments: list[str]) -> int:
-    from gradcapture.cli.app import app
-
+def _command(arguments: list[str]) -> int:
     try:
-        app(arguments, prog_name="gradcapture")
+        # Loading typer and its converters takes longer than all of `info`.
+        if arguments[:1] == ["info"] and (plain := info.plain_arguments(arguments[1:])):
+            info.info(*plain)
+        else:
+            from gradcapture.cli.app import app
+
+            app(arguments, prog_name="gradcapture")
+    except KeyboardInterrupt:
+        return _INTERRUPTED
     except SystemExit as stop:
         return stop.code if isinstance(stop.code, int) else int(bool(stop.code))
     except GradcaptureError:
@@ -40,6 +46,8 @@ def _through_typer(arguments: list[str]) -> int:
         raise GradcaptureError(f"{error.filename}: {error.strerror}" if error.filename else str(error)) from error
     except Exception:
         # A bug of ours. Python would exit with 1, which scripts read as a finding.
+        import traceback
+
         traceback.print_exc()
         return COULD_NOT
     return 0

@@ -37,14 +37,17 @@ def _run() -> None:
     raise typer.BadParameter("`run` must be the first argument")
 
 
-for _command in (
-    launch.launch,
-    info.info,
-    show.show,
-    replay.replay,
-    check.check,
-    diff.diff,
-    report.report,
-    upload.upload,
-):
+app.command()(launch.launch)
+
+
+@app.command("info", help=info.info.__doc__)
+def _info(
+    dir: Annotated[str, typer.Argument(metavar="DIR", help="A capture folder.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    # `main` calls the command itself when the arguments are plain.
+    info.info(dir, as_json)
+
+
+for _command in (show.show, replay.replay, check.check, diff.diff, report.report, upload.upload):
     app.command()(_command)

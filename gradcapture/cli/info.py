@@ -1,14 +1,13 @@
 """`gradcapture info`."""
 
-from typing import Annotated
 
-import typer
+def plain_arguments(arguments: list[str]) -> tuple[str, bool] | None:
+    """The arguments of `info`, if these are one folder with or without `--json`. Anything else is for typer."""
+    rest = [argument for argument in arguments if argument != "--json"]
+    return (rest[0], "--json" in arguments) if len(rest) == 1 and not rest[0].startswith("-") else None
 
 
-def info(
-    dir: Annotated[str, typer.Argument(metavar="DIR", help="A capture folder.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-) -> None:
+def info(dir: str, as_json: bool) -> None:
     """Summarise a capture: the job, each rank's steps, and their gaps."""
     import json
 
