@@ -2,6 +2,7 @@
 
 import json
 import signal
+from pathlib import Path
 
 import pytest
 from launching import cli, python
@@ -33,6 +34,19 @@ print(sorted({"torch", "hydra", "wandb", "numpy"} & set(sys.modules)))
     assert f"gradcapture {gradcapture.__version__}\n" in output
     assert "run [KEY=VALUE ...] [--] (SCRIPT | -m MODULE) [ARGS ...]" in output
     assert all(f"\n  {command} " in output for command in ("run", "launch", "info", "show", "replay"))
+
+
+def test_plain_info_needs_no_typer_and_says_what_it_does_through_typer(tmp_path, capsys):
+    folder = str(Path(__file__).parent / "fixtures" / "format1")
+    program = """
+import sys
+from gradcapture.cli import main
+assert main(["info", sys.argv[1]]) == main(["info", sys.argv[1], "--json"]) == 0
+assert not {"torch", "typer", "numpy"} & set(sys.modules)
+"""
+    assert main(["info", "--", folder]) == main(["info", "--json", "--", folder]) == 0
+    assert python("-c", program, folder, cwd=tmp_path).stdout == capsys.readouterr().out
+    assert main(["info"]) == main(["info", folder, folder]) == main(["info", "--jsn", folder]) == 2
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Promise 4: a capture is data. And every format version keeps opening."""
 
+import gc
 import json
 import os
 import random
@@ -15,6 +16,20 @@ from launching import cli, python
 
 import gradcapture
 from gradcapture.errors import FormatError
+from gradcapture.ir import (
+    Collective,
+    Constant,
+    FunctionCall,
+    Graph,
+    Node,
+    Region,
+    Snapshot,
+    Source,
+    Storage,
+    Value,
+    Wait,
+)
+from gradcapture.ir.fingerprint import EMPTY
 from gradcapture.store import records, stream
 from gradcapture.store.reader import read_graph
 from gradcapture.store.save import save_graph
@@ -62,6 +77,89 @@ def test_a_graph_survives_being_saved_again(matrix, name, tmp_path):
     graph = matrix[name].run.graph(0, 2)
     save_graph(graph, tmp_path / "again.gcap")
     assert contents(read_graph(tmp_path / "again.gcap")) == contents(graph)
+
+
+def test_every_field_comes_back_in_its_own_place(tmp_path):
+    """The reader sets fields by position, and picks arguments from a pool in which 1, 1.0 and True are equal."""
+    storage = Storage(7, 400, "cuda:1", True)
+    x = Value(3, "complex64", 8, (2, 3), (6, 2), 5, storage, True, "odd", (), True, False, None, ("s0", "3"))
+    y = Value(9, "int8", 1, (), (), 0, storage, neg=True)
+    place = {"phase": "backward", "microbatch": 4, "module": "a.b", "source": Source("f.py", 1), "recompute": True}
+    place["call"] = FunctionCall(2, "Lin")
+    node = Node(
+        id=11,
+        op="my.op",
+        args=(1, x, [1.0, [y, None], [True, 2j]], Constant("dtype", "int8"), True),
+        kwargs={"out": [x], "alpha": 1.0},
+        result=[y, 1],
+        reads=(y, x),
+        writes=(x,),
+        opaque=True,
+        forward=6,
+        autograd="LinBackward",
+        scope="label",
+        annotations={"k": 1},
+        stream=8,
+        region=Region(1, "compiled", "f"),
+        symbolic={"size": "s0"},
+        collective=Collective("send", (0, 1), 4, 0),
+        wait=Wait(5, True),
+        finished=False,
+        stats=(EMPTY,),
+        sent=(None, EMPTY),
+        saved=("0.1",),
+        rng="0.2",
+        **place,
+    )
+    marker = Snapshot(name="m", value=x, at=12, stats=EMPTY, saved="0.3", occurrence=13, **place)
+    save_graph(Graph(nodes=[node], markers={"m": [marker]}), tmp_path / "graph.gcap")
+    again = read_graph(tmp_path / "graph.gcap")
+    pairs = (node, again.nodes[0]), (marker, again.markers["m"][0]), *zip(node.reads, again.nodes[0].reads, strict=True)
+    for old, new in pairs:
+        assert repr(msgspec.structs.asdict(new)) == repr(msgspec.structs.asdict(old))
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        records.NodeRecord(-1, 0, [0]),
+        records.NodeRecord(0, -1, [0]),
+        records.NodeRecord(0, 0, []),
+        records.NodeRecord(0, 0, [1]),
+        records.ValueRecord(-1),
+        records.ValueRecord(0, offset=-1),
+        records.TypeRecord("int8", 1, (2,), ()),
+        records.Signature("a", [], {}, None, [-1], []),
+    ],
+)
+def test_a_record_that_points_at_nothing_is_refused(wrong, tmp_path):
+    path = tmp_path / "graph.gcap"
+    start = [records.Context(), records.Signature("a", [1, {}], {}, None, [0], []), records.StorageRecord(1, "cpu")]
+    start += [records.TypeRecord("int8", 1, (), ()), records.ValueRecord(0), records.NodeRecord(0, 0, [0])]
+    write_chunk(path, msgspec.msgpack.encode(start))
+    assert len(read_graph(path).nodes) == 1
+    write_chunk(path, msgspec.msgpack.encode([*start, wrong]))
+    with pytest.raises(FormatError, match="do not fit together"):
+        read_graph(path)
+
+
+def test_more_ops_than_the_limit_are_refused(monkeypatch):
+    monkeypatch.setattr("gradcapture.store.reader._MAX_NODES", 10)
+    with pytest.raises(FormatError, match="limit of 10 ops"):
+        read_graph(VERSION_1 / GRAPH)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_reading_leaves_the_garbage_collector_as_it_was(enabled, tmp_path):
+    (gc.enable if enabled else gc.disable)()
+    try:
+        read_graph(VERSION_1 / GRAPH)
+        assert gc.isenabled() == enabled
+        with pytest.raises(FormatError):
+            read_graph(tmp_path / "missing")
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()
 
 
 def test_reading_slicing_checking_and_reporting_import_no_torch_and_unpickle_nothing(copy):

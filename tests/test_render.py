@@ -226,6 +226,15 @@ def test_files_for_a_step_and_for_a_selection(graph, tmp_path):
     assert line in (tmp_path / "step/backward.py").read_text("utf-8")
 
 
+@pytest.mark.parametrize("name", ["ddp_bucket_views", "ddp_no_sync", "foreach", "fsdp2", "checkpoint_reentrant"])
+def test_files_written_together_read_as_each_does_alone(matrix, name, tmp_path):
+    """They share lines, but each must declare its own lists and hidden views."""
+    graph = matrix[name].run.graph(0, 2)
+    write_files(graph, tmp_path, ["code"])
+    for phase in ("forward", "backward", "optimizer", "joint"):
+        assert (tmp_path / f"{phase}.py").read_text("utf-8") == text(graph, phase=phase)
+
+
 def test_boxes_do_not_overlap_in_a_graph_of_thousands_of_ops():
     graph = record(nn.Sequential(*(nn.Linear(4, 4) for _ in range(200))), stats="none")
     assert len(graph.nodes) > 3000

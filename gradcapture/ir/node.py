@@ -105,8 +105,8 @@ class Region(Struct, eq=False):
 class Node(Struct, eq=False, gc=False):
     """One op that ran. Nodes compare by identity.
 
-    Like nodes share their `annotations` and their lists of numbers, so replace these rather than change them. The
-    reader sets the fields by position, for speed.
+    Like nodes share their `annotations`, `symbolic` and lists of numbers, so replace these rather than change them.
+    The reader sets the fields by position, for speed.
     """
 
     id: int
@@ -143,6 +143,8 @@ class Node(Struct, eq=False, gc=False):
     stream: int = 0
     """The accelerator stream, numbered in order of first use."""
     region: Region | None = None
+    symbolic: dict[str, str] = {}
+    """By name, the arguments that depend on `Graph.symbols`: {"size": "[2*s0, 4]"}. `args` has their numbers."""
     collective: Collective | None = None
     wait: Wait | None = None
     finished: bool = True
@@ -155,8 +157,6 @@ class Node(Struct, eq=False, gc=False):
     """Keys in `graph.saved`, one for each of `writes`, where replay may be unable to compute them."""
     rng: str | None = None
     """The key in `graph.saved` of the generator state with which a random op began; without tensors, of a digest."""
-    symbolic: dict[str, str] = {}
-    """By name, the arguments that depend on `Graph.symbols`: {"size": "[2*s0, 4]"}. `args` has their numbers."""
 
     @property
     def function(self) -> str | None:

@@ -9,6 +9,7 @@ from msgspec import Struct, structs
 
 from gradcapture.errors import ConfigError
 from gradcapture.ir import Graph, Node, Snapshot, Storage
+from gradcapture.ir.collector import collector_paused
 from gradcapture.passes.flops import flops
 from gradcapture.passes.memory import live_bytes
 from gradcapture.passes.windows import Bytes
@@ -41,21 +42,22 @@ def cost(graph: Graph) -> Cost:
     return total(node_costs(graph))
 
 
+@collector_paused()
 def node_costs(graph: Graph) -> list[Cost]:
     saved = _saved_activations(graph)
     return [
-        Cost(1, flops(node), saved[node], node.collective.bytes if node.collective else 0, live)
+        Cost(1, flops(node), saved.get(node, 0), node.collective.bytes if node.collective else 0, live)
         for node, live in zip(graph.nodes, live_bytes(graph), strict=True)
     ]
 
 
 def total(costs: Sequence[Cost]) -> Cost:
     return Cost(
-        ops=sum(each.ops for each in costs),
-        flops=sum(each.flops for each in costs),
-        saved_activation_bytes=sum(each.saved_activation_bytes for each in costs),
-        communication_bytes=sum(each.communication_bytes for each in costs),
-        peak_bytes=max((each.peak_bytes for each in costs), default=0),
+        ops=sum([each.ops for each in costs]),
+        flops=sum([each.flops for each in costs]),
+        saved_activation_bytes=sum([each.saved_activation_bytes for each in costs]),
+        communication_bytes=sum([each.communication_bytes for each in costs]),
+        peak_bytes=max([each.peak_bytes for each in costs], default=0),
     )
 
 

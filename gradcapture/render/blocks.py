@@ -22,7 +22,11 @@ def timeline(graph: Graph) -> Iterator[tuple[Node | Snapshot, tuple[Block, ...]]
     started: set[FunctionCall] = set()
     blocks: tuple[Block, ...] = ()
     streams: list[Iterable[Node | Snapshot]] = [markers, graph.nodes]
-    for item in heapq.merge(*streams, key=lambda item: item.id if isinstance(item, Node) else item.at):
+    for item in heapq.merge(*streams, key=_moment) if markers else graph.nodes:
+        if item.call is None and not item.recompute and (type(item) is not Node or item.region is None):
+            blocks = ()
+            yield item, blocks
+            continue
         calls = []
         call = item.call
         while call is not None:
@@ -37,6 +41,10 @@ def timeline(graph: Graph) -> Iterator[tuple[Node | Snapshot, tuple[Block, ...]]
         started.update(calls)
         blocks = tuple(inside)
         yield item, blocks
+
+
+def _moment(item: Node | Snapshot) -> int:
+    return item.id if isinstance(item, Node) else item.at
 
 
 def _recomputed(item: Node | Snapshot) -> bool:

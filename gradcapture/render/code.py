@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterator
 
-from gradcapture.ir import Node, Snapshot, Source, Value
-from gradcapture.render.blocks import Block, timeline
+from gradcapture.ir import Value
+from gradcapture.ir.collector import collector_paused
+from gradcapture.render.body import Body
 from gradcapture.render.excerpt import JOINT, Excerpt
-from gradcapture.render.notation import (
-    clipped,
-    counted,
-    identifier,
-    printable,
-    quoted,
-    sharding_text,
-    size_text,
-    stats_text,
-    type_text,
-)
+from gradcapture.render.notation import counted, printable, quoted, sharding_text, size_text, stats_text, type_text
+from gradcapture.render.paragraphs import paragraphs
 from gradcapture.render.statements import INDENT, WIDTH, Statements, commented, filled, view_text
+from gradcapture.render.subject import Subject
 
 _GROUPS = {
     "input": "inputs",
@@ -28,206 +22,125 @@ _GROUPS = {
     "optimizer state": "optimizer state",
     "": "from outside the step",
 }
+_PHASES = {
+    "forward": "the forward pass",
+    "backward": "the backward pass",
+    "optimizer": "the optimizer",
+    "other": "other work",
+}
+_FROM = {phase: f"from {text}" for phase, text in _PHASES.items()}
 
 
+@collector_paused()
 def render_code(excerpt: Excerpt) -> str:
-    lines = [*header(excerpt), "", "", *_signature(excerpt), *_Body(excerpt).lines()]
-    return "\n".join(lines) + "\n"
+    return Listing(excerpt.subject).render(excerpt)
 
 
 def header(excerpt: Excerpt) -> list[str]:
     """Comment lines. Python reads an encoding from the first two, so those hold none of the user's text."""
-    used = {node.source.file for node in excerpt.nodes if node.source}
+    used = excerpt.share.paths
     files = [f"{short} is {path}" for path, short in excerpt.files.items() if path in used and short != path]
     lines = [excerpt.title, "", *excerpt.summary(), *([""] if files else []), *files]
     return [f"# {printable(line)}".rstrip() for line in lines]
 
 
-def _signature(excerpt: Excerpt) -> list[str]:
-    names, definer = excerpt.names, excerpt.graph.dataflow.definer
-    groups: dict[str, list[Value]] = {title: [] for title in _GROUPS.values()}
-    for value in excerpt.takes:
-        if value in definer:
-            phase = definer[value].phase
-            title = "from other modules" if excerpt.phase in (JOINT, phase) else f"from {_phase_text(phase)}"
+class Listing:
+    """Renders excerpts of one graph, and spells only once the lines that they have in common."""
+
+    def __init__(self, subject: Subject) -> None:
+        self._subject, self._names = subject, subject.names
+        self._definer = subject.graph.dataflow.definer
+        self._paragraphs = paragraphs(subject.graph)
+        self._parameters: dict[Value, str] = {}
+        self._returns: dict[str, str] = {}
+
+    def render(self, excerpt: Excerpt) -> str:
+        statements = Statements(self._subject)
+        lines = [*header(excerpt), "", "", *self._signature(excerpt)]
+        lines += Body(excerpt, statements).lines(self._paragraphs)
+        lines += [INDENT + line for line in self._ending(excerpt, statements)]
+        lines.append("")
+        return "\n".join(lines)
+
+    def _signature(self, excerpt: Excerpt) -> list[str]:
+        groups: dict[str, list[Value]] = {title: [] for title in _GROUPS.values()}
+        definer, roles, known = self._definer, self._names.roles, self._parameters
+        for value in excerpt.takes:
+            if value in definer:
+                phase = definer[value].phase
+                title = "from other modules" if excerpt.phase in (JOINT, phase) else _FROM[phase]
+                groups.setdefault(title, []).append(value)
+            else:
+                role = roles[value][0] if value in roles else ""
+                groups[_GROUPS[role if role in _GROUPS else ""]].append(value)
+        lines: list[str] = []
+        for title, values in groups.items():
+            if values:
+                lines.append(f"{INDENT}# {title}: {_amount(values)}")
+                lines += dict.fromkeys([known.get(value) or self._parameter(value) for value in values])
+        name = {JOINT: "selected" if excerpt.graph.selection else "step"}.get(excerpt.phase, excerpt.phase)
+        return [f"def {name}(", *lines, "):"] if lines else [f"def {name}():"]
+
+    def _parameter(self, value: Value) -> str:
+        name = self._names[value]
+        if "[" in name:
+            line = f"{INDENT}{name.partition('[')[0]}: list,"
         else:
-            title = _GROUPS.get(names.roles.get(value, ("",))[0], _GROUPS[""])
-        groups.setdefault(title, []).append(value)
-    lines: list[str] = []
-    for title, values in groups.items():
-        if values:
-            lines.append(f"# {title}: {_amount(values)}")
-            lines += dict.fromkeys(_parameter(value, excerpt) for value in values)
-    name = {JOINT: "selected" if excerpt.graph.selection else "step"}.get(excerpt.phase, excerpt.phase)
-    return [f"def {name}(", *(INDENT + line for line in lines), "):"] if lines else [f"def {name}():"]
+            line = commented(f"{INDENT}{name}: {type_text(value)},", self._remarks(value, name))
+        self._parameters[value] = line
+        return line
 
+    def _remarks(self, value: Value, variable: str) -> list[str]:
+        subject, names = self._subject, self._names
+        role, name = names.roles.get(value) or ("", variable)
+        if value in self._definer:
+            weight = subject.weights.get(value.storage)
+            module = self._definer[value].module
+            remarks = [module if weight is None or weight is value else f"a view of {names[weight]}"]
+        else:
+            remarks = [name if name != variable else ""]
+        if role == "parameter" and (state := subject.graph.parameters.get(name)):
+            if state.aliases:
+                remarks.append(f"tied to {', '.join(state.aliases)}")
+            if not state.trainable:
+                remarks.append("frozen")
+        if value.sharding:
+            remarks.append(sharding_text(value.sharding))
+        if value in names.bases:
+            remarks.append(f"is {view_text(value, names)}")
+        if value.storage.device != subject.device:
+            remarks.append(f"on {value.device}")
+        return remarks
 
-def _parameter(value: Value, excerpt: Excerpt) -> str:
-    names = excerpt.names
-    whole, element, _ = names[value].partition("[")
-    if element:
-        return f"{whole}: list,"
-    role, name = names.roles.get(value, ("", whole))
-    state = excerpt.graph.parameters.get(name) if role == "parameter" else None
-    maker = excerpt.graph.dataflow.definer.get(value)
-    remarks = [
-        _origin(maker, value, excerpt) if maker else name if name != whole else "",
-        f"tied to {', '.join(state.aliases)}" if state and state.aliases else "",
-        "frozen" if state and not state.trainable else "",
-        sharding_text(value.sharding) if value.sharding else "",
-        f"is {view_text(value, names)}" if value in names.bases else "",
-        f"on {value.device}" if value.device != excerpt.device else "",
-    ]
-    return commented(f"{whole}: {type_text(value)},", remarks)
-
-
-def _origin(maker: Node, value: Value, excerpt: Excerpt) -> str:
-    weight = excerpt.weights.get(value.storage)
-    return maker.module if weight is None or weight is value else f"a view of {excerpt.names[weight]}"
+    def _ending(self, excerpt: Excerpt, statements: Statements) -> Iterator[str]:
+        names = self._names
+        lists = [(f"used later by {_PHASES[phase]}", values) for phase, values in excerpt.hands_on.items()]
+        for title, values in [*lists, ("updated in place", excerpt.updates)]:
+            if values:
+                yield f"# {title}: {_amount(values)}"
+                wholes = dict.fromkeys([names[value].partition("[")[0] for value in values])
+                yield from [f"#   {line}" for line in filled(wholes, WIDTH - 8)]
+        yield from statements.declare([snapshot.value for snapshot in excerpt.results.values()])
+        if not excerpt.results:
+            yield "return"
+            return
+        yield "return {"
+        for name, snapshot in excerpt.results.items():
+            if name not in self._returns:
+                code = f"{INDENT}{quoted(name)}: {names[snapshot.value]},"
+                self._returns[name] = commented(code, [type_text(snapshot.value), stats_text(snapshot)])
+            yield self._returns[name]
+        yield "}"
 
 
 def _amount(values: list[Value]) -> str:
     """Views of one storage count once."""
     held: dict[object, int] = {}
     for value in values:
-        total = held.get(value.storage, 0) + value.nbytes
-        held[value.storage] = total if value.parts else min(total, value.storage.nbytes)
+        storage = value.storage
+        if value.parts:
+            held[storage] = held.get(storage, 0) + value.nbytes
+        else:
+            total = held.get(storage, 0) + math.prod(value.shape) * value.itemsize
+            held[storage] = total if total < storage.nbytes else storage.nbytes
     return f"{counted(len(values), 'tensor')}, {size_text(sum(held.values()))}"
-
-
-def _scope(node: Node) -> str:
-    """The label of a `record_function`, unless it is the one that a wrapper puts around the whole model."""
-    return "" if node.scope.endswith("DataParallel.forward") else node.scope
-
-
-def _phase_text(phase: str) -> str:
-    return {"optimizer": "the optimizer", "other": "other work"}.get(phase, f"the {phase} pass")
-
-
-class _Body:
-    """Writes the statements under comments that say where they come from, inside `with` blocks."""
-
-    def __init__(self, excerpt: Excerpt) -> None:
-        self._excerpt, self._names = excerpt, excerpt.names
-        self._statements = Statements(excerpt)
-        self._lines: list[str] = []
-        self._open: list[Block] = []
-        self._banner: str | None = None
-        self._heading: tuple[str, object] | None = None
-        self._quoted: object = None
-        self._microbatches = any(node.microbatch for node in excerpt.graph.nodes)
-        self._shown = {*excerpt.takes, *(value for node in excerpt.nodes for value in node.outputs)}
-
-    def lines(self) -> list[str]:
-        for item, blocks in timeline(self._excerpt.graph):
-            if not self._excerpt.has(item):
-                continue
-            self._enter(item, blocks)
-            self._head(item)
-            if isinstance(item, Node):
-                self._add(self._statements.lines(item, WIDTH - len(INDENT) * (len(self._open) + 1)))
-            else:
-                self._add(self._statements.declare([item.value]))
-                code = f"log_tensor({self._names[item.value]}, {quoted(item.name)})"
-                self._add([commented(code, [type_text(item.value), stats_text(item)])])
-        self._close(0)
-        self._space()
-        self._add(self._ending())
-        return self._lines
-
-    def _add(self, lines: Iterable[str]) -> None:
-        indent = INDENT * (len(self._open) + 1)
-        self._lines += (indent + line for line in lines)
-
-    def _space(self) -> None:
-        if self._lines and self._lines[-1] and not self._lines[-1].endswith("):"):
-            self._lines.append("")
-
-    def _enter(self, item: Node | Snapshot, blocks: tuple[Block, ...]) -> None:
-        kept = 0
-        while kept < min(len(blocks), len(self._open)) and blocks[kept] == self._open[kept]:
-            kept += 1
-        self._close(kept)
-        parts: list[str] = [item.phase] if self._excerpt.phase == JOINT else []
-        if self._microbatches and item.phase in ("forward", "backward"):
-            parts.append(f"micro-batch {item.microbatch}")
-        if parts and ", ".join(parts) != self._banner:
-            self._banner, self._heading, self._quoted = ", ".join(parts), None, None
-            self._space()
-            self._add([f"# ======== {self._banner} ".ljust(80, "=")])
-        for block in blocks[kept:]:
-            self._space()
-            self._add([f"with {self._opening(block)}:"])
-            self._open.append(block)
-            self._heading = None
-
-    def _opening(self, block: Block) -> str:
-        if block.call:
-            given = block.call.inputs if block.kind == "forward" else block.call.grad_outputs
-            return f"{identifier(block.call.name)}.{block.kind}({self._tensors(given, '...')})"
-        return f"{identifier(block.region.kind)}({quoted(block.region.name)})" if block.region else "recompute()"
-
-    def _close(self, depth: int) -> None:
-        while len(self._open) > depth:
-            kind, call, _ = self._open[-1]
-            if call and kind == "forward":
-                saved = [f"ctx.save_for_backward({self._tensors(call.saved)})"] if call.saved else []
-                kept = (f"ctx.{identifier(key)} = {self._tensors([value])}" for key, value in call.attributes.items())
-                self._add([*saved, *kept])
-            returned = () if call is None else call.outputs if kind == "forward" else call.grad_inputs
-            if call and returned:
-                self._add([f"# {printable(call.name)}.{kind} returns {self._tensors(returned)}"])
-            self._open.pop()
-            self._heading = None
-
-    def _tensors(self, values: Iterable[Value | None], otherwise: str = "None") -> str:
-        """A selection may have cut away some of a Function's tensors."""
-        if self._excerpt.graph.selection:
-            return ", ".join(self._names[value] if value and value in self._shown else "..." for value in values)
-        return ", ".join(otherwise if value is None else self._names[value] for value in values)
-
-    def _head(self, item: Node | Snapshot) -> None:
-        """Say where the next statements come from, if that has changed. A line's text is not repeated at once."""
-        source = item.source
-        line = source and (source.file, source.line)
-        what, caller = [item.module], None
-        if isinstance(item, Node):
-            what += ["" if item.recompute else self._excerpt.differentiates(item), _scope(item)]
-            caller = source.caller if source and item.collective else None
-        elif self._heading and self._heading[1] == line:
-            return
-        title = " | ".join(filter(None, what))
-        if (title, line) != self._heading:
-            self._heading = title, line
-            place = (
-                "" if source is None else self._excerpt.place(source) if line == self._quoted else self._quote(source)
-            )
-            self._quoted = line or self._quoted
-            lines = (
-                [title, place] if len(title) + len(place) > WIDTH - 12 else [" | ".join(filter(None, (title, place)))]
-            )
-            self._space()
-            self._add(f"# {printable(text)}" for text in lines if text)
-        if caller:
-            self._add([f"# called from {printable(self._quote(caller))}"])
-
-    def _quote(self, source: Source) -> str:
-        return self._excerpt.place(source) + (f": {clipped(source.text.strip(), 160)}" if source.text else "")
-
-    def _ending(self) -> Iterator[str]:
-        excerpt, names = self._excerpt, self._names
-        lists = [(f"used later by {_phase_text(phase)}", values) for phase, values in excerpt.hands_on.items()]
-        for title, values in [*lists, ("updated in place", excerpt.updates)]:
-            if values:
-                yield f"# {title}: {_amount(values)}"
-                wholes = dict.fromkeys(names[value].partition("[")[0] for value in values)
-                yield from (f"#   {line}" for line in filled(wholes, WIDTH - 8))
-        yield from self._statements.declare(snapshot.value for snapshot in excerpt.results.values())
-        if not excerpt.results:
-            yield "return"
-            return
-        yield "return {"
-        for name, snapshot in excerpt.results.items():
-            code = f"{INDENT}{quoted(name)}: {names[snapshot.value]},"
-            yield commented(code, [type_text(snapshot.value), stats_text(snapshot)])
-        yield "}"

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import glob
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
+from operator import itemgetter
 from pathlib import PurePosixPath
 
 from gradcapture.errors import ConfigError, nearest
-from gradcapture.ir import PHASES, Graph, Node, Snapshot, Source, Storage, Value
-from gradcapture.render.names import Names
-from gradcapture.render.notation import collective_text, counted, listed, sharding_text, size_text, wait_text
+from gradcapture.ir import PHASES, Graph, Node, Snapshot, Source, Value
+from gradcapture.render.notation import counted, size_text
+from gradcapture.render.subject import Share, Subject, Use
 
 JOINT = "joint"
 
@@ -28,15 +29,21 @@ class Excerpt:
         phase: str = JOINT,
         module: str | None = None,
         *,
-        names: Names | None = None,
+        subject: Subject | None = None,
         notes: Sequence[str] = (),
     ) -> None:
         if phase not in (*PHASES, JOINT):
             raise ConfigError(f"there is no phase {phase!r}; the phases are {', '.join(PHASES)} and {JOINT}")
         self.graph, self.phase, self.module, self.notes = graph, phase, module, list(notes)
-        self.names = names or Names(graph)
+        self.subject = subject = subject or Subject(graph)
+        self.names, self.device = subject.names, subject.device
+        self.remarks, self.differentiates, self.find = subject.remarks, subject.differentiates, subject.find
+        self.is_whole = phase == JOINT and module is None
         self._modules = None if module is None else _matching_modules(graph, module)
-        self.nodes = [node for node in graph.nodes if self.has(node)]
+        self.share = subject.whole if phase == JOINT else subject.phases[phase]
+        if self._modules is not None:
+            self.share = Share.of([node for node in self.share.nodes if node.module in self._modules])
+        self.nodes = list(self.share.nodes)
         markers = (snapshot for occurrences in graph.markers.values() for snapshot in occurrences)
         self.markers = sorted(filter(self.has, markers), key=lambda snapshot: snapshot.at)
 
@@ -55,7 +62,7 @@ class Excerpt:
 
     def summary(self) -> list[str]:
         """The lines under the title: size, filters, and every gap."""
-        collectives = [node.collective for node in self.nodes if node.collective]
+        collectives = self.share.collectives
         size = counted(len(self.nodes), "op")
         if collectives:
             size += f", {counted(len(collectives), 'collective')} ({size_text(sum(c.bytes for c in collectives))})"
@@ -72,129 +79,47 @@ class Excerpt:
         return lines + self.notes + gap_lines(self.graph)
 
     @cached_property
-    def device(self) -> str:
-        """Where most results are."""
-        counts: dict[str, int] = {}
-        for node in self.graph.nodes:
-            for value in node.writes:
-                counts[value.device] = counts.get(value.device, 0) + 1
-        return max(counts, key=counts.__getitem__, default="cpu")
-
-    @cached_property
     def takes(self) -> list[Value]:
         """The tensors that are used here and made elsewhere, in order of first use."""
-        definer = self.graph.dataflow.definer
-        found: dict[Value, None] = {}
-        for value in self._used():
-            if self.is_hidden_view(value):
-                value = self.names.bases[value]
-            if value not in definer or not self.has(definer[value]):
-                found[value] = None
-        return list(found)
-
-    @cached_property
-    def weights(self) -> dict[Storage, Value | None]:
-        """The parameter that a storage holds, or None if it holds several."""
-        found: dict[Storage, Value | None] = {}
-        for state in self.graph.parameters.values():
-            for value in (state.value, *state.gathered):
-                found[value.storage] = None if value.storage in found else value
-        return found
+        here, hidden, definer = self._here, self.subject.hidden_views, self.graph.dataflow.definer
+        used = [value for node, value, _ in self._uses if node in here]
+        used += [snapshot.value for snapshot in (*self.markers, *self.results.values())]
+        if hidden:
+            used = [hidden.get(value, value) for value in used]
+        return [value for value in dict.fromkeys(used) if definer.get(value) not in here]
 
     def is_hidden_view(self, value: Value) -> bool:
         """A view that no op took, and that is best shown as a piece of its base."""
-        role = self.names.roles.get(value, ("",))[0]
-        return value in self.names.bases and role not in ("parameter", "buffer", "input", "optimizer state")
+        return value in self.subject.hidden_views
 
     @cached_property
     def results(self) -> dict[str, Snapshot]:
         """The graph's outputs and gradients that are finished here."""
-        graph = self.graph
-        named = dict(graph.outputs)
-        for table in (graph.gradients, graph.input_gradients):
-            named.update((f"{name}.grad", snapshot) for name, snapshot in table.items())
-        for name, snapshot in graph.local_gradients.items():
-            named.setdefault(f"{name}.grad", snapshot)
-        return {name: snapshot for name, snapshot in named.items() if self._finishes(snapshot)}
+        subject = self.subject
+        if self.is_whole:
+            return subject.results
+        return {name: snapshot for name, snapshot in subject.results.items() if self.has(subject.finishers[snapshot])}
 
     @cached_property
     def hands_on(self) -> dict[str, list[Value]]:
         """The tensors made here that nodes elsewhere use, by the phase of the first such node."""
-        definer = self.graph.dataflow.definer
-        users: dict[Value, str] = {}
-        for node in self.graph.nodes:
-            if not self.has(node):
-                for value in node.inputs:
-                    if value in definer and self.has(definer[value]):
-                        users.setdefault(value, node.phase)
+        if self.is_whole:
+            return {}
+        here = self._here
+        first: dict[Value, tuple[int, Value, str]] = {}
+        for node, value, maker in self._uses:
+            if maker and maker in here and node not in here and value not in first:
+                first[value] = maker.id, value, node.phase
         grouped: dict[str, list[Value]] = {}
-        for value in sorted(users, key=lambda value: definer[value].id):
-            grouped.setdefault(users[value], []).append(value)
+        for _, value, phase in sorted(first.values(), key=itemgetter(0)):
+            grouped.setdefault(phase, []).append(value)
         return grouped
 
     @cached_property
     def updates(self) -> list[Value]:
         """The parameters, buffers and inputs that are written in place here."""
-        graph = self.graph
-        tables = (graph.parameters, graph.buffers, graph.optimizer_state)
-        ends = ((state.value, state.after) for table in tables for state in table.values() if state.after)
-        changed = [
-            value
-            for value, after in ends
-            if any(self.has(node) and node is not graph.dataflow.definer.get(value) for node in self._writers(after))
-        ]
-        inputs = {snapshot.value.storage: snapshot for snapshot in graph.inputs.values()}
-        written = (
-            inputs[value.storage].value
-            for node in self.nodes
-            for value in node.writes
-            if value.storage in inputs and node.id >= inputs[value.storage].at
-        )
-        return list(dict.fromkeys([*changed, *written]))
-
-    def remarks(self, node: Node) -> list[str]:
-        """What a reader should know about a node, beyond its op and arguments."""
-        graph, names, remarks = self.graph, self.names, []
-        if not node.finished:
-            remarks.append("UNFINISHED: the step stopped here")
-        if node.collective:
-            remarks.append(collective_text(node.collective))
-        if node.wait:
-            remarks.append(wait_text(node, self.find(node.wait.collective)))
-        if node.opaque:
-            remarks.append("opaque: only the user's code can compute it")
-        if isinstance(node.result, bool | int | float | complex):
-            remarks.append(f"Python reads {node.result!r}")
-        new = [value for value in node.outputs if graph.dataflow.definer.get(value) is node]
-        if new and not node.collective and not _declares_writes(node):
-            hidden = [names[value] for value in node.writes if value not in new]
-            remarks += [f"also writes {listed(hidden)}"] if hidden else []
-        remarks += dict.fromkeys(sharding_text(value.sharding) for value in new[:3] if value.sharding)
-        remarks += dict.fromkeys(f"on {value.device}" for value in new if value.device != self.device)
-        if node.stream:
-            remarks.append(f"stream {node.stream}")
-        remarks += [f"{name}={expression}" for name, expression in node.symbolic.items()]
-        remarks += [f"{key}={item!r}" for key, item in node.annotations.items()]
-        bad = sum(stats.nonfinite for stats in node.stats if stats)
-        if bad:
-            remarks.append(counted(bad, "non-finite value"))
-        return remarks + [f"GAP: {message}" for message in self._gaps.get(node.id, ())]
-
-    def differentiates(self, node: Node) -> str:
-        """ "AddmmBackward0 of addmm_4", for a backward op."""
-        forward = self.find(node.forward)
-        if forward is None or (node.call and forward.call is node.call):
-            return node.autograd or ""
-        target = next(iter(forward.outputs or forward.writes), None)
-        made = target is not None and self.graph.dataflow.definer.get(target) is forward
-        what = self.names[target] if target is not None and made else f"node {forward.id}"
-        return f"{node.autograd or 'backward'} of {what}"
-
-    def find(self, id: int | None) -> Node | None:
-        try:
-            return None if id is None else self.graph.node(id)
-        except KeyError:
-            return None
+        here = self._here
+        return list(dict.fromkeys([value for node, value in self.subject.updaters if node in here]))
 
     def place(self, source: Source) -> str:
         """ "train.py:12", with as many folders as it takes to tell the graph's files apart."""
@@ -203,37 +128,31 @@ class Excerpt:
     @cached_property
     def files(self) -> dict[str, str]:
         """The short name of each source file."""
-        paths = {node.source.file for node in self.graph.nodes if node.source}
-        paths |= {marker.source.file for marker in self.markers if marker.source}
-        parts = {path: PurePosixPath(path).parts for path in sorted(paths)}
-        short = {}
-        for path, own in parts.items():
-            others = [other for other in parts.values() if other is not own]
-            depth = next((n for n in range(1, len(own)) if all(other[-n:] != own[-n:] for other in others)), None)
-            short[path] = path if depth is None else "/".join(own[-depth:])
-        return short
+        paths = self.subject.whole.paths | {marker.source.file for marker in self.markers if marker.source}
+        return _short_paths(frozenset(paths))
 
     @cached_property
-    def _gaps(self) -> dict[int | None, list[str]]:
-        gaps: dict[int | None, list[str]] = {}
-        for gap in self.graph.gaps:
-            gaps.setdefault(gap.node, []).append(gap.kind)
-        return gaps
+    def _here(self) -> set[Node]:
+        return set(self.nodes)
 
-    def _used(self) -> Iterator[Value]:
-        for node in self.nodes:
-            yield from node.inputs
-        for snapshot in (*self.markers, *self.results.values()):
-            yield snapshot.value
+    @cached_property
+    def _uses(self) -> list[Use]:
+        """In order, the uses of values that may cross the border."""
+        if self.module is None:
+            return self.subject.crossings
+        flow = self.graph.dataflow
+        return [(node, value, flow.definer.get(value)) for node, inputs in flow.inputs.items() for value in inputs]
 
-    def _writers(self, snapshot: Snapshot) -> set[Node]:
-        return self.graph.dataflow.writers[snapshot]
 
-    def _finishes(self, snapshot: Snapshot) -> bool:
-        if self.phase == JOINT and self.module is None:
-            return True
-        producers = self.graph.producers(snapshot)
-        return self.has(producers[-1] if producers else snapshot)
+@lru_cache(maxsize=1)  # The excerpts of a graph nearly always ask for the same.
+def _short_paths(paths: frozenset[str]) -> dict[str, str]:
+    parts = {path: PurePosixPath(path).parts for path in sorted(paths)}
+    short = {}
+    for path, own in parts.items():
+        others = [other for other in parts.values() if other is not own]
+        depth = next((n for n in range(1, len(own)) if all(other[-n:] != own[-n:] for other in others)), None)
+        short[path] = path if depth is None else "/".join(own[-depth:])
+    return short
 
 
 def gap_lines(graph: Graph) -> list[str]:
@@ -241,10 +160,6 @@ def gap_lines(graph: Graph) -> list[str]:
         return []
     lines = (f"  {gap.kind}: {gap.message}" for gap in graph.gaps)
     return [f"INCOMPLETE: this step has {counted(len(graph.gaps), 'gap')}.", *lines]
-
-
-def _declares_writes(node: Node) -> bool:
-    return "out" in node.kwargs or any(part.endswith("_") for part in node.op.split(".")[1:2])
 
 
 def _matching_modules(graph: Graph, pattern: str) -> set[str]:

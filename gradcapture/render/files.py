@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from gradcapture.errors import ConfigError
 from gradcapture.ir import Graph
-from gradcapture.render.code import render_code
+from gradcapture.ir.collector import collector_paused
+from gradcapture.render.code import Listing, render_code
 from gradcapture.render.document import render_json
 from gradcapture.render.dot import render_dot
 from gradcapture.render.excerpt import JOINT, Excerpt
-from gradcapture.render.names import Names
+from gradcapture.render.subject import Subject
 from gradcapture.render.svg import render_svg
 from gradcapture.render.table import render_table
 
@@ -33,6 +34,7 @@ FORMATS = {
 }
 
 
+@collector_paused()
 def write_files(graph: Graph, folder: Path, formats: Sequence[str]) -> None:
     """Write `forward`, `backward`, `optimizer` and `joint` in each format; for a selection, `selected`."""
     unknown = [name for name in formats if name not in FORMATS]
@@ -40,11 +42,12 @@ def write_files(graph: Graph, folder: Path, formats: Sequence[str]) -> None:
         raise ConfigError(f"there is no format {unknown[0]!r}; the formats are {', '.join(FORMATS)}")
     if not formats:
         return
-    names = Names(graph)
+    subject = Subject(graph)
+    chosen = [Format(".py", Listing(subject).render) if name == "code" else FORMATS[name] for name in formats]
     folder.mkdir(parents=True, exist_ok=True)
     for phase in [JOINT] if graph.selection else ["forward", "backward", "optimizer", JOINT]:
-        excerpt = Excerpt(graph, phase, names=names)
-        for extension, render in (FORMATS[name] for name in formats):
+        excerpt = Excerpt(graph, phase, subject=subject)
+        for extension, render in chosen:
             write_atomically(folder / (("selected" if graph.selection else phase) + extension), render(excerpt))
 
 

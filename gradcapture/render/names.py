@@ -6,7 +6,10 @@ the op and the node that made them: `mm_12`. Node ids survive selection, so the 
 
 from __future__ import annotations
 
+import functools
+from collections import Counter
 from collections.abc import Hashable, Iterator
+from itertools import chain, filterfalse
 
 from gradcapture.ir import Graph, Node, Snapshot, State, Storage, Value
 from gradcapture.ir.ranges import hull
@@ -38,7 +41,7 @@ _RESULTS = {
 }
 
 
-class Names:
+class Names(dict[Value, str]):
     """`names[value]` is an identifier, or `list_12[3]` for an element of a long list that an op returned."""
 
     def __init__(self, graph: Graph) -> None:
@@ -48,26 +51,29 @@ class Names:
         """The variable for each op that returned one long list."""
         self.bases: dict[Value, Value] = {}
         """For a view that no op of the graph took, the tensor that it is a view of."""
-        self._names: dict[Value, str] = {}
+        self.made: dict[Node, tuple[Value, ...]] = {}
+        """The results that each node is the first to hold. Nodes without any are left out."""
         self._shared: dict[Hashable, str] = {}
         self._taken = dict.fromkeys(RESERVED, 1)
-        for role, name, value in _named(graph):
-            if value not in self._names:
-                self.roles[value] = role, name
-                self._names[value] = self.fresh(name)
+        for role, named in _named(graph):
+            for name, value in named:
+                if value not in self:
+                    self.roles[value] = role, name
+                    self[value] = self._unique(identifier(name))
         self._name_buckets(graph)
-        for node in graph.nodes:
-            self._name_results(node, graph)
+        self._name_results(graph.dataflow.definer)
         self._name_outsiders(graph)
 
-    def __getitem__(self, value: Value) -> str:
-        if value not in self._names:
-            self._names[value] = self.fresh(f"tensor_{value.id}")
-        return self._names[value]
+    def __missing__(self, value: Value) -> str:
+        name = self[value] = self.fresh(f"tensor_{value.id}")
+        return name
 
     def fresh(self, wanted: str) -> str:
         """An identifier like `wanted` that nothing else has."""
-        name = stem = identifier(wanted)
+        return self._unique(identifier(wanted))
+
+    def _unique(self, stem: str) -> str:
+        name = stem
         while name in self._taken:
             self._taken[stem] += 1
             name = f"{stem}_v{self._taken[stem]}"
@@ -83,47 +89,70 @@ class Names:
     def _name_buckets(self, graph: Graph) -> None:
         """Gradient buckets, such as DDP's, and their pieces: by storage and place, which a selection keeps."""
         backward = [node for node in graph.nodes if node.phase == "backward"]
+        reduced = [node for node in backward if node.collective and node.collective.reduce_op]
+        if not reduced:
+            return
         named = {
             value.storage for value, (role, _) in self.roles.items() if "gradient" not in role and role != "marker"
         }
-        reduced = (node for node in backward if node.collective and node.collective.reduce_op)
         buckets = {value.storage for node in reduced for value in node.reads if value.storage.external} - named
-        for value in (value for node in backward for value in node.inputs if value.storage in buckets):
-            if value not in self._names and value not in graph.dataflow.definer:
+        inputs = graph.dataflow.inputs
+        for value in [value for node in backward for value in inputs[node] if value.storage in buckets]:
+            if value not in self and value not in graph.dataflow.definer:
                 piece = "" if _span(value) == value.storage.nbytes else f"_at_{value.offset}"
                 window = (value.storage, value.dtype, value.offset, value.shape, value.strides) if piece else value
-                self._names[value] = self.shared(window, f"bucket_{value.storage.id}{piece}")
+                self[value] = self.shared(window, f"bucket_{value.storage.id}{piece}")
 
-    def _name_results(self, node: Node, graph: Graph) -> None:
+    def _name_results(self, definer: dict[Value, Node]) -> None:
+        done = None
+        for value, node in definer.items():
+            if node is done:
+                continue
+            done, prefix = node, None if node.collective or node.id < 0 else _prefix(node.op)
+            if prefix and value is node.result and (not node.writes or node.writes == (value,)):
+                self.made[node] = node.writes or (value,)  # Nearly every op: one result, called after the op.
+                if value not in self:
+                    self[value] = self._unique(f"{prefix}{node.id}")
+            else:
+                self._name_several(node, definer)
+
+    def _name_several(self, node: Node, definer: dict[Value, Node]) -> None:
         results = node.result if isinstance(node.result, list | tuple) else [node.result]
-        new = [value for value in (*node.outputs, *node.writes) if graph.dataflow.definer.get(value) is node]
+        outputs = node.outputs
+        if made := tuple([value for value in outputs if definer.get(value) is node]):
+            self.made[node] = made
+        new = [*made, *[value for value in node.writes if definer.get(value) is node]]
         if not new:
             return
-        stem = _stem(node)
-        if len(results) >= LONG_LIST and "attention" not in stem and set(node.outputs) <= set(new):
+        stem = _stem(node.collective.kind if node.collective else _op_stem(node.op))
+        if len(results) >= LONG_LIST and "attention" not in stem and len(made) == len(outputs):
             flat = all(isinstance(result, Value) for result in results)
             if flat:
                 self.lists[node] = self.fresh(f"{stem}_{node.id}")
                 for index, result in enumerate(results):
-                    self._names.setdefault(result, f"{self.lists[node]}[{index}]")
+                    self.setdefault(result, f"{self.lists[node]}[{index}]")
         stems = _RESULTS.get(op_stem(node.op), ()) if len(results) > 1 else ()
         if "attention" in stem:
             stems = ("grad_query", "grad_key", "grad_value") if "backward" in stem else ("attention", "logsumexp")
         for result, own in zip(results, stems, strict=False):
-            if isinstance(result, Value) and result not in self._names:
-                self._names[result] = self.fresh(f"{own}_{node.id}")
+            if isinstance(result, Value) and result not in self:
+                self[result] = self.fresh(f"{own}_{node.id}")
         distinct = dict.fromkeys(new)
         for index, value in enumerate(distinct):
-            if value not in self._names:
-                self._names[value] = self.fresh(f"{stem}_{node.id}" + (f"_{index}" if len(distinct) > 1 else ""))
+            if value not in self:
+                self[value] = self.fresh(f"{stem}_{node.id}" + (f"_{index}" if len(distinct) > 1 else ""))
 
     def _name_outsiders(self, graph: Graph) -> None:
         """Values that no op made: tensors from outside, and views taken out of sight, such as DDP's of its buckets."""
         definer = graph.dataflow.definer
-        values = dict.fromkeys(snapshot.value for snapshot in graph.snapshots())
-        values.update((value, None) for state in graph.parameters.values() for value in state.gathered)
-        values.update((value, None) for node in graph.nodes for value in node.inputs)
-        loose = [value for value in values if value not in definer and not value.parts]
+        used = chain(
+            [snapshot.value for snapshot in graph.snapshots()],
+            [value for state in graph.parameters.values() for value in state.gathered],
+            chain.from_iterable(graph.dataflow.inputs.values()),
+        )
+        loose = [value for value in dict.fromkeys(filterfalse(definer.__contains__, used)) if not value.parts]
+        counts = Counter([value.storage for value in loose])
+        loose = [value for value in loose if counts[value.storage] > 1 or not value.storage.external]
         widest: dict[Storage, Value] = {}
         for value in loose:
             if value.storage in graph.dataflow.allocator:
@@ -134,30 +163,29 @@ class Names:
                 widest[value.storage] = value
         for value in loose:
             base = widest[value.storage]
-            if base is not value and _contains(base, value) and self._names.get(value) != self[base]:
+            if base is not value and _contains(base, value) and self.get(value) != self[base]:
                 self.bases[value] = base
-                if value not in self._names:
+                if value not in self:
                     part = "alias" if _span(value) == _span(base) else f"at_{value.offset}"
-                    self._names[value] = self.fresh(f"{self[base]}_{part}")
+                    self[value] = self.fresh(f"{self[base]}_{part}")
 
 
-def _named(graph: Graph) -> Iterator[tuple[str, str, Value]]:
-    """(role, name, value), the names that should win first."""
+def _named(graph: Graph) -> Iterator[tuple[str, list[tuple[str, Value]]]]:
+    """Each role with its (name, value) pairs, the names that should win first."""
     states: dict[str, dict[str, State]] = {
         "parameter": graph.parameters,
         "buffer": graph.buffers,
         "optimizer state": graph.optimizer_state,
     }
     for role, table in states.items():
-        yield from ((role, name, state.value) for name, state in table.items())
-    yield from (("input", name, snapshot.value) for name, snapshot in graph.inputs.items())
-    for name, state in graph.parameters.items():
-        yield from (("gathered parameter", f"{name}.full", value) for value in state.gathered)
+        yield role, [(name, state.value) for name, state in table.items()]
+    yield "input", [(name, snapshot.value) for name, snapshot in graph.inputs.items()]
+    gathered = [(f"{name}.full", value) for name, state in graph.parameters.items() for value in state.gathered]
+    yield "gathered parameter", gathered
     if "loss" in graph.outputs:
-        yield "output", "loss", graph.outputs["loss"].value
+        yield "output", [("loss", graph.outputs["loss"].value)]
     for name, occurrences in graph.markers.items():
-        for snapshot in occurrences:
-            yield "marker", f"{name}.{snapshot.occurrence}" if snapshot.occurrence else name, snapshot.value
+        yield "marker", [(f"{name}.{each.occurrence}" if each.occurrence else name, each.value) for each in occurrences]
     tables: list[tuple[str, str, dict[str, Snapshot]]] = [
         ("external", "", graph.externals),
         ("output", "", graph.outputs),
@@ -166,16 +194,27 @@ def _named(graph: Graph) -> Iterator[tuple[str, str, Value]]:
         ("input gradient", ".grad", graph.input_gradients),
     ]
     for role, suffix, snapshots in tables:
-        yield from ((role, name + suffix, snapshot.value) for name, snapshot in snapshots.items())
+        yield role, [(name + suffix, snapshot.value) for name, snapshot in snapshots.items()]
     for role, table in states.items():
-        yield from ((role, f"{name}.after", state.after.value) for name, state in table.items() if state.after)
+        ends = [(name, state.value, state.after.value) for name, state in table.items() if state.after]
+        yield role, [(f"{name}.after", after) for name, before, after in ends if after is not before]
 
 
-def _stem(node: Node) -> str:
-    stem = node.collective.kind if node.collective else op_stem(node.op).removeprefix("foreach_")
+def _op_stem(op: str) -> str:
+    return op_stem(op).removeprefix("foreach_")
+
+
+def _stem(stem: str) -> str:
     if stem.startswith("scaled_dot_product"):
         return "attention_backward" if "backward" in stem else "attention"
     return stem.removesuffix("_data").removeprefix("unsafe_").removeprefix("native_")
+
+
+@functools.lru_cache(maxsize=4096)
+def _prefix(op: str) -> str:
+    """What comes before the node's id in the name of an op's only result; "" if it is not as simple as that."""
+    stem = _stem(_op_stem(op))
+    return "" if "attention" in stem else identifier(f"{stem}_0").removesuffix("0")
 
 
 def _hull(value: Value) -> tuple[int, int]:

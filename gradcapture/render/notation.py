@@ -34,6 +34,8 @@ def quoted(text: str) -> str:
 def identifier(name: str) -> str:
     """A Python identifier like the name: "blocks.0.weight" gives "blocks_0_weight"."""
     text = unicodedata.normalize("NFKC", name)  # As Python does, so that distinct identifiers stay distinct.
+    if ".." not in text and (dotless := text.replace(".", "_")).isidentifier() and text.isascii():
+        text = dotless  # What the expression below would give, but most names take this quicker way.
     if not text.isidentifier():
         text = re.sub(r"\W+", "_", text, flags=0 if text.replace(".", "_").isidentifier() else re.ASCII)
     text = text.strip("_") or "tensor"
@@ -78,15 +80,19 @@ def numbers_text(numbers: Iterable[int]) -> str:
 
 def type_text(value: Value) -> str:
     """ "f32[2,8]"; a tensor with no dims is just "f32"."""
-    dtype = identifier(re.sub(r"^(bfloat|float|int|uint|complex)(?=\d)", lambda found: _DTYPES[found[1]], value.dtype))
-    if value.layout != "strided":
-        dtype = f"{identifier(value.layout)}.{dtype}"
-    open_sizes = len(value.symbolic) == len(value.shape) and all(map(_is_expression, value.symbolic))
-    sizes = (size.replace(" ", "") for size in value.symbolic) if open_sizes else map(str, value.shape)
-    return f"{dtype}[{','.join(sizes)}]" if value.shape else dtype
+    return _type_text(value.dtype, value.shape, value.layout, value.symbolic)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
+def _type_text(dtype: str, shape: tuple[int, ...], layout: str, symbolic: tuple[str, ...]) -> str:
+    dtype = identifier(re.sub(r"^(bfloat|float|int|uint|complex)(?=\d)", lambda found: _DTYPES[found[1]], dtype))
+    if layout != "strided":
+        dtype = f"{identifier(layout)}.{dtype}"
+    open_sizes = len(symbolic) == len(shape) and all(map(_is_expression, symbolic))
+    sizes = (size.replace(" ", "") for size in symbolic) if open_sizes else map(str, shape)
+    return f"{dtype}[{','.join(sizes)}]" if shape else dtype
+
+
 def _is_expression(size: str) -> bool:
     """A symbolic size is text from the capture, and lands in files that must parse."""
     try:
@@ -97,12 +103,14 @@ def _is_expression(size: str) -> bool:
         return False
 
 
+@functools.lru_cache(maxsize=4096)
 def op_text(op: str) -> str:
     """The operator's name without the overload "default"."""
     parts = op.removesuffix(".default").split(".")
     return ".".join(part if part.isidentifier() and not keyword.iskeyword(part) else identifier(part) for part in parts)
 
 
+@functools.lru_cache(maxsize=4096)
 def op_stem(op: str) -> str:
     """ "aten._softmax.default" gives "softmax"."""
     parts = op.split(".")

@@ -16,6 +16,7 @@ from collections import deque
 from pathlib import Path
 
 from gradcapture.errors import ConfigError
+from gradcapture.ir.collector import collector_paused
 from gradcapture.store.folder import GRAPH, SELECTED, step_folder
 from gradcapture.store.nonfinite import first_nonfinite, report_nonfinite, turned_nonfinite
 from gradcapture.store.reader import read_graph
@@ -57,6 +58,7 @@ class Finisher:
             if oldest != first_nonfinite(self.folder.parent):
                 shutil.rmtree(step_folder(self.folder, oldest), ignore_errors=True)
 
+    @collector_paused()  # until the graph is gone again, so that no collection ever walks it
     def _write(self, folder: Path, step: int) -> None:
         if not (self.formats or self.wrt):
             return

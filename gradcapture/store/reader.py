@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import struct
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from gradcapture.errors import FormatError
 from gradcapture.ir import Fingerprint, FunctionCall, Gap, Graph, Node, Region, Snapshot, Source, State
@@ -98,6 +99,7 @@ class _Reader:
         self.prefixes: dict[int | None, str] = {None: ""}
         self.calls: dict[int, FunctionCall] = {}
         self.regions: dict[int, Region] = {}
+        self.no_symbols: dict[str, str] = {}
         self.counters = 0, 0, 0, NEXT
 
     def take(self, batch: list[records.AnyRecord]) -> None:
@@ -190,8 +192,7 @@ class _Reader:
         places = dict(enumerate(map(self.place, self.contexts)))
         graph.nodes = self.build_nodes(places)
         graph.calls, graph.regions = list(self.calls.values()), list(self.regions.values())
-        for named in self.named:
-            self.name(named, places[named.context])
+        self.build_names(places)
         for occurrences in graph.markers.values():
             occurrences.sort(key=lambda snapshot: snapshot.occurrence)
         for traits in self.traits:
@@ -202,7 +203,7 @@ class _Reader:
         return graph
 
     def place(self, context: records.Context) -> tuple[Any, ...]:
-        """A node's fields from `phase` to `region`."""
+        """A node's fields from `phase` to `symbolic`."""
         return (
             context.phase,
             context.microbatch,
@@ -216,20 +217,21 @@ class _Reader:
             dict(json.loads(context.annotations)) if context.annotations else {},
             context.stream,
             None if context.region is None else self.regions[context.region],
+            self.no_symbols,
         )
 
     def build_nodes(self, places: dict[int, tuple[Any, ...]]) -> list[Node]:
-        nodes, value_of, templates, waiting = [], self.values.__getitem__, self.templates, self.nodes
+        nodes, values, templates, waiting = [], self.values, self.templates, self.nodes
         for id in sorted(waiting):
             record = waiting.pop(id)  # so that a large step is never in memory twice
             op, opaque, constants, size, args, kwargs, result, reads, writes = templates[record.signature]
-            pool = (*constants, *map(value_of, record.values))
+            ids = record.values
+            pool = constants + (itemgetter(*ids)(values) if len(ids) > 1 else tuple(map(values.__getitem__, ids)))
             if len(pool) < size:
                 raise ValueError("a node has fewer values than its signature")
-            node = Node(
-                id, op, args(pool), kwargs(pool) if kwargs else {}, result(pool), reads(pool), writes(pool),
-                opaque, record.forward, *places[record.context],
-            )  # fmt: skip
+            keywords = kwargs(pool) if kwargs else {}
+            own = id, op, args(pool), keywords, result(pool), reads(pool), writes(pool), opaque, record.forward
+            node = Node(*own + places[record.context])
             if record.detail:
                 self.add_detail(node, record.detail)
             nodes.append(node)
@@ -240,14 +242,18 @@ class _Reader:
         node.stats, node.sent = tuple(map(self.stats.get, detail.stats)), tuple(map(self.stats.get, detail.sent))
         node.saved, node.rng, node.symbolic = detail.saved, detail.rng, detail.symbolic
 
-    def name(self, record: NamedRecord, place: tuple[Any, ...]) -> None:
-        table, name = getattr(self.graph, record.table), self.qualified(record.model, record.name)
-        kind = State if record.table in records.STATE_TABLES and not record.after else Snapshot
-        value, stats = self.values[record.value], self.stats.get(record.stats)
-        snapshot = kind(name, value, record.at, stats, record.saved, record.occurrence, *place[:_SNAPSHOT_PLACE])
-        if record.after:
-            table[name].after = snapshot
-        elif record.table == "markers":
-            table.setdefault(name, []).append(snapshot)
-        else:
-            table[name] = snapshot
+    def build_names(self, places: dict[int, tuple[Any, ...]]) -> None:
+        tables = {table: getattr(self.graph, table) for table in get_args(records.Table)}
+        shared = {context: places[context][:_SNAPSHOT_PLACE] for context in {each.context for each in self.named}}
+        for record in self.named:
+            table, name = tables[record.table], self.qualified(record.model, record.name)
+            value, stats = self.values[record.value], self.stats.get(record.stats)
+            fields = (name, value, record.at, stats, record.saved, record.occurrence, *shared[record.context])
+            if record.after:
+                table[name].after = Snapshot(*fields)
+            elif record.table in records.STATE_TABLES:
+                table[name] = State(*fields)
+            elif record.table == "markers":
+                table.setdefault(name, []).append(Snapshot(*fields))
+            else:
+                table[name] = Snapshot(*fields)

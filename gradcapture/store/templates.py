@@ -29,16 +29,12 @@ class Template(NamedTuple):
     writes: Pick
 
 
-class _Slot(NamedTuple):
+class _Slot(int):
     """Stands for a node's value at this position."""
 
-    position: int
 
-
-class _Nest(NamedTuple):
+class _Nest(list[Any]):
     """A list with a tensor somewhere in it."""
-
-    items: list[Any]
 
 
 def prepare(signature: Signature) -> Template:
@@ -51,16 +47,17 @@ def prepare(signature: Signature) -> Template:
     if min(positions, default=0) < 0:
         raise ValueError(f"{signature.op} reads or writes a value at position {min(positions)}")
     pool = _Pool([*args, *kwargs.values(), result])
+    first = len(pool.constants)
     return Template(
         signature.op,
         signature.opaque,
         pool.constants,
-        len(pool.constants) + max(len(slots), max(positions, default=-1) + 1),
+        first + max(len(slots), max(positions, default=-1) + 1),
         pool.several(args),
         pool.named(kwargs) if kwargs else None,
         pool.one(result),
-        pool.several([*map(_Slot, signature.reads)]),
-        pool.several([*map(_Slot, signature.writes)]),
+        _pick([first + position for position in signature.reads]),
+        _pick([first + position for position in signature.writes]),
     )
 
 
@@ -88,26 +85,33 @@ def _constants(items: list[Any]) -> list[Any]:
     found = []
     for item in items:
         if type(item) is _Nest:
-            found += _constants(item.items)
+            found += _constants(item)
         elif type(item) is not _Slot:
             found.append(item)
     return found
 
 
+def _pick(places: list[int]) -> Pick:
+    """Picks a tuple. An itemgetter runs without a Python frame, but gives a lone item bare."""
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+
+
 class _Pool:
-    """Makes the picks. Where it can they are itemgetters, which run without a Python frame."""
+    """Knows the place in the pool of each part of a signature."""
 
     def __init__(self, items: list[Any]) -> None:
         self.constants = tuple(_constants(items))
         self._places = {id(item): place for place, item in enumerate(self.constants)}  # 1, 1.0 and True are equal
 
     def _place(self, item: Any) -> int:
-        return len(self.constants) + item.position if type(item) is _Slot else self._places[id(item)]
+        return len(self.constants) + item if type(item) is _Slot else self._places[id(item)]
 
     def one(self, item: Any) -> Pick:
         if type(item) is not _Nest:
             return itemgetter(self._place(item))
-        items = self.several(item.items)
+        items = self.several(item)
         return lambda pool: list(items(pool))
 
     def several(self, items: Sequence[Any]) -> Pick:
@@ -115,10 +119,7 @@ class _Pool:
         if _Nest in map(type, items):
             picks = [self.one(item) for item in items]
             return lambda pool: tuple([pick(pool) for pick in picks])
-        places = [self._place(item) for item in items]
-        if len(places) > 1:
-            return itemgetter(*places)
-        return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+        return _pick([self._place(item) for item in items])
 
     def named(self, items: dict[str, Any]) -> Pick:
         """Picks a dict."""
