@@ -43,7 +43,7 @@ class Graph:
     global_step: int | None = None
     """The trainer's own step number, where known."""
     origin: str = "recorded"
-    """"traced" comes from `trace`, and "compiled" from the `torch.compile` backend."""
+    """"simulated" comes from a rank that ran alone, "traced" from `trace`, "compiled" from the compile backend."""
     threads: int = 1
     """The size of torch's CPU thread pool, on which some results depend."""
     environment: dict[str, str] = field(default_factory=dict)

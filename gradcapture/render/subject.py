@@ -98,7 +98,8 @@ class Subject:
     @cached_property
     def finishers(self) -> dict[Snapshot, Node | Snapshot]:
         """The last producer of each of `results`, or the result itself if it has none."""
-        return {snapshot: (self.graph.producers(snapshot) or [snapshot])[-1] for snapshot in self.results.values()}
+        found = {snapshot: self.graph.producers(snapshot) for snapshot in self.results.values()}
+        return {snapshot: producers[-1] if producers else snapshot for snapshot, producers in found.items()}
 
     @cached_property
     def updaters(self) -> list[tuple[Node, Value]]:

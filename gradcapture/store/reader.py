@@ -231,7 +231,8 @@ class _Reader:
                 raise ValueError("a node has fewer values than its signature")
             keywords = kwargs(pool) if kwargs else {}
             own = id, op, args(pool), keywords, result(pool), reads(pool), writes(pool), opaque, record.forward
-            node = Node(*own + places[record.context])
+            fields: tuple[Any, ...] = own + places[record.context]
+            node = Node(*fields)
             if record.detail:
                 self.add_detail(node, record.detail)
             nodes.append(node)
@@ -247,8 +248,8 @@ class _Reader:
         shared = {context: places[context][:_SNAPSHOT_PLACE] for context in {each.context for each in self.named}}
         for record in self.named:
             table, name = tables[record.table], self.qualified(record.model, record.name)
-            value, stats = self.values[record.value], self.stats.get(record.stats)
-            fields = (name, value, record.at, stats, record.saved, record.occurrence, *shared[record.context])
+            value, stats, place = self.values[record.value], self.stats.get(record.stats), shared[record.context]
+            fields: tuple[Any, ...] = (name, value, record.at, stats, record.saved, record.occurrence, *place)
             if record.after:
                 table[name].after = Snapshot(*fields)
             elif record.table in records.STATE_TABLES:
