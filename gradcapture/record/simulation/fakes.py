@@ -23,8 +23,9 @@ from gradcapture.errors import GradcaptureError
 from gradcapture.record.effects import WRITE, effects_of
 from gradcapture.record.mode import tensors_in
 from gradcapture.record.patches import Patches
+from gradcapture.record.simulation.world import finished_work
 from gradcapture.record.torch_compiled import fake_like
-from gradcapture.record.torch_private import has_own_dispatch, hidden, is_tracing, set_mode
+from gradcapture.record.torch_private import has_own_dispatch, hidden, is_tracing, schema, set_mode
 
 _SMALL = 4096
 """Up to this many elements, arithmetic on invented numbers is really done."""
@@ -128,6 +129,9 @@ class FakeTensors(TorchDispatchMode):
             return torch.tensor(_invented(args[0].dtype, ""), dtype=args[0].dtype).item()
         if effects.name in ("equal", "allclose"):
             return True
+        if func.namespace == "c10d":  # older torch has no fake kernels for these, and all work in place
+            results = len(schema(func).returns)
+            return (args[0], finished_work([])) if results == 2 else finished_work([]) if results else None
         originals: dict[torch.UntypedStorage, torch.Tensor] = {}
 
         def to_fake(tensor: torch.Tensor) -> torch.Tensor:

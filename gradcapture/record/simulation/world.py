@@ -35,10 +35,14 @@ class FakeDeliveries(PassiveMode):
         received = tensors_in(named.get(form.receives or ""))
         for tensor in received if form.kind == "recv" else ():
             tensor.zero_()
-        future: Any = torch.futures.Future()
-        future.set_result(received)
-        work = work_from_future(future)
+        work = finished_work(received)
         return (*result[:-1], work) if isinstance(result, tuple) else work
+
+
+def finished_work(received: list[torch.Tensor]) -> Any:
+    future: Any = torch.futures.Future()
+    future.set_result(received)
+    return work_from_future(future)
 
 
 def fake_process_groups(patches: Patches, rank: int, world_size: int) -> None:
