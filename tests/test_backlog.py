@@ -2,71 +2,35 @@
 
 import itertools
 import threading
-from collections import Counter
 
 import pytest
+import single_cases
 import torch
-from launching import JOBS
-from msgspec import Struct, structs
+from both_ways import assert_both_ways_agree, second_step
+from launching import JOBS, torchrun
 from random_aliasing import Program, inputs
 from torch.overrides import TorchFunctionMode
 
 import gradcapture
-from gradcapture.ir import Storage
-from gradcapture.record.backlog import Backlog
-from gradcapture.record.ops import Ops
 from gradcapture.record.values import ValueTable
 
 CASES = ["checkpoint_reentrant", "checkpoint_selective", "autocast", "grad_scaler", "foreach", "closure", "tied"]
 CASES += ["several_models", "double_backward", "sparse", "complex_numbers"]
 
 
-def plain(item):
-    """All that a part of a graph holds, in a form that compares by content."""
-    if isinstance(item, Storage):
-        return item.id, item.nbytes, item.device, item.external, item.freed
-    if isinstance(item, Struct):
-        return plain(structs.astuple(item))
-    if isinstance(item, list | tuple):
-        return [plain(each) for each in item]
-    return {key: plain(each) for key, each in item.items()} if isinstance(item, dict) else repr(item)
-
-
-def assert_both_ways_agree(train, monkeypatch, stats):
-    """`train(settings)` returns a graph."""
-    graphs, at_once, after = [], Counter(), Ops.after
-    for quick in (True, False):
-        with monkeypatch.context() as patch:
-            patch.setattr(Ops, "after", lambda *args, quick=quick: at_once.update([quick]) or after(*args))
-            if not quick:
-                patch.setattr(Backlog, "takes", lambda *args: False)
-                patch.setattr(Backlog, "later", lambda *args: False)
-            torch.manual_seed(0)
-            graphs.append(train({"formats": [], "strict": True, "stats": stats}))
-    quick, slow = ([*graph.nodes, *graph.snapshots(), *graph.calls, *graph.gaps] for graph in graphs)
-    assert at_once[True] < at_once[False]
-    for ours, expected in zip(quick, slow, strict=True):
-        assert plain(ours) == plain(expected), expected
-
-
 # An LSTM's workspace has bytes that nothing sets, so its fingerprints differ from run to run.
 @pytest.mark.parametrize(("name", "stats"), [*itertools.product(CASES, ["none", "ops"]), ("recurrent", "params")])
-def test_a_way_to_train_gives_the_same_graph(name, stats, monkeypatch):
-    monkeypatch.syspath_prepend(JOBS)
-    from single_cases import CASES
+def test_a_way_to_train_gives_the_same_graph(name, stats):
+    assert_both_ways_agree(second_step(single_cases.CASES[name]), stats)
 
-    def train(settings):
-        step, _ = CASES[name]()
-        step(0)
-        with gradcapture.capture(**settings) as cap:
-            step(1)
-        return cap.graph
 
-    assert_both_ways_agree(train, monkeypatch, stats)
+def test_parallel_ways_to_train_give_the_same_graphs(tmp_path):
+    cases = "ddp_bucket_views", "zero", "fsdp1_mixed", "fsdp2", "tp", "megatron", "one_f_one_b", "moe"
+    assert "moe ops" in torchrun(JOBS / "both_ways.py", *cases, cwd=tmp_path).stderr
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_a_random_program_of_views_and_writes_gives_the_same_graph(seed, monkeypatch):
+def test_a_random_program_of_views_and_writes_gives_the_same_graph(seed):
     def train(settings):
         model, given = Program(seed, train=seed % 2 == 1), inputs(seed, train=seed % 2 == 1)
         with gradcapture.capture(model, **settings) as cap:
@@ -75,11 +39,11 @@ def test_a_random_program_of_views_and_writes_gives_the_same_graph(seed, monkeyp
                 result.sum().backward()
         return cap.graph
 
-    assert_both_ways_agree(train, monkeypatch, ["params", "ops"][seed // 2 % 2])
+    assert_both_ways_agree(train, ["params", "ops"][seed // 2 % 2])
 
 
 @pytest.mark.parametrize("stats", ["none", "ops"])
-def test_unusual_arguments_and_results_give_the_same_graph(stats, monkeypatch):
+def test_unusual_arguments_and_results_give_the_same_graph(stats):
     def train(settings):
         with gradcapture.capture(**settings) as cap:
             x = torch.ones(3, 4)
@@ -97,7 +61,7 @@ def test_unusual_arguments_and_results_give_the_same_graph(stats, monkeypatch):
             x + 1
         return cap.graph
 
-    assert_both_ways_agree(train, monkeypatch, stats)
+    assert_both_ways_agree(train, stats)
 
 
 def test_a_torch_function_mode_does_not_see_the_recorder_look():

@@ -62,9 +62,10 @@ class Capture:
             self._events = Events(session, listener)
             self._events.bind_thread()
             try:
-                session.reached(0)
-                step = session.begin(0, self._events.engine_code)
-                step.tape.guarded(step.start, None, [])
+                with session.guard():
+                    session.reached(0)
+                    step = session.begin(0, self._events.engine_code)
+                    step.tape.guarded(step.start, None, [])
             except BaseException as error:
                 self.__exit__(type(error), error, None)
                 raise
@@ -76,8 +77,9 @@ class Capture:
             return
         failure = None if error is None else describe_error(error)
         try:
-            session.end(failure and f"the block raised {failure}")
-            session.keep(0)
+            with session.guard():
+                session.end(failure and f"the block raised {failure}")
+                session.keep(0)
         finally:
             events.remove()
             session.close(failure)
@@ -95,6 +97,8 @@ class Capture:
         session = self._session
         if session is None or not session.closed:
             raise GradcaptureError("the graph is ready once the `with` block has ended")
+        if not session.captured and session.failure:
+            raise GradcaptureError(f"rank {session.rank} has no graph: {session.failure}")
         if not session.captured:
             raise GradcaptureError(f"rank {session.rank} was not captured; capture.ranks is {session.ranks}")
         if self._graph is None:

@@ -138,7 +138,7 @@ class Follower:
         if session is None or watcher is None or session.closed:
             return
         watcher.close(error)
-        if self.whole_job and session.captured and session.rank == session.ranks[0]:
+        if self.whole_job and session.captured and session.rank == session.ranks[0] and session.dir.exists():
             inside = session.dir.is_relative_to(os.getcwd())
             where = shlex.quote(os.path.relpath(session.dir) if inside else str(session.dir))
             say(f"the capture is in {where}; start with: gradcapture info {where}")

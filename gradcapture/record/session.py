@@ -15,7 +15,7 @@ import threading
 import warnings
 import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -38,12 +38,13 @@ from gradcapture.record.tape import Tape
 from gradcapture.record.torch_private import hidden
 from gradcapture.record.values import ValueTable
 from gradcapture.store.background import BackgroundFinisher, Finisher
-from gradcapture.store.folder import GRAPH, RankFolder, step_folder
+from gradcapture.store.folder import GRAPH, RankFolder, Unwritable, step_folder
 from gradcapture.store.records import Header
 from gradcapture.store.writer import GraphWriter
 from gradcapture.terminal import say
 from gradcapture.version import __version__
 
+_GOES_ON = "Training goes on; capture.strict=true raises the error instead"
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
@@ -98,6 +99,8 @@ class Session:
         self.dir = Path(capture.dir or f"gradcapture-runs/{run_id}").expanduser().absolute()
         self.step: Step | None = None
         self.captured: list[int] = []
+        self.failure: str | None = None
+        """Why the capture stopped early. The user is told once, and not of what follows from it."""
         self.settle: Callable[[], bool] = lambda: False
         """Ends a step that only waits for the next to begin, and says whether it was the last chosen one."""
         self.job_run: Callable[[], Any] = lambda: None
@@ -117,7 +120,16 @@ class Session:
             config=settings,
             versions=versions(),
         )
-        self._folder = RankFolder(self.dir, info)
+        try:
+            self._folder = RankFolder(self.dir, info)
+        except Unwritable as error:
+            # A wrong capture.dir is refused by the first rank. Trouble on one node must not cost the job.
+            if capture.strict or (self.rank == self.ranks[0] and not error.is_disks_fault):
+                raise
+            self.stopped = self.closed = True
+            self.failure = str(error)
+            self._announce(f"nothing is captured: {error}. {_GOES_ON}")
+            return
         self.dir = self._folder.root
         finisher = BackgroundFinisher if background else Finisher
         self._finisher = finisher(str(self._folder.path), list(capture.formats), capture.wrt, capture.keep)
@@ -175,12 +187,20 @@ class Session:
 
     def keep(self, index: int) -> None:
         """The closed step is one of the capture's."""
+        (step_folder(self._folder.path, index) / GRAPH).stat()  # writes to a file that was deleted do not fail
         self.captured.append(index)
         if self._needs_finisher:
             self._finisher.finish(index)
 
     def discard(self, index: int) -> None:
         shutil.rmtree(step_folder(self._folder.path, index), ignore_errors=True)
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.fail(error)
 
     def fail(self, error: Exception) -> None:
         """Our own fault: stop capturing, and leave the job alone unless `capture.strict` is set."""
@@ -189,7 +209,7 @@ class Session:
                 raise error  # on its way out, through another of our frames
             return
         self.stopped = True
-        message = f"the capture was stopped by {describe_error(error)}"
+        message = self.failure = f"the capture was stopped by {describe_error(error)}"
         if self.step is not None:
             self.step.tape.stop()
             with contextlib.suppress(Exception):
@@ -197,7 +217,7 @@ class Session:
         if self.config.capture.strict:
             self._remember(message)
             raise GradcaptureError(f"rank {self.rank}: {message} (capture.strict is set)") from error
-        self.warn(f"{message}. Training goes on; capture.strict=true raises the error instead")
+        self.warn(f"{message}. {_GOES_ON}")
 
     def _remember(self, note: str) -> bool:
         new = note not in self._folder.info.notes
@@ -205,18 +225,25 @@ class Session:
             self._update(notes=[*self._folder.info.notes, note])
         return new
 
-    def _update(self, **fields: Any) -> None:
-        with self._manifest_lock, contextlib.suppress(OSError):  # a step's failure to write has been reported
+    def _update(self, **fields: Any) -> OSError | None:
+        with self._manifest_lock:
             for name, value in fields.items():
                 setattr(self._folder.info, name, value)
-            self._folder.write_manifest()
+            try:
+                self._folder.write_manifest()
+            except OSError as error:
+                return error
+        return None
 
     def warn(self, message: str) -> None:
         if self._remember(message):
-            try:
-                warnings.warn(f"gradcapture, rank {self.rank}: {message}", GradcaptureWarning, stacklevel=1)
-            except GradcaptureWarning:  # the job runs with warnings as errors
-                say(f"rank {self.rank}: {message}")
+            self._announce(message)
+
+    def _announce(self, message: str) -> None:
+        try:
+            warnings.warn(f"gradcapture, rank {self.rank}: {message}", GradcaptureWarning, stacklevel=1)
+        except GradcaptureWarning:  # the job runs with warnings as errors
+            say(f"rank {self.rank}: {message}")
 
     def note(self, message: str, every_rank: bool = False) -> None:
         if self._remember(message) and (every_rank or self.rank == self.ranks[0]):
@@ -231,7 +258,8 @@ class Session:
 
     def _seal(self) -> None:
         for note in self._finisher.close():
-            self.note(note, every_rank=True)
+            if self.failure is None:
+                self.note(note, every_rank=True)
         self._update(sealed=True)
         if self._publisher is not None:
             self._publisher.start()
@@ -248,7 +276,10 @@ class Session:
             return
         self.stopped = self.closed = True
         self._models.release()
-        self._update(outcome="finished" if error is None else "failed", error=error)
+        unwritten = self._update(outcome="finished" if error is None else "failed", error=error)
+        if unwritten is not None and self.failure is None:
+            self.failure = f"the capture's folder could not be written at the end: {describe_error(unwritten)}"
+            self._announce(self.failure)
         if self._sealing is None:
             self._seal()
         else:

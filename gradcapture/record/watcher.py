@@ -89,7 +89,8 @@ class Watcher:
         session.end(interruption)
         if progress.trained or interruption:
             if recorded:
-                session.keep(self.index)
+                with session.guard():
+                    session.keep(self.index)
             self.index += 1
         elif progress.preview:
             self._previewed = True
@@ -222,12 +223,10 @@ class Watcher:
         self._manual, self._paused = True, not inside_step
         if self._detached or self._session.closed:
             return
-        try:
+        with self._session.guard():
             self._end()
             if inside_step:
                 self._current()
-        except Exception as error:
-            self._session.fail(error)
 
     def withdraw(self) -> bool:
         """Take back a capture that has seen no training. False if it has."""
@@ -248,9 +247,10 @@ class Watcher:
         try:
             progress, index, recorded = self._open, self.index, session.step is not None
             between = progress is None or progress.updated
-            self._end(None if between or not failure else f"the job raised {failure} during this step")
-            if self._previewed and self.index == 0 and self._capture.wants_step(0):
-                session.keep(0)
+            with session.guard():
+                self._end(None if between or not failure else f"the job raised {failure} during this step")
+                if self._previewed and self.index == 0 and self._capture.wants_step(0):
+                    session.keep(0)
             if failure and (between or not recorded):
                 session.note(self._advice(index if progress else index - 1, between), every_rank=True)
             elif not failure and not session.stopped:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import re
 import shutil
@@ -113,7 +114,7 @@ class RankFolder:
         except FileExistsError:
             raise _taken(root) from None
         except OSError as error:
-            raise _unwritable(root, error) from None
+            raise Unwritable(root, error) from None
 
     def write_manifest(self) -> None:
         fields = {key: value for key, value in msgspec.to_builtins(self.info).items() if key != "steps"}
@@ -129,7 +130,8 @@ class RankFolder:
         self._progress.write(b"%-12d" % step)
 
     def close(self) -> None:
-        self._progress.close()
+        with contextlib.suppress(OSError):
+            self._progress.close()
 
     def remove(self) -> None:
         """Undo the claim of a process that turned out not to be this rank."""
@@ -153,7 +155,7 @@ def claim(root: Path, info: RankInfo) -> Path:
         folder = root / f"attempt{info.attempt}" if info.attempt else root
         folder.mkdir(exist_ok=True)
     except OSError as error:
-        raise _unwritable(root, error) from None
+        raise Unwritable(root, error) from None
     return folder
 
 
@@ -165,9 +167,11 @@ def _first_claim(path: Path, run_id: str) -> str:
         return claims.readline().strip()
 
 
-def _unwritable(root: Path, error: OSError) -> ConfigError:
-    reason = "it is a file" if root.is_file() else error.strerror
-    return ConfigError(f"cannot write to capture.dir {root}: {reason}; choose another folder")
+class Unwritable(ConfigError):
+    def __init__(self, root: Path, error: OSError) -> None:
+        reason = "it is a file" if root.is_file() else error.strerror
+        super().__init__(f"cannot write to capture.dir {root}: {reason}; choose another folder")
+        self.is_disks_fault = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
 def _taken(root: Path) -> ConfigError:
