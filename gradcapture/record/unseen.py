@@ -44,7 +44,7 @@ class Unseen:
             patches.wrap(torch.Tensor, name, self._watch_export)
         patches.when_imported("triton.runtime.jit", lambda m: patches.wrap(m.JITFunction, "run", self._watch_kernel))
         patches.when_imported(
-            "triton.runtime.interpreter", lambda m: patches.wrap(m.InterpretedFunction, "run", self._watch_kernel)
+            "triton.runtime.interpreter", lambda m: patches.wrap(m.GridExecutor, "__call__", self._watch_kernel)
         )
         patches.wrap(torch.UntypedStorage, "resize_", self._watch_resize)
         for name in ("capture_begin", "capture_end", "replay"):
