@@ -10,6 +10,7 @@ from launching import JOBS, torchrun
 
 import gradcapture
 from gradcapture.passes.validate import validate
+from gradcapture.record.torch_guards import GUARDS_IGNORE_MODES
 
 
 def needs(module, name):
@@ -153,11 +154,13 @@ def test_a_capture_does_not_change_how_a_function_is_compiled(function):
     def graphs(*captured):
         found, x = [], torch.ones(2, requires_grad=True)
         torch.compiler.reset()
-        run = torch.compile(function, backend=lambda graph, _: found.append(graph.code) or graph)
+        run = torch.compile(function, backend=lambda graph, _: found.append(graph.code) or graph, fullgraph=True)
         for each in captured:
             with gradcapture.capture(strict=True, formats=[]) if each else contextlib.nullcontext():
-                run(x).backward()
-        assert x.grad.tolist() == [-3, -3]
+                (run(x) + run(x)).backward()
+        assert x.grad.tolist() == [-6, -6]
         return found
 
-    assert graphs(False, False, False) == graphs(True, False, True) == graphs(False, True, False) != []
+    (plain,) = graphs(False, False, False)
+    # Where guards compare a mode's dispatch keys, captured steps share a compilation of their own.
+    assert graphs(True, False, True) == graphs(False, True, False) == [plain] * (1 if GUARDS_IGNORE_MODES else 2)

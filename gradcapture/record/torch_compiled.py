@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from gradcapture.record.patches import Patches
+from gradcapture.record.torch_guards import keep_guards_true
 from gradcapture.record.torch_private import hidden
 
 _graphs: dict[int, torch.fx.GraphModule] = {}
@@ -45,6 +46,7 @@ def watch_compiled_calls(patches: Patches, make: Callable[[Any], Any]) -> None:
     patches.when_imported("torch._inductor.output_code", lambda m: patches.wrap(m.CompiledFxGraph, "__call__", make))
     patches.when_imported("torch._inductor.compile_fx", lambda m: patches.wrap(m, "_compile_fx_inner", keep_graph))
     patches.when_imported("torch._functorch.aot_autograd", skip_cache)
+    keep_guards_true(patches)
 
 
 def inner_graph(compiled: Any) -> Callable[..., Any] | None:
