@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from gradcapture.checks.diff.layouts import arrangements, best_fit, by_placements
+from gradcapture.checks.diff.layouts import arrangements, best_fit, by_placements, poolings
 from gradcapture.checks.diff.tensors import Tensor
 from gradcapture.ir import Sharding
 from gradcapture.record.fingerprint import fingerprint
@@ -38,6 +38,14 @@ def test_two_axes_of_ranks_and_micro_batches_are_inferred_from_shapes(roles):
     assert fit(pieces(WHOLE)).agrees
     assert not fit(pieces(WHOLE.roll(1, 1))).agrees
     assert fit(pieces(WHOLE * -3)).ratio < 0
+
+
+@pytest.mark.parametrize("factor", [2, -2])
+@pytest.mark.parametrize("rounding", [1e-7, -1e-7])
+def test_a_ratio_in_any_order_does_not_take_its_sign_from_a_sum_of_nothing(factor, rounding):
+    centred = WHOLE.double() - WHOLE.double().mean()
+    pieces = [tensor(factor * (centred[rank::2] + rounding), rank) for rank in range(2)]
+    assert best_fit(tensor(centred + 1e-7), poolings(WHOLE.numel(), pieces), 1e-5).ratio == pytest.approx(factor)
 
 
 def test_pieces_on_the_wrong_ranks_do_not_agree():

@@ -155,4 +155,6 @@ def likely_ratio(reference: Tensor, other: Tensor) -> float | None:
         ratio = along / size if size else 0.0
     else:
         ratio = math.copysign(b.norm / a.norm, along) if a.norm else 0.0
+        if ratio and len(xs) == 1:  # A sum near zero has the sign of its rounding error. The extremes tell better.
+            ratio = min((ratio, -ratio), key=lambda each: distance(reference, other, each))
     return ratio if ratio and math.isfinite(ratio) else None
