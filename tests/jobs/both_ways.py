@@ -10,13 +10,15 @@ import torch.distributed as dist
 from msgspec import Struct, structs
 
 import gradcapture
-from gradcapture.ir import Storage
+from gradcapture.ir import Storage, Value
 from gradcapture.record.backlog import Backlog
 from gradcapture.record.ops import Ops
 
 
 def plain(item):
     """All that a part of a graph holds, in a form that compares by content."""
+    if isinstance(item, Value):  # a copy that torch makes out of sight may stand as any value on the same elements
+        return plain((item.dtype, item.shape, item.strides, item.offset, item.storage, item.parts, item.conj, item.neg))
     if isinstance(item, Storage):
         return (
             item.id,
@@ -46,7 +48,9 @@ def assert_both_ways_agree(train, stats):
     quick, slow = ([*graph.nodes, *graph.snapshots(), *graph.calls, *graph.gaps] for graph in graphs)
     assert at_once[True] < at_once[False]
     for ours, expected in zip(quick, slow, strict=True):
-        assert plain(ours) == plain(expected), expected
+        assert plain(ours) == plain(expected), f"{plain(ours)} is not {plain(expected)}"
+    ours, expected = ({value.id: node.id for value, node in graph.dataflow.definer.items()} for graph in graphs)
+    assert ours == expected
 
 
 def second_step(case):
@@ -66,7 +70,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     for name in sys.argv[1:]:
         for stats in ("params", "ops"):
-            print(name, stats, file=sys.stderr)
+            sys.stderr.write(f"{name} {stats}\n")
             assert_both_ways_agree(second_step(CASES[name]), stats)
     gc.collect()
     dist.barrier()
