@@ -1,10 +1,11 @@
 """What a capture costs, beside other tools, interleaved in one process. docs/performance.md has the figures.
 
-python scripts/benchmark.py [speed] [compute] [gpu] [memory] [scale] [start] [simulate]
+python scripts/benchmark.py [speed] [compute] [gpu] [memory] [ops] [ranks] [check] [start] [simulate]
 """
 
 import argparse
 import contextlib
+import functools
 import gc
 import io
 import os
@@ -14,7 +15,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import tracemalloc
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import gradcapture
-from gradcapture.render.report import write_report
 
 SCRATCH = tempfile.TemporaryDirectory()
 Tool = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -42,8 +41,8 @@ class Job:
         self, layers: int, width: int, heads: int, batch: int, length: int, vocabulary: int, device: str = "cpu"
     ):
         torch.manual_seed(0)
-        config = GPT2Config(n_layer=layers, n_embd=width, n_head=heads, vocab_size=vocabulary, n_positions=length)
-        config.bos_token_id = config.eos_token_id = 0
+        sizes = {"n_layer": layers, "n_embd": width, "n_head": heads, "vocab_size": vocabulary, "n_positions": length}
+        config = GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
         self.model = GPT2LMHeadModel(config).to(device).train()
         self.model.loss_type = "ForCausalLM"
         self.optimizer = torch.optim.AdamW(self.model.parameters())
@@ -72,6 +71,19 @@ def op_bound() -> Job:
 class Empty(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*args, **(kwargs or {}))
+
+
+class Looking(TorchDispatchMode):
+    """The least that a recorder in Python must ask torch of each op. It writes nothing, and keeps nothing."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        node = torch._C._current_autograd_node()
+        seen = [torch._C._autograd._get_sequence_nr(), node and (node.name(), node._sequence_nr())]
+        result = func(*args, **(kwargs or {}))
+        for t in (*args, result):
+            if isinstance(t, torch.Tensor):
+                seen.append((t.untyped_storage(), t.dtype, t.shape, t.stride(), t.storage_offset(), t.requires_grad))
+        return result
 
 
 @contextlib.contextmanager
@@ -113,6 +125,7 @@ def speed() -> None:
     bare, observer, hashed = "stats=none formats=[]", "ExecutionTraceObserver", "DebugMode with hashes"
     tools: dict[str, Tool] = {
         "empty dispatch mode": Empty,
+        "a mode that only looks": Looking,
         bare: job.captured(stats="none", formats=[]),
         observer: execution_trace,
         "formats=[]": job.captured(formats=[]),
@@ -121,7 +134,7 @@ def speed() -> None:
         "stats=ops": job.captured(stats="ops"),
         hashed: lambda: debug_mode(hashes=True),
     }
-    ratios = compare(job, tools, rounds=7)
+    ratios = compare(job, tools, rounds=15)
     for ours, theirs in ((bare, observer), ("default", "DebugMode"), ("stats=ops", hashed)):
         print(f"  {ours} adds {(ratios[ours] - 1) / (ratios[theirs] - 1):.2f} of what {theirs} adds")
     with job.captured(formats=[])() as cap:
@@ -137,18 +150,26 @@ def _idle(job: Job) -> None:
         job.step()
         return time.perf_counter() - start
 
-    plain, watched = [], []
-    for _ in range(10):
-        plain += [timed() for _ in range(15)]
+    def block() -> float:
+        job.step()
+        return statistics.median(timed() for _ in range(3))
+
+    # Short blocks, each against its neighbours, because the machine's own speed drifts by more than what is measured.
+    ratios, before = [], block()
+    for _ in range(100):
         never = {"dir": new_folder(), "steps": [10**9]}
         with contextlib.redirect_stderr(io.StringIO()), gradcapture.attach(job.model, job.optimizer, never):
-            watched += [timed() for _ in range(15)]
-    print(f"  a step that is not captured takes {statistics.median(watched) / statistics.median(plain):.3f} x")
+            watched = block()
+        after = block()
+        ratios.append(2 * watched / (before + after))
+        before = after
+    low, middle, high = statistics.quantiles(ratios, n=4)
+    print(f"  a step that is not captured takes {middle:.3f} x (quartiles {low:.3f} and {high:.3f})")
 
 
 def compute() -> None:
     job = Job(layers=4, width=512, heads=8, batch=8, length=256, vocabulary=4096)
-    compare(job, {"default": job.captured()}, rounds=3)
+    compare(job, {"default": job.captured()}, rounds=5)
 
 
 def gpu() -> None:
@@ -164,7 +185,7 @@ def gpu() -> None:
 def memory() -> None:
     job = Job(layers=4, width=512, heads=8, batch=8, length=256, vocabulary=4096)
     peaks = []
-    for tool in (contextlib.nullcontext, job.captured(formats=[])):
+    for tool in (contextlib.nullcontext, job.captured()):
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as seen, tool():
             job.step()
         events = [event for event in seen.profiler.kineto_results.events() if event.name() == "[memory]"]
@@ -172,49 +193,18 @@ def memory() -> None:
         peaks.append(torch.tensor(changes).cumsum(0).max().item())
     print(f"  the step's peak allocation is {peaks[1] / peaks[0]:.3f} x plain ({peaks[0] / 2**20:.0f} MiB)")
     job = Job(layers=1, width=16, heads=2, batch=2, length=8, vocabulary=32)
-    settings = {"dir": new_folder(), "steps": "all", "keep": 2, "formats": [], "strict": True}
+    settings = {"dir": new_folder(), "steps": "all", "keep": 2, "strict": True}
+    process = psutil.Process()
     with gradcapture.attach(job.model, job.optimizer, settings):
         for index in range(1, 1001):
             job.step()
-            if index in (100, 1000):
-                print(f"  host memory after {index:,} steps: {psutil.Process().memory_info().rss / 2**20:.0f} MiB")
+            if index in (100, 500, 1000):
+                own, *others = (each.memory_info().rss / 2**20 for each in (process, *process.children()))
+                print(f"  host memory after {index:,} steps: {own:.1f} MiB, and {sum(others):.1f} in the background")
 
 
-def scale() -> None:
-    print(f"  {'':<10}{'ops':>12}{'seconds':>10}{'MiB':>8}")
-    for repeats in (850, 8500):
-        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh(), torch.nn.Linear(4, 4))
-        _scale_once(model, repeats)
-
-
-def _scale_once(model: torch.nn.Module, repeats: int) -> None:
-    def record() -> Path:
-        with gradcapture.capture(model, dir=new_folder(), formats=[], strict=True) as cap:
-            x = torch.ones(2, 4)
-            for _ in range(repeats // 2):
-                x = model(x)
-            x.sum().backward()
-        return cap.dir
-
-    folder = record()
-    graph = gradcapture.load(folder).graph()
-    tasks: dict[str, Callable[[], object]] = {
-        "capture": record,
-        "load": lambda: gradcapture.load(folder).graph(),
-        "select": lambda: gradcapture.select(graph, "0.weight"),
-        "check": lambda: gradcapture.check(gradcapture.load(folder)),
-        "diff": lambda: gradcapture.diff(gradcapture.load(folder), gradcapture.load(folder)),
-        "report": lambda: write_report(gradcapture.load(folder), Path(new_folder(), "report.html")),
-    }
-    for name, task in tasks.items():
-        start = time.perf_counter()
-        task()
-        seconds = time.perf_counter() - start
-        tracemalloc.start()
-        task()
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        print(f"  {name:<10}{len(graph.nodes):>12,}{seconds:>10.2f}{peak / 2**20:>8.0f}", flush=True)
+def _scale(part: str) -> None:
+    subprocess.run([sys.executable, str(Path(__file__).with_name("benchmark_scale.py")), part], check=True)
 
 
 def _command(*arguments: str) -> float:
@@ -241,7 +231,9 @@ def simulate() -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, compute, gpu, memory, scale, start, simulate)}
+    parts: dict[str, Callable[[], None]] = {part.__name__: part for part in (speed, compute, gpu, memory)}
+    parts |= {name: functools.partial(_scale, name) for name in ("ops", "ranks", "check")}
+    parts |= {"start": start, "simulate": simulate}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; default: all")
     chosen = parser.parse_args().parts or list(parts)

@@ -110,8 +110,15 @@ class Events:
         return True
 
     def _watch_module(self, original: Any) -> Any:
+        session, stand_in = self._session, torch_private.only_picks_a_call(original)
+
         def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if _is_compiling() or (self.inside and self._session.step is None):
+            if _is_compiling():
+                return original(module, *args, **kwargs)
+            if self.inside and session.step is None:
+                if stand_in:  # in place of torch's own frame, so that a step that is not captured pays for none
+                    compiled = module._compiled_call_impl
+                    return (module._call_impl if compiled is None else compiled)(*args, **kwargs)
                 return original(module, *args, **kwargs)
             is_root = not self.inside and self._enter_root(module)
             step = result = scopes = None

@@ -139,7 +139,7 @@ class Place:
         node, number, leaf, grad_enabled, line, annotations, stream = glance
         label = thread.labels[-1] if thread.labels else ""
         model, module, autograd, forward, recompute = scope.model, scope.module, None, None, False
-        source = line and (self.sources.with_callers() if with_callers else line.number or self.sources.number_of(line))
+        source = self.sources.with_callers() if line and with_callers else self.sources.number_of(line)
         origin = scope.origin
         if self.backwards:
             phase: Phase = "optimizer" if label.startswith("Optimizer.step") and not self.optimizing else "backward"

@@ -187,6 +187,11 @@ def is_optimizer_frame(frame: Any) -> bool:
     return frame.f_code.co_qualname.startswith("Optimizer.profile_hook_step")
 
 
+def only_picks_a_call(call: Any) -> bool:
+    """Whether this is torch's `Module.__call__`, and all that it does is to pick the compiled or the plain call."""
+    return getattr(getattr(call, "__code__", None), "co_names", ()) == ("_compiled_call_impl", "_call_impl")
+
+
 def own_state(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """A module's parameters, buffers and children, with duplicates, and past any override of `named_parameters`."""
     return module._parameters, module._buffers, module._modules

@@ -31,7 +31,7 @@ class Known(weakref.ref[Any]):
     """The first of each type and offset, which also stands for tensors made out of sight; later ones by tensor too."""
 
 
-Sight = tuple[Known, Facts, tuple[int, ...], int]
+Sight = tuple[Known, Facts, tuple[int, ...], Any]
 """A tensor at one moment, with its strides and offset."""
 _UNDECLARED = -1
 _COMPLEX = {torch.complex32, torch.complex64, torch.complex128}
