@@ -12,6 +12,7 @@ from random_aliasing import Program, inputs
 from torch.overrides import TorchFunctionMode
 
 import gradcapture
+from gradcapture.record.sources import Sources
 from gradcapture.record.values import ValueTable
 
 CASES = ["checkpoint_reentrant", "checkpoint_selective", "autocast", "grad_scaler", "foreach", "closure", "tied"]
@@ -109,3 +110,8 @@ def test_callbacks_on_several_threads_at_once_keep_their_dataflow():
     adds = [node for node in cap.graph.nodes if node.op == "aten.add.Tensor"]
     assert len(adds) == 1200 and cap.graph.complete
     assert all([each.args[1] for each in cap.graph.producers(node)] == [node.args[1]] for node in adds)
+
+
+def test_an_op_with_no_python_code_above_it_has_no_line():
+    """As on an accelerator's backward thread."""
+    assert Sources(None, with_text=False).line(skip=10_000) is None
