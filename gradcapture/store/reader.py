@@ -118,7 +118,7 @@ class _Reader:
                 if offset < 0:
                     raise ValueError(f"value {id} has offset {offset}")
                 storage = storages[last_storage if record.storage == NEXT else record.storage]
-                parts = record.parts and tuple(values[part] for part in record.parts)
+                parts = tuple(values[part] for part in record.parts) if record.parts else ()
                 # FSDP empties its storages between uses, and `resize_` grows one.
                 if span and not parts and storage.nbytes < offset * t.itemsize + span:
                     storage.nbytes = offset * t.itemsize + span
