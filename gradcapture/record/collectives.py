@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from msgspec import structs
 
 from gradcapture.ir import Collective, Value, Wait
 from gradcapture.record import torch_private
@@ -15,7 +16,8 @@ from gradcapture.record.effects import Effects
 from gradcapture.record.mode import tensors_in
 from gradcapture.record.ops import Op, Ops
 from gradcapture.record.sources import caller_file
-from gradcapture.record.tape import Tape, reduce_op_name
+from gradcapture.record.tape import Tape
+from gradcapture.record.torch_reduce_ops import reduce_op_name
 from gradcapture.record.waits import Flight, Waits
 from gradcapture.store.records import Detail
 from gradcapture.store.writer import positions
@@ -47,6 +49,7 @@ FORMS = {
     "c10d.broadcast_": Form("broadcast", "tensors", "tensors", "root_rank"),
     "c10d.reduce_": Form("reduce", "tensors", "tensors", "root_rank"),
     "c10d.gather_": Form("gather", "input_tensors", "output_tensors", "root_rank"),
+    "c10d.gather_into_tensor_": Form("gather", "input_tensor", "output_tensor", "root_rank"),
     "c10d.scatter_": Form("scatter", "input_tensors", "output_tensors", "root_rank"),
     "c10d.barrier": Form("barrier"),
     "c10d.monitored_barrier_": Form("barrier"),
@@ -66,10 +69,15 @@ FORMS = {
     "_c10d_functional.all_to_all_single": Form("all_to_all", "input", RESULT),
     "_c10d_functional.broadcast": Form("broadcast", "input", RESULT, "src"),
     "_c10d_functional.broadcast_": Form("broadcast", "input", "input", "src"),
+    "_c10d_functional.reduce": Form("reduce", "input", RESULT, "dst"),
+    "_c10d_functional.gather": Form("gather", "input", RESULT, "dst"),
+    "_c10d_functional.scatter": Form("scatter", "input", RESULT, "src"),
     "_c10d_functional.isend": Form("send", "tensor", None, "dst"),
     "_c10d_functional.irecv": Form("recv", None, "tensor", "src"),
     "_dtensor.shard_dim_alltoall": Form("all_to_all", "input", RESULT),
 }
+WAITS = {"wait_tensor", "wait_tensors"}
+"""The functional waits. The second takes the results of one coalesced collective."""
 _BLOCKING = {"monitored_barrier_", "shard_dim_alltoall"}
 
 
@@ -88,26 +96,28 @@ class Collectives:
         self._tape, self._ops, self._waits, self._rank = tape, ops, waits, rank
         self._counts: Counter[tuple[object, ...]] = Counter()
 
-    def before(self, func: Any, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
+    def before(self, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
         tape = self._tape
         form = FORMS.get(effects.op.rpartition(".")[0])
-        if form is None and effects.name != "wait_tensor":
+        if form is None and effects.name not in WAITS:
             message = f"{effects.op} communicates in a way that is not known, so it is not matched across ranks"
             tape.gap("unknown_collective", message, tape.writer.next_node)
-            return self._ops.before(func, effects, args, kwargs)
-        described = self._ops.describe(func, effects, args, kwargs)
-        op = Launch(func, effects, described.signature, described.values, described.identities, described.where)
-        op.signature.opaque, op.form = False, form
+            return self._ops.before(effects, args, kwargs)
+        described = self._ops.describe(effects, args, kwargs)
+        op = Launch(*structs.astuple(described))
+        op.signature, op.form = structs.replace(op.signature, opaque=False), form
         op.detail = detail = Detail(finished=False)
         if form is None:
             detail.wait = Wait(self._waits.launcher_of(op.values[0]), observed=True)
-            op.signature.reads, op.signature.writes = [0], [0]
+            op.signature.reads, op.signature.writes = list(range(len(op.values))), list(range(len(op.values)))
         else:
             named = {**dict(zip(effects.arguments, args, strict=False)), **kwargs}
             sends, receives = ([tape.values.find(t) for t in tensors_in(named.get(name or ""))] for name in form[1:3])
             detail.collective = collective = self._describe(form, effects, named, sends or receives)
             if form.kind == "broadcast" and effects.op.startswith("c10d."):
                 sends, receives = (sends, []) if collective.peer == self._rank else ([], receives)
+            elif form.kind == "gather" and collective.peer != self._rank:
+                receives = []  # at most a placeholder
             op.signature.reads, op.signature.writes = positions(op.values, sends), positions(op.values, receives)
             op.sparse = next((weakref.ref(t) for t in tensors_in(named.get("tensors")) if t.is_sparse), None)
             op.blocking = named.get("async_op") is False
@@ -117,7 +127,7 @@ class Collectives:
             if tape.op_stats:
                 detail.sent = tuple(map(tape.stats, sends))
         op.id = tape.append(op.signature, op.values, op.where, detail)
-        tape.writer.flush()
+        tape.flush()
         return op
 
     def _describe(self, form: Form, effects: Effects, named: dict[str, Any], payload: list[Value]) -> Collective:
@@ -156,12 +166,13 @@ class Collectives:
             op.signature.reads = reads
         detail = op.detail
         if op.form is None:
-            self._waits.landed(op.values[0])
+            for value in op.writes:
+                self._waits.landed(value)
             delivered = tape.results(op.writes, save=True)
             detail.stats, detail.saved = delivered.stats, delivered.saved
         detail.finished = True
         tape.append(op.signature, op.values, op.where, detail, op.id)
-        tape.place.recorded(op.func, op.id, op.where[1])
+        tape.place.recorded(op.effects.func, op.id, op.where[1])
         if op.form is None:
             return self._waits.run_deferred()
         flight = Flight(op.id, op.writes, op.where, functional=functional, sparse=op.sparse)

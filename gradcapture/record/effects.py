@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from gradcapture.record.torch_private import schema
+from gradcapture.record.torch_private import kernel, schema
 
 NONE, READ, WRITE = 0, 1, 2
 """Bit flags. WRITE without READ means that the old contents do not matter."""
@@ -39,8 +39,11 @@ _UPDATES_RUNNING_STATS = {
 """Ops that write `running_mean` and `running_var` without saying so, and the argument that decides whether they do."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Effects:
+    func: Any
+    run: Callable[..., Any]
+    """Calls `func`, with less overhead."""
     op: str
     name: str
     """Without namespace and overload: "add_"."""
@@ -48,6 +51,8 @@ class Effects:
     access: dict[str, int]
     """READ and WRITE flags by argument name."""
     mutates: bool
+    in_place: bool
+    """It writes to its first argument, and leaves that tensor's shape and storage as they are."""
     view: bool
     """By its schema it only makes views, or changes shapes and strides."""
     uninitialised: bool
@@ -58,8 +63,10 @@ class Effects:
     scope: bool
     """It enters or leaves a `record_function` block."""
     running_stats: bool
+    simple: bool
+    """One of torch's own that computes or makes views, and changes no argument's shape or storage."""
 
-    def access_for(self, args: tuple[Any, ...]) -> dict[str, int]:
+    def access_for(self, args: Sequence[Any]) -> dict[str, int]:
         if not self.running_stats:
             return self.access
         switch = _UPDATES_RUNNING_STATS[self.name]
@@ -68,8 +75,15 @@ class Effects:
         return {**self.access, "running_mean": READ | WRITE, "running_var": READ | WRITE}
 
 
-@functools.cache
+_known: dict[int, Effects] = {}
+"""By the operator's id, which `Effects.func` keeps its own."""
+
+
 def effects_of(func: Any) -> Effects:
+    return _known.get(id(func)) or _known.setdefault(id(func), _work_out(func))
+
+
+def _work_out(func: Any) -> Effects:
     op = str(func)
     namespace, name = op.split(".")[:2]
     builtin = namespace in _RECOMPUTABLE
@@ -83,20 +97,27 @@ def effects_of(func: Any) -> Effects:
     running_stats = builtin and name in _UPDATES_RUNNING_STATS
     mutates = running_stats or any(flags & WRITE for flags in access.values())
     returns_alias = any(result.alias_info for result in schema(func).returns)
+    in_place = builtin and name.endswith("_") and "resize" not in name and bool(access.get("self", NONE) & WRITE)
+    noise = namespace in _NOISE or f"{namespace}.{name}" in _NOISE
+    keeps_shapes = not reshapes and (in_place or running_stats or not mutates) and name != "set_data"
     return Effects(
+        func=func,
+        run=kernel(func),
         op=op,
         name=name,
         arguments=tuple(access),
         access=access,
         mutates=mutates,
+        in_place=in_place,
         view=returns_alias and not mutates,
         uninitialised=builtin and name in _UNINITIALISED,
         random=torch.Tag.nondeterministic_seeded in func.tags,
         opaque=not builtin,
         communicates=namespace in _COMMUNICATION,
-        noise=namespace in _NOISE or f"{namespace}.{name}" in _NOISE,
+        noise=noise,
         scope=namespace == "profiler",
         running_stats=running_stats,
+        simple=namespace == "aten" and keeps_shapes and not noise and name not in _UNINITIALISED,
     )
 
 

@@ -34,6 +34,7 @@ class Markers:
         self._leaves: dict[tuple[Value, str], Callable[[Any], None]] = {}
         self._spans: dict[Storage, list[Range]] = {}
         """The parts of each storage that have been named as externals."""
+        tape.interest.reasons.append(self._spans)
 
     def _count(self, table: Table, model: int | None, name: str) -> int:
         self._uses[table, model, name] += 1
@@ -139,6 +140,7 @@ class Markers:
             ):
                 continue
             spans = self._spans.setdefault(storage, [])
+            tape.interest.storages.add(storage)
             start, stop = hull(value.shape, value.strides, value.offset, value.itemsize)
             overwritten = position in op.signature.writes and position not in op.signature.reads
             data_set = op.effects.view and value.numel > _MAX_SLICED  # its slices are named instead

@@ -1,4 +1,4 @@
-"""Records ordinary ops: what they were given, what they read and wrote, and what they returned."""
+"""Records an op at once, and shows it to the observers: what it was given, what it read and wrote, and its result."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ import torch
 from msgspec import Struct, structs
 
 from gradcapture.ir import Value
-from gradcapture.record.effects import READ, WRITE, Effects
+from gradcapture.record.arguments import template
+from gradcapture.record.effects import Effects
+from gradcapture.record.forms import Forms, completed
 from gradcapture.record.place import Origin
 from gradcapture.record.tape import Tape
 from gradcapture.record.tensors import random_state
-from gradcapture.record.torch_private import hidden, is_tracing
+from gradcapture.record.torch_private import hidden, is_tracing, next_sequence_nr
 from gradcapture.store.records import ContentsRecord, Detail, Signature
 from gradcapture.store.tensors import inline_key
 
@@ -23,82 +25,60 @@ _MAX_LITERAL = 64
 _MEASURED_DRAWS = 4
 
 
-class Op(Struct):
+class Op(Struct, gc=False):
     """An op between its arguments being looked at and its result."""
 
-    func: Any
     effects: Effects
     signature: Signature
     values: list[Value]
-    identities: list[int]
-    """The `id` of each tensor argument, to recognise those that come back as results."""
+    tensors: list[torch.Tensor]
+    """The arguments behind the first `values`. An Op is dropped when its call returns."""
     where: Origin
     rng: str | None = None
-    leaves: list[torch.Tensor] | None = None
-    """Trainable arguments from outside the step that have no name. Dropped before the op runs."""
-    differentiable: bool = False
 
     @property
     def reads(self) -> list[Value]:
-        return [self.values[position] for position in self.signature.reads]
+        return list(map(self.values.__getitem__, self.signature.reads))
 
     @property
     def writes(self) -> list[Value]:
-        return [self.values[position] for position in self.signature.writes]
+        return list(map(self.values.__getitem__, self.signature.writes))
+
+    @property
+    def differentiable(self) -> bool:
+        """Ask before the op runs."""
+        wanted = torch.is_grad_enabled() and self.effects.name != "detach"
+        return wanted and any(tensor.requires_grad for tensor in self.tensors)
 
 
 class Ops:
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
         self._draws = 0
+        self.forms = Forms()
         self.observers: list[Callable[[Op], None]] = []
-        """Called before each op runs, in order. They may add nodes and names that belong before it."""
+        """Called before an op runs, in order; see `Interest`. They may add nodes and names that belong before it."""
         self.followers: list[Callable[[Op], None]] = []
-        """Called once an op is recorded."""
+        """Called once it is recorded."""
+        tape.interest.names.add("lift_fresh")
 
-    def describe(self, func: Any, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
-        tape = self._tape
-        values: list[Value] = []
-        identities: list[int] = []
-        leaves: list[torch.Tensor] = []
-        signature = Signature(effects.op, [], {}, None, [], [], effects.opaque)
-        access = effects.access_for(args)
-        differentiable = False
+    def describe(self, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
+        tape, place = self._tape, self._tape.place
+        tensors: list[torch.Tensor] = []
+        arguments = template(args, tensors)
+        named = {name: template(item, tensors) for name, item in kwargs.items()} if kwargs else kwargs
+        values = list(map(tape.values.find, tensors))
+        device = values[0].storage.device if values else str(kwargs.get("device") or "cpu")
+        where = place.now(effects.communicates, device)
+        op = Op(effects, self.forms.find(effects, arguments, named).signature, values, tensors, where)
+        thread, number = place.thread, next_sequence_nr()
+        made_node = number != thread.sequence_nr and thread.claim_nodes(number, effects.func, op.differentiable)
+        if made_node and where[1].phase == "other":  # a second loss, computed after the first one's backward
+            op.where = where[0], structs.replace(where[1], phase="forward")
+        return op
 
-        def find(tensor: torch.Tensor) -> Value:
-            nonlocal differentiable
-            differentiable = differentiable or tensor.requires_grad
-            identities.extend([0] * (len(values) - len(identities)))  # a storage argument has no tensor
-            identities.append(id(tensor))
-            value = tape.values.find(tensor)
-            if tensor.requires_grad and value.storage.external and value.storage not in tape.named and tensor.is_leaf:
-                leaves.append(tensor)
-            return value
-
-        def take(name: str, argument: Any) -> Any:
-            first = len(values)
-            template = tape.template(argument, values, find)
-            if len(values) > first:
-                if access[name] & READ:
-                    signature.reads += range(first, len(values))
-                if access[name] & WRITE:
-                    signature.writes += range(first, len(values))
-            return template
-
-        signature.args = list(map(take, effects.arguments, args))
-        if kwargs:
-            signature.kwargs = {name: take(name, argument) for name, argument in kwargs.items()}
-        place = tape.place
-        differentiable = differentiable and effects.name != "detach" and torch.is_grad_enabled()
-        made_node = place.claim_nodes(func, differentiable)
-        device = values[0].device if values else str(kwargs.get("device") or "cpu")
-        forward, context = place.now(effects.communicates, device)
-        if made_node and context.phase == "other":  # a second loss, computed after the first one's backward
-            context = structs.replace(context, phase="forward")
-        return Op(func, effects, signature, values, identities, (forward, context), None, leaves, differentiable)
-
-    def before(self, func: Any, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
-        op, tape = self.describe(func, effects, args, kwargs), self._tape
+    def before(self, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
+        op, tape = self.describe(effects, args, kwargs), self._tape
         for observe in self.observers:
             observe(op)
         if tape.saver:
@@ -137,39 +117,45 @@ class Ops:
                 saver.before_use(value, overwritten=True)
 
     def take_result(self, op: Op, result: Any) -> None:
-        """Complete an op's signature and values from what it returned."""
-        table, signature, values = self._tape.values, op.signature, op.values
-        inputs, first_new = len(values), table.storages
-
-        def find(tensor: torch.Tensor) -> Value:
-            if id(tensor) in op.identities:
-                position = op.identities.index(id(tensor))
-                before = values[position]
-                if _unchanged(before, tensor) and table.storage_of(tensor) is before.storage:
-                    return before
-                if position in signature.writes:  # an `out=` argument that was resized
-                    signature.writes[signature.writes.index(position)] = len(values)
-            return table.find(tensor, True)
-
-        signature.result = self._tape.template(result, values, find)
-        if not op.effects.uninitialised:
-            for position in range(inputs, len(values)):
+        """Add what an op returned to its values, and give it a whole signature of its own."""
+        table, values, signature = self._tape.values, op.values, op.signature
+        inputs, first_new, new = len(values), table.storages, []
+        tensors: list[torch.Tensor] = []
+        returned = template(result, tensors)
+        given = list(map(id, op.tensors))
+        for tensor in tensors:
+            position = given.index(id(tensor)) if id(tensor) in given else None
+            if position is not None and table.is_still(values[position], tensor):
                 value = values[position]
-                new = any(part.storage.id >= first_new for part in value.parts or (value,))
-                if new and position not in signature.writes:
-                    signature.writes.append(position)
-        if op.effects.name == "all_gather_copy_in":
-            signature.writes.append(inputs)
-        if len(values) > inputs and not signature.writes and not op.effects.opaque:
-            signature.reads = []  # it only made views, whatever its schema says
-        elif op.effects.view:
+            else:
+                value = table.find(tensor, True)
+                if position in signature.writes:  # an `out=` argument that was resized
+                    writes = [len(values) if each == position else each for each in signature.writes]
+                    signature = structs.replace(signature, writes=writes)
+            values.append(value)
+            new.append((max(part.storage.id for part in value.parts) if value.parts else value.storage.id) >= first_new)
+        op.signature = completed(signature, op.effects, inputs, returned, new)
+        if op.effects.view and op.signature.reads:
             self.save_inputs(op)  # `reshape` and `to` reach the mode under inference_mode, and may copy
 
     def after(self, op: Op, result: Any) -> None:
         tape = self._tape
         self.take_result(op, result)
-        detail = None
-        if op.signature.writes and (tape.op_stats or (op.effects.random and self._measures_draw())):
+        detail = self._detail(op) if tape.op_stats or op.effects.random else None
+        tape.place.thread.recorded(op.effects.func, tape.append(op.signature, op.values, op.where, detail), op.where[1])
+        for follow in self.followers:
+            follow(op)
+
+    def ran_unannounced(self, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        """For an op that `Backlog` ran and could not note. Such an op leaves its arguments' shapes as they were."""
+        self.after(self.describe(effects, args, kwargs), result)
+
+    def raised_unannounced(self, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.raised(self.describe(effects, args, kwargs))
+
+    def _detail(self, op: Op) -> Detail | None:
+        tape, detail = self._tape, None
+        if op.signature.writes and (tape.op_stats or self._measures_draw()):
             # Random numbers are saved where replay on the CPU could not draw them again.
             writes = op.writes
             detail = tape.results(writes, save=op.effects.opaque or (op.effects.random and writes[0].device != "cpu"))
@@ -177,9 +163,7 @@ class Ops:
         if op.rng is not None:
             detail = detail or Detail()
             detail.rng = op.rng
-        tape.place.recorded(op.func, tape.append(op.signature, op.values, op.where, detail), op.where[1])
-        for follow in self.followers:
-            follow(op)
+        return detail
 
     def _measures_draw(self) -> bool:
         """The first few random results show whether two runs drew alike; every dropout mask would cost too much."""
@@ -187,12 +171,5 @@ class Ops:
         return self._tape.named_stats and self._draws <= _MEASURED_DRAWS
 
     def raised(self, op: Op) -> None:
-        op.signature.writes = []
-        self._tape.append(op.signature, op.values, op.where, Detail(finished=False))
-        self._tape.writer.flush()
-
-
-def _unchanged(value: Value, tensor: torch.Tensor) -> bool:
-    if value.layout != "strided":
-        return False
-    return value.shape == tensor.size() and value.strides == tensor.stride() and value.offset == tensor.storage_offset()
+        self._tape.append(structs.replace(op.signature, writes=[]), op.values, op.where, Detail(finished=False))
+        self._tape.flush()

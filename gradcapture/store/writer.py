@@ -56,9 +56,17 @@ class GraphWriter:
         return self._number(self._sources, source, source)
 
     def context(self, context: Context) -> int:
-        return self._number(self._contexts, context, context)
+        return self._contexts.get(context) or self._number(self._contexts, context, context)
+
+    def type(self, type: TypeRecord) -> int:
+        return self._number(self._types, type, type)
+
+    def signature(self, signature: Signature) -> int:
+        # Keyed by its encoding, because as dict keys 1, 1.0 and True are the same, and so are 0.0 and -0.0.
+        return self._number(self._signatures, self._encode(signature), signature)
 
     def storage(self, storage: Storage) -> None:
+        """Declare a storage of any id. The recorder, whose ids are in order, adds these records and values' itself."""
         id = NEXT if storage.id == self._next_storage else storage.id
         self._next_storage = max(self._next_storage, storage.id + 1)
         self._last_storage = storage
@@ -71,7 +79,7 @@ class GraphWriter:
         self._next_value = max(self._next_value, v.id + 1)
         storage = NEXT if v.storage is self._last_storage else v.storage.id
         parts = tuple(part.id for part in v.parts) if v.parts else ()
-        self.add(records.ValueRecord(self._number(self._types, type, type), storage, v.offset, parts, id))
+        self.add(records.ValueRecord(self.type(type), storage, v.offset, parts, id))
 
     def node(
         self,
@@ -84,10 +92,8 @@ class GraphWriter:
     ) -> int:
         """Add a node, or replace the one with this id. Returns its id."""
         id = self.next_node if id is None else id
-        # Keyed by its encoding, because as dict keys 1, 1.0 and True are the same, and so are 0.0 and -0.0.
-        number = self._number(self._signatures, self._encode(signature), signature)
-        written = NEXT if id == self.next_node else id
-        self.add(records.NodeRecord(number, self.context(context), [v.id for v in values], forward, detail, written))
+        ids, written = [value.id for value in values], NEXT if id == self.next_node else id
+        self.add(records.NodeRecord(self.signature(signature), self.context(context), ids, forward, detail, written))
         self.next_node = max(self.next_node, id + 1)
         return id
 
