@@ -381,6 +381,8 @@ def test_decompositions(mlp_graph, table):
 def test_a_table_of_ones_own():
     graph = record_call(F.silu, torch.randn(3))
     assert ops(to_fx(graph, {aten.silu.default: lambda x: x * x.sigmoid()})) == [aten.sigmoid.default, aten.mul.Tensor]
+    in_place = to_fx(graph, {aten.silu.default: lambda x: x.sigmoid().mul_(x)})
+    assert ops(in_place) == [aten.sigmoid.default, aten.mul.Tensor]
     with pytest.raises(GradcaptureError, match="core_aten"):
         to_fx(graph, "core")
 

@@ -61,7 +61,10 @@ def _traced(node: fx.Node, inputs: list[fx.Node], table: Table, context: Any, fa
     try:
         with fake_mode:
             tensors = [item.meta["val"].detach() for item in inputs]
-            parts = trace(run, table, tensors).graph
+            traced = trace(run, table, tensors)
+            if any(map(_is_in_place, traced.graph.nodes)):  # as some of older torch's own decompositions are
+                traced = trace(torch.func.functionalize(traced), table, tensors)
+            parts = traced.graph
     except Exception as error:
         if strict and not isinstance(error, NotImplementedError):
             raise ConfigError(f"the decomposition of {node.target} failed on {node.name}: {error}") from error
@@ -69,6 +72,10 @@ def _traced(node: fx.Node, inputs: list[fx.Node], table: Table, context: Any, fa
     # `as_strided` counts from the start of the storage, wherever in it the caller's tensor may lie.
     unfit = any(part.op == "get_attr" or "as_strided" in str(part.target) for part in parts.nodes)
     return None if unfit else parts
+
+
+def _is_in_place(part: fx.Node) -> bool:
+    return hasattr(part.target, "overloadpacket") and schema(part.target).is_mutable
 
 
 def _arranged(result: Any, wanted: Any) -> Any:

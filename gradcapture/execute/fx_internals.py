@@ -29,7 +29,14 @@ def decomposition_table(name: str) -> tuple[Mapping[Any, Callable[..., Any]], An
 
     if name == "prims":
         return decomposition_table, TorchRefsMode
-    return dict(core_aten_decompositions()), contextlib.nullcontext
+    table = {torch.ops.aten.empty_permuted.default: _empty_permuted, **core_aten_decompositions()}
+    return table, contextlib.nullcontext
+
+
+def _empty_permuted(size: list[int], order: list[int], **options: Any) -> torch.Tensor:
+    """Not a core op, and yet what some decompositions in older torch's core table end in."""
+    empty = torch.empty([size[dim] for dim in order], **options)
+    return empty.permute(sorted(range(len(order)), key=order.__getitem__))
 
 
 def trace(function: Callable[..., Any], table: Mapping[Any, Callable[..., Any]], tensors: list[Any]) -> Any:
