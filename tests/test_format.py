@@ -211,20 +211,23 @@ def write_chunk(path, payload):
     path.write_bytes(stream.MAGIC + struct.pack("<III", 1, len(packed), zlib.crc32(packed)) + packed)
 
 
+def mutated(original, generator):
+    """The records, encoded, with one item somewhere replaced by something odd."""
+    plain = msgspec.msgpack.decode(msgspec.msgpack.encode(original))
+    place = generator.choice(plain)
+    index = generator.randrange(len(place))
+    while isinstance(place[index], list) and place[index] and generator.random() < 0.7:
+        place, index = place[index], generator.randrange(len(place[index]))
+    place[index] = generator.choice([-7, -1, 0, 3, 2**40, None, "", "x", [], [[]], {}, {"kind": 1}, 0.5, b"x", True])
+    return msgspec.msgpack.encode(plain)
+
+
 def test_records_that_pass_the_checksum_but_make_no_sense_give_an_error_or_a_graph_that_can_be_shown(copy):
     from gradcapture.render.files import write_files
 
-    original, generator, refused = msgspec.msgpack.encode(list(stream.read_records(copy / GRAPH))), random.Random(0), 0
+    original, generator, refused = list(stream.read_records(copy / GRAPH)), random.Random(0), 0
     for _ in range(400):
-        plain = msgspec.msgpack.decode(original)
-        place = generator.choice(plain)
-        index = generator.randrange(len(place))
-        while isinstance(place[index], list) and place[index] and generator.random() < 0.7:
-            place, index = place[index], generator.randrange(len(place[index]))
-        place[index] = generator.choice(
-            [-7, -1, 0, 3, 2**40, None, "", "x", [], [[]], {}, {"kind": 1}, 0.5, b"x", True]
-        )
-        write_chunk(copy / GRAPH, msgspec.msgpack.encode(plain))
+        write_chunk(copy / GRAPH, mutated(original, generator))
         try:
             graph = gradcapture.load(copy).graph()
         except FormatError:
@@ -250,6 +253,7 @@ def nested(depth):
             ),
             "nest",
         ),
+        (lambda d: write_chunk(d / GRAPH, msgspec.msgpack.encode([records.Context(microbatch=2**40)])), "micro-batch"),
         (lambda d: (d / "rank1/manifest.json").write_text(""), "manifest.json"),
         (
             lambda d: (d / "rank1/manifest.json").write_text(json.dumps({"format": "gradcapture", "version": 9})),

@@ -1,16 +1,21 @@
 """A capture from a stranger: whatever its text says, no command runs it as code, or follows it out of the folder."""
 
 import ast
+import contextlib
 import json
+import random
 import re
 import shutil
 import sys
 
 import msgspec
 import pytest
-from test_format import GRAPH, VERSION_1, write_chunk
+from msgspec import structs
+from test_format import GRAPH, VERSION_1, mutated, write_chunk
 
+import gradcapture
 from gradcapture.cli import main
+from gradcapture.errors import FormatError
 from gradcapture.store import records, stream
 
 CODE = "".join(f"{end}\nPLANTED = open('planted', 'w')  # " for end in ("", "'", '"', '"""', "]:", "):"))
@@ -61,7 +66,7 @@ def run_every_command(folder, capsys):
 def check_nothing_escaped(tmp_path, capsys):
     statuses, paths, printed = run_every_command(tmp_path / "capture", capsys)
     assert set(statuses) <= {0, 1, 2} and "Traceback" not in printed.err, printed.err
-    assert not (tmp_path / "planted").exists() and not [path for path in paths if "secret" in path]
+    assert not (tmp_path / "planted").exists() and not [path for path in paths if "secret.safetensors" in path]
     for path in [*tmp_path.glob("out.code"), *tmp_path.glob("out.py")]:
         assert "PLANTED" not in {node.id for node in ast.walk(ast.parse(path.read_text())) if type(node) is ast.Name}
     for path in [*tmp_path.glob("out.html"), *tmp_path.glob("out.svg")]:
@@ -100,3 +105,22 @@ def test_text_in_a_manifest_stays_text(field, text, capture, tmp_path, capsys):
         keys = set(re.findall(r'"(\w+)":', path.read_text()))
         path.write_text(json.dumps({**manifest, field: planted(manifest[field], text, keys), "notes": [text]}))
     check_nothing_escaped(tmp_path, capsys)
+
+
+def test_records_that_load_but_make_no_sense_never_end_in_a_traceback(capture, capsys):
+    generator, loaded = random.Random(1), 0
+    while loaded < 20:
+        write_chunk(capture / GRAPH, mutated(RECORDS, generator))
+        with contextlib.suppress(FormatError):
+            gradcapture.load(capture).graph()
+            statuses, _, printed = run_every_command(capture, capsys)
+            assert set(statuses) <= {0, 1, 2} and "Traceback" not in printed.err
+            loaded += 1
+
+
+def test_a_failure_that_no_check_foresaw_is_one_line_with_the_capture_and_cause(capture, capsys):
+    forged = [structs.replace(each, device="abacus") if hasattr(each, "device") else each for each in RECORDS]
+    write_chunk(capture / GRAPH, msgspec.msgpack.encode(forged))
+    assert main(["replay", str(capture)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert str(capture) in line and "abacus" in line

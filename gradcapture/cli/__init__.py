@@ -44,10 +44,19 @@ def _command(arguments: list[str]) -> int:
         raise
     except OSError as error:
         raise GradcaptureError(f"{error.filename}: {error.strerror}" if error.filename else str(error)) from error
-    except Exception:
-        # A bug of ours. Python would exit with 1, which scripts read as a finding.
-        import traceback
-
-        traceback.print_exc()
-        return COULD_NOT
+    except Exception as error:  # Python would exit with 1, which scripts read as a finding.
+        raise GradcaptureError(_unexpected(arguments, error)) from error
     return 0
+
+
+def _unexpected(arguments: list[str], error: Exception) -> str:
+    import shlex
+    import traceback
+
+    if sys.flags.dev_mode:
+        traceback.print_exception(error)
+    cause = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])[:300]
+    return (
+        f"`{shlex.join(arguments)}` failed with {cause}. Either the capture's records contradict each other, or this "
+        "is a bug in gradcapture; PYTHONDEVMODE=1 shows the traceback"
+    )

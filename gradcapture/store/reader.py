@@ -204,6 +204,8 @@ class _Reader:
 
     def place(self, context: records.Context) -> tuple[Any, ...]:
         """A node's fields from `phase` to `symbolic`."""
+        if not 0 <= context.microbatch <= _MAX_NODES:  # checks keep a bit for each
+            raise ValueError(f"micro-batch {context.microbatch} is outside the limit")
         return (
             context.phase,
             context.microbatch,
