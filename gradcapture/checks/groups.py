@@ -42,7 +42,7 @@ class Groups:
     def __init__(self) -> None:
         self._steps: dict[int, dict[bytes, Group]] = {}
 
-    def add(self, graph: Graph, ops: bytes | None = None) -> None:
+    def add(self, graph: Graph, ops: bytes | None = None) -> Group:
         ops = trace(graph) if ops is None else ops
         groups = self._steps.setdefault(graph.step, {})
         if ops not in groups:
@@ -55,6 +55,7 @@ class Groups:
                 group.types = ", ".join(map(type_text, (node.reads or node.outputs)[:3]))
             groups[ops] = group
         groups[ops].ranks.append(graph.rank)
+        return groups[ops]
 
     def of_step(self, step: int) -> list[Group]:
         """The first is the group of the lowest rank, with which the others are compared."""

@@ -13,6 +13,7 @@ from gradcapture.checks.finding import Severity
 from gradcapture.checks.flow import owner
 from gradcapture.checks.rule import by_value
 from gradcapture.checks.summary import Holding, Print, Summary
+from gradcapture.passes.masks import members
 
 Basis = Literal["declared", "ddp", "dtensor", "megatron", "reference", "values", "model", "sequence", "guess", "none"]
 _REASONS: dict[Basis, str] = {
@@ -145,11 +146,8 @@ class Replicas:
         elif view.same_model(everyone):
             yield Copies(everyone, "model")
         else:
-            near = [
-                other
-                for number, other in enumerate(structure.traits)
-                if trait.role.upstream >> number & 1 or owner(other) == owner(name) != ""
-            ]
+            near = [structure.names[number] for number in members(trait.role.upstream)]
+            near += structure.siblings(name) if owner(name) else ()
             for party in by_value({rank: view.starts(rank, near) for rank in ranks}):
                 if len(party) > 1:
                     yield Copies(tuple(party), view.basis_of_constant(name, tuple(party)))
@@ -197,7 +195,7 @@ class _View:
         """For a parameter that is one number throughout, and that no rank-specific weight feeds."""
         summary = self.summaries[ranks[0]]
         traits = summary.structure.traits
-        siblings = [other for other in traits if owner(other) == owner(name)] if owner(name) else [name]
+        siblings = summary.structure.siblings(name) if owner(name) else [name]
         if any(each and not each.constant for each in self.starts(ranks[0], siblings)):
             return "model"
         if any(len(traits[other].shape) > 1 for other in siblings):

@@ -9,14 +9,15 @@ from msgspec import Struct
 
 from gradcapture.checks.flow import Flow, is_float, is_fsdp, owner, stem
 from gradcapture.ir import Node, Storage
+from gradcapture.passes.masks import NOBODY, Mask, only, union
 
 _JOINS = {"all_reduce", "all_gather", "reduce_scatter"}
 _NORM = re.compile(r"norm|(^|[._])ln([._\d]|$)", re.IGNORECASE)
 
 
 class Role(Struct):
-    upstream: int = 0
-    """A bit for each parameter that went into its inputs since ranks last joined their activations."""
+    upstream: Mask = NOBODY
+    """By position, the parameters that went into its inputs since ranks last joined their activations."""
     routed: bool = False
     """It is applied between an all_to_all and the one that brings the tokens back, as an expert is."""
     split: bool = False
@@ -25,7 +26,7 @@ class Role(Struct):
 
 
 class _Mark(Struct):
-    upstream: int = 0
+    upstream: Mask = NOBODY
     routed: bool = False
     chain: tuple[str, ...] = ()
     """The parameters last applied to it, if no other activation has been mixed in since."""
@@ -35,8 +36,8 @@ class _Mark(Struct):
 
 def find_roles(flow: Flow) -> dict[str, Role]:
     graph = flow.graph
-    bits = {name: 1 << number for number, name in enumerate(graph.parameters)}
-    roles = {name: Role(norm=bool(_NORM.search(owner(name)))) for name in bits}
+    own = {name: only(number) for number, name in enumerate(graph.parameters)}
+    roles = {name: Role(norm=bool(_NORM.search(owner(name)))) for name in own}
     applied: dict[Node, list[str]] = defaultdict(list)
     for name, nodes in flow.uses.items():
         for node in nodes:
@@ -53,8 +54,8 @@ def find_roles(flow: Flow) -> dict[str, Role]:
         chain = inputs[0].chain if len(inputs) == 1 else ()
         split: tuple[str, ...] = ()
         if node.collective is None:
-            for upstream in (*(each.upstream for each in inputs), *(bits[name] for name in names)):
-                mark.upstream |= upstream
+            for upstream in (*(each.upstream for each in inputs), *(own[name] for name in names)):
+                mark.upstream = union(mark.upstream, upstream)
             adds = bool(names) and all(len(graph.parameters[name].shape) < 2 for name in names)
             mark.chain = (*chain, *names) if adds else tuple(names) or chain
             if stem(node) == "cat" and _along_features(node):
@@ -71,7 +72,7 @@ def find_roles(flow: Flow) -> dict[str, Role]:
         for name in split:
             roles[name].split = True
         for name in names:
-            roles[name].upstream |= mark.upstream
+            roles[name].upstream = union(roles[name].upstream, mark.upstream)
             roles[name].routed |= mark.routed
             roles[name].norm |= "layer_norm" in node.op or "rms_norm" in node.op
         marks.update(dict.fromkeys((value.storage for value in node.writes), mark))

@@ -13,7 +13,6 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML file that shows the whole capture, and works offline."""
-    import gc
     import sys
 
     from rich.console import Console
@@ -23,7 +22,6 @@ def report(
     from gradcapture.render.terminal import print_text
     from gradcapture.store.folder import load
 
-    gc.set_threshold(200_000, 20, 20)  # A graph is millions of objects, which by default are walked again and again.
     run = load(dir)
     path = output or Path(dir).expanduser() / "report.html"
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:

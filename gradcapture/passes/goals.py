@@ -28,7 +28,7 @@ def goal_of(graph: Graph, targets: Targets, all_ranks: bool, outside: Iterable[i
     flat = [name for name, item in sharded.items() if item.sharding and "FlatShard" in item.sharding.placements]
     if flat:
         local = [graph.local_gradients[name] for name in flat if name in graph.local_gradients]
-        goal.alike, goal.owed = False, _carriers(graph, local)
+        goal.alike, goal.owed = False, carriers(graph, local)
     elif sharded:
         goal.wanted = [*goal.wanted, *_padded(graph, sharded)]
     return goal
@@ -79,7 +79,7 @@ def _padded_size(gradient: Snapshot) -> int:
     return rows * math.prod(gradient.shape[1:])
 
 
-def _carriers(graph: Graph, gradients: Iterable[Snapshot]) -> dict[int, dict[Key, list[Range]]]:
+def carriers(graph: Graph, gradients: Iterable[Snapshot]) -> dict[int, dict[Key, list[Range]]]:
     """Follow local gradients into the reductions that take them. Under FSDP1 one may go to other ranks entirely."""
     waiting = sorted(gradients, key=lambda snapshot: -snapshot.at)
     held, found = Bytes(), {}

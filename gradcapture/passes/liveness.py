@@ -91,7 +91,7 @@ def trace(goals: Sequence[Goal]) -> list[Needs]:
             if node.id not in needs[rank].goal.outside and not exchange.complete:
                 for key, elements in needs[rank].goal.owed.get(node.id, {}).items():
                     exchange.demand[key].update(elements)
-    _run_together([_Sweep(need).run() for need in needs.values()])
+    _run_together([Sweep(need).run() for need in needs.values()])
     return list(needs.values())
 
 
@@ -109,7 +109,9 @@ def _run_together(sweeps: list[Iterator[Exchange]]) -> None:
         sweeps = [sweep for exchange in ready for sweep in blocked.pop(exchange)]
 
 
-class _Sweep:
+class Sweep:
+    """One rank's way back through its step. `live` has the bytes that are needed at the point that it has reached."""
+
     def __init__(self, needs: Needs) -> None:
         self.needs = needs
         self.goal = needs.goal
@@ -132,12 +134,12 @@ class _Sweep:
             launch = node.wait.collective if node.wait else node.id
             if launch is None or launch not in exchanges:
                 if node.writes and node.id not in goal.outside:
-                    self._compute(node)
+                    self.compute(node)
                 continue
             if asks_at.get(launch, launch) == node.id:
-                self._ask(exchanges[launch], launch not in goal.outside)
+                self.ask(exchanges[launch], launch not in goal.outside)
             if node.collective and node.id not in goal.outside:
-                yield from self._supply(exchanges[launch], node)
+                yield from self.supply(exchanges[launch], node)
         for snapshot in reversed(snapshots):
             self._meet(snapshot, wanted)
 
@@ -147,7 +149,8 @@ class _Sweep:
         if self.live.touches(snapshot.value):
             self.needs.passed.add(snapshot)
 
-    def _compute(self, node: Node) -> None:
+    def compute(self, node: Node) -> None:
+        """Step back over a node that is neither a collective nor a wait."""
         if not any(map(self.live.touches, node.writes)):
             return
         found = plan(node)
@@ -174,7 +177,8 @@ class _Sweep:
             for value in reads:
                 self.live.add(value)
 
-    def _ask(self, exchange: Exchange, inside: bool) -> None:
+    def ask(self, exchange: Exchange, inside: bool) -> None:
+        """Say what this rank needs of a collective's results; nothing, unless the call is `inside` the goal."""
         exchange.unheard.discard(self.rank)
         if not inside:
             return
@@ -191,7 +195,8 @@ class _Sweep:
                 exchange.whole |= None in exchange.parcels.values()
                 valid += parts_at(part, elements)
 
-    def _supply(self, exchange: Exchange, node: Node) -> Iterator[Exchange]:
+    def supply(self, exchange: Exchange, node: Node) -> Iterator[Exchange]:
+        """Step back over a collective. It first yields the exchange if other ranks have yet to ask."""
         mine = exchange.parcels[self.rank]
         if exchange.unheard and (mine is None or mine.sends):
             yield exchange

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -71,8 +72,12 @@ def plan(node: Node) -> Plan:
 
 def _is_elementwise(node: Node) -> bool:
     """Integers are left out: dividing what a selection has not computed could raise."""
-    name = family(node.op).removeprefix("aten.").removeprefix("_foreach_").removesuffix("_")
-    return name in _ELEMENTWISE and all("float" in value.dtype for value in node.writes)
+    return _is_elementwise_op(node.op) and all("float" in value.dtype for value in node.writes)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_elementwise_op(op: str) -> bool:
+    return family(op).removeprefix("aten.").removeprefix("_foreach_").removesuffix("_") in _ELEMENTWISE
 
 
 def _unique(values: Any) -> tuple[Value, ...]:

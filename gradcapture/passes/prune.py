@@ -118,7 +118,7 @@ def _with_makers(needs: Needs, working: dict[int, Node], wanted: Sequence[Value]
     filled = {value.storage for node in working.values() for value in node.writes}
     read = (*wanted, *(value for node in working.values() for value in node.reads))
     holding = filled | {part.storage for value in read for part in (value, *value.parts)}
-    allocator = _allocators(needs.goal.graph)
+    allocator = allocators(needs.goal.graph)
     values = set(wanted)
     nodes = []
     for original in reversed(needs.goal.graph.nodes):
@@ -131,33 +131,40 @@ def _with_makers(needs: Needs, working: dict[int, Node], wanted: Sequence[Value]
             viewed = {value.storage for value in made if value in values} - allocated
             if not (allocated & filled or viewed & holding):
                 continue
-        if family(node.op) in _FACTORIES and node.args[0].storage not in filled:
-            node = _without_template(node)
+        if (bare := without_template(node)) and node.args[0].storage not in filled:
+            node = bare
         nodes.append(node)
         values.update(node.inputs, node.reads)
     return nodes[::-1]
 
 
-def _allocators(graph: Graph) -> dict[Storage, Node]:
+def allocators(graph: Graph) -> dict[Storage, Node]:
+    """For each storage, the first node that returns a tensor on it without being given one."""
     first: dict[Storage, Node] = {}
-    for node in reversed(graph.nodes):
-        given = {value.storage for value in node.inputs}
-        first.update((v.storage, node) for v in node.outputs if not (v.storage in given or v.parts))
+    for node in graph.nodes:
+        if new := [value.storage for value in node.outputs if value.storage not in first and not value.parts]:
+            given = {value.storage for value in node.inputs}
+            for storage in new:
+                if storage not in given:
+                    first[storage] = node
     return first
 
 
-def _without_template(node: Node) -> Node:
-    """`ones_like(loss)` as `ones([])`, so that the gradient does not need the loss."""
-    op, result = _FACTORIES[family(node.op)], node.outputs[0]
+def without_template(node: Node) -> Node | None:
+    """`ones_like(loss)` as `ones([])`, so that the gradient does not need the loss. None if there is no such form."""
+    op = _FACTORIES.get(family(node.op))
+    if op is None:
+        return None
+    result = node.outputs[0]
     if result.layout != "strided" or "out" in node.kwargs:
-        return node
+        return None
     args: tuple[Any, ...]
     if "empty" in op:
         args = list(result.shape), list(result.strides)
     elif result.strides == contiguous_strides(result.shape):
         args = (list(result.shape), *(node.args[-1:] if "full" in op else ()))
     else:
-        return node
+        return None
     kwargs = {"dtype": Constant("dtype", result.dtype), "device": Constant("device", result.device)}
     return structs.replace(node, op=op, args=args, kwargs=kwargs)
 

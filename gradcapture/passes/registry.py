@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -10,6 +11,7 @@ from gradcapture.ir import Node
 T = TypeVar("T")
 
 
+@functools.lru_cache(maxsize=4096)
 def family(op: str) -> str:
     """An operator without its overload: "aten.mm" for "aten.mm.default" and "aten.mm.out"."""
     return ".".join(op.split(".", 2)[:2])

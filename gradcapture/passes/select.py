@@ -9,6 +9,7 @@ from typing import overload
 
 from gradcapture.errors import ConfigError
 from gradcapture.ir import Graph, Run
+from gradcapture.ir.collector import collector_paused
 from gradcapture.passes.goals import goal_of
 from gradcapture.passes.liveness import trace
 from gradcapture.passes.local import local_gradients
@@ -47,22 +48,26 @@ def select(
 def _select_run(run: Run, patterns: tuple[str, ...], local: bool, backward_only: bool) -> Run:
     """Steps are cut when they are first read. One in which nothing matches has empty graphs."""
     unmatched, names = list(patterns), []
+    first_graphs = run.graphs(run.steps[0]) if run.steps else []  # Held until the first cut, so read only once.
     for step in run.steps:
         names = [Names(graph, local) for graph in run.graphs(step)]
         unmatched = [pattern for pattern in unmatched if resolve(pattern, names) is None]
         if not unmatched:
             break
     else:
-        first = [Names(graph, local) for graph in run.graphs(run.steps[0])] if len(run.steps) > 1 else []
+        first = [Names(graph, local) for graph in first_graphs] if len(run.steps) > 1 else []
         raise no_match(unmatched[0], [*first, *names], "in this capture")
 
     @functools.lru_cache(maxsize=1)
     def cut(step: int) -> dict[int, Graph]:
-        return {graph.rank: graph for graph in _select(run.graphs(step), patterns, local, backward_only)}
+        graphs = run.graphs(step)
+        first_graphs.clear()
+        return {graph.rank: graph for graph in _select(graphs, patterns, local, backward_only)}
 
     return Run(run.info, lambda rank, step, _: cut(step)[rank], run.path)
 
 
+@collector_paused()
 def _select(graphs: Sequence[Graph], patterns: tuple[str, ...], local: bool, backward_only: bool) -> list[Graph]:
     backward_only |= any(isinstance(graph, Part) for graph in graphs)
     graphs = [graph.whole if isinstance(graph, Part) else graph for graph in graphs]

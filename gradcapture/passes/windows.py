@@ -97,6 +97,8 @@ class Bytes:
         return index < len(edges) and edges[index] < stop
 
     def touches(self, value: Value) -> bool:
+        if not value.parts and not self._edges.get(value.storage):
+            return False
         return next(self.within(value), None) is not None
 
     def covers(self, value: Value) -> bool:
@@ -111,6 +113,10 @@ class Bytes:
         return [
             (start // size - value.offset, -(-stop // size) - value.offset) for _, start, stop in self.within(value)
         ]
+
+    def spans(self) -> Iterator[tuple[Storage, int, int]]:
+        for storage, edges in self._edges.items():
+            yield from ((storage, start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True))
 
     def counts(self) -> dict[Storage, int]:
         return {storage: sum(edges[1::2]) - sum(edges[::2]) for storage, edges in self._edges.items()}

@@ -8,7 +8,7 @@ from matrix_runs import CASES
 import gradcapture
 from gradcapture.passes.cost import cost
 from gradcapture.passes.every_gradient import Price, every_gradient
-from gradcapture.passes.masks import classes, edges
+from gradcapture.passes.masks import classes, intersection, members, union, without
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -19,21 +19,35 @@ def test_it_agrees_with_select(matrix, case):
         assert sorted(found.names) == sorted(graph.gradients)
         for index in chance.sample(range(len(found.names)), min(2, len(found.names))):
             selection = gradcapture.select(graph, f"param:{found.names[index]}")
-            assert {id for id, mask in found.masks.items() if mask >> index & 1} == {n.id for n in selection.nodes}
+            assert {id for id, mask in found.masks.items() if index in members(mask)} == {n.id for n in selection.nodes}
             expected = cost(selection)
             assert found.prices[index] == Price(*(getattr(expected, field) for field in Price._fields))
 
 
-def test_classes_group_the_bits_that_are_in_the_same_masks():
+def mask_of(numbers):
+    return tuple(edge for edge in range(11) if (edge in numbers) != (edge - 1 in numbers))
+
+
+def some_numbers(chance):
+    return set(chance.sample(range(10), chance.randrange(11)))
+
+
+def test_classes_group_the_members_that_are_in_the_same_masks():
     chance = random.Random(0)
     for _ in range(200):
-        masks = [chance.getrandbits(10) for _ in range(chance.randrange(5))]
+        sets = [some_numbers(chance) for _ in range(chance.randrange(5))]
         expected = {}
-        for bit in (1 << index for index in range(10)):
-            key = tuple(bool(mask & bit) for mask in masks)
-            expected[key] = expected.get(key, 0) | bit
-        assert sorted(classes(masks)) == sorted(mask for key, mask in expected.items() if any(key))
+        for number in range(10):
+            expected.setdefault(frozenset(mask_of(each) for each in sets if number in each), set()).add(number)
+        found = {mask: frozenset(inside) for mask, inside in classes(map(mask_of, sets)).items()}
+        assert found == {mask_of(numbers): inside for inside, numbers in expected.items() if inside}
 
 
-def test_edges_are_where_runs_of_bits_start_and_stop():
-    assert [edges(mask) for mask in (0, 0b1101, 0b1110 << 70)] == [[], [0, 1, 2, 4], [71, 74]]
+def test_masks_behave_as_sets():
+    chance = random.Random(0)
+    assert mask_of({0, 2, 3}) == (0, 1, 2, 4)
+    for _ in range(500):
+        a, b = some_numbers(chance), some_numbers(chance)
+        assert list(members(mask_of(a))) == sorted(a)
+        for operation, expected in ((union, a | b), (intersection, a & b), (without, a - b)):
+            assert operation(mask_of(a), mask_of(b)) == mask_of(expected)

@@ -12,6 +12,7 @@ from gradcapture.checks.groups import Groups
 from gradcapture.checks.runner import Checker
 from gradcapture.errors import ConfigError, FormatError, GradcaptureError
 from gradcapture.ir import Graph, Run, Source
+from gradcapture.ir.collector import collector_paused
 from gradcapture.passes.cost import node_costs
 from gradcapture.render.notation import numbers_text, printable
 from gradcapture.render.overview import job_summary
@@ -44,7 +45,10 @@ def side_data(
     advance: Callable[[], object] = lambda: None,
 ) -> Data:
     """All that the page knows of one run. The graphs of the `wanted` (rank, step) pairs are always included."""
+    held: list[Graph] = []
     try:
+        if len(run.ranks) == len(run.steps) == 1:  # Then checking and drawing read it once between them.
+            held.append(run.graph())
         findings, unchecked = Checker(run).findings(advance), None
     except GradcaptureError as error:  # The graphs that can be read are still worth showing.
         findings, unchecked = [], printable(str(error))
@@ -114,10 +118,9 @@ def _step(
         except FormatError as error:
             unreadable.append((rank, printable(str(error))))
             continue
-        groups.add(graph)
+        alike = groups.add(graph).ranks
         lanes.add(graph)
         norms[rank] = gradient_norms(graph)
-        alike = next(group.ranks for group in groups.of_step(step) if group.ranks[-1] == graph.rank)
         drawn = len(alike) <= MOST_DRAWN or (rank, step) in named or not graph.complete
         entries.append({**_entry(graph), **(_parts(page, graph) if drawn else {"like": alike[0]})})
         advance()
@@ -152,6 +155,7 @@ def _entry(graph: Graph) -> Data:
     }
 
 
+@collector_paused()
 def _parts(page: Page, graph: Graph) -> Data:
     costs = node_costs(graph)
     structure = Structure(graph, costs)

@@ -25,6 +25,7 @@ _TAIL = Fold("part", "end of backward")
 def folded(graph: Graph) -> Iterator[tuple[Node | Snapshot, Path]]:
     """Nodes and markers in the order in which they happened, each with its folds, outermost first."""
     modules = functools.cache(_modules)
+    paths: dict[tuple[object, ...], Path] = {}  # Equal paths are one object.
     entries = list(_with_block_folds(graph))
     shared: dict[Fold, Path] = {}
     for item, blocks in entries:  # A block sits in the innermost module that holds all of it.
@@ -33,19 +34,23 @@ def folded(graph: Graph) -> Iterator[tuple[Node | Snapshot, Path]]:
     owners = _owners(graph)
     differentiating = False
     for item, blocks in entries:
-        path = list(modules(item.module))
-        for block in reversed(blocks):
-            path.insert(len(shared[block]), block)
+        module, tail = item.module, False
         if isinstance(item, Node):
             differentiating = item.phase == "backward" and (differentiating or item.autograd is not None)
             if item.collective and item.autograd == "AccumulateGrad":
-                path = []  # A bucket's reduction only happens to start where its last gradient arrives.
-            elif not path and item in owners:
-                path = list(modules(owners[item]))
-            elif not path and differentiating and item.autograd is None and item.collective is None:
-                path = [_TAIL]
+                module, blocks = "", ()  # A bucket's reduction only happens to start where its last gradient arrives.
+            elif not (module or blocks) and item in owners:
+                module = owners[item]
+            elif not (module or blocks):
+                tail = differentiating and item.autograd is None and item.collective is None
         microbatch = item.microbatch if item.phase in ("forward", "backward") else None
-        yield item, (Fold("phase", item.phase, microbatch), *path)
+        key = item.phase, microbatch, module, blocks, tail
+        if key not in paths:
+            path = [_TAIL] if tail else list(modules(module))
+            for block in reversed(blocks):
+                path.insert(len(shared[block]), block)
+            paths[key] = Fold("phase", item.phase, microbatch), *path
+        yield item, paths[key]
 
 
 def _modules(name: str) -> Path:
@@ -65,12 +70,12 @@ def _common(first: Path, second: Path) -> Path:
     return first[:count]
 
 
-def _with_block_folds(graph: Graph) -> Iterator[tuple[Node | Snapshot, list[Fold]]]:
+def _with_block_folds(graph: Graph) -> Iterator[tuple[Node | Snapshot, Path]]:
     recomputations, before = 0, False
     for item, blocks in timeline(graph):
         recomputations += item.recompute and not before
         before = item.recompute
-        yield item, [_block_fold(block, recomputations) for block in blocks]
+        yield item, tuple(_block_fold(block, recomputations) for block in blocks) if blocks else ()
 
 
 def _block_fold(block: Block, recomputation: int) -> Fold:
@@ -87,10 +92,10 @@ def _owners(graph: Graph) -> dict[Node, str]:
     owner.update((snapshot.value, name) for name, snapshot in graph.gradients.items())
     states = ((state.value, name.rpartition(".")[0]) for name, state in graph.optimizer_state.items())
     owner.update((value, name) for value, name in states if name in graph.parameters)
-    found = {}
+    found, inputs = {}, graph.dataflow.inputs
     for node in graph.nodes:
         if node.phase == "optimizer" and not (node.collective or node.wait):
-            names = {owner[value] for value in (*node.inputs, *node.outputs) if value in owner}
+            names = {owner[value] for value in (*inputs[node], *node.outputs) if value in owner}
             if len(names) == 1:
                 found[node] = name = names.pop()
                 owner.update(dict.fromkeys(node.outputs, name))

@@ -3,30 +3,30 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Sequence
+
+from msgspec import Struct
 
 from gradcapture.ir import Graph, Node, Snapshot, Storage, Value
 from gradcapture.render.excerpt import Excerpt
 from gradcapture.render.report.folds import Path, folded
 
 
-class Edge(NamedTuple):
+class Edge(Struct, gc=False):
     source: int
     value: Value | None
     implied: bool = False
     """The source only made the tensor, and the edge from the op that then wrote it says as much."""
 
 
-@dataclass(slots=True)
-class Item:
+class Item(Struct, gc=False):
     kind: str
     """"op", "tensor" (from outside the step), "marker" or "result"."""
     path: Path
     subject: Node | Snapshot | Value
     name: str = ""
-    edges: list[Edge] = field(default_factory=list)
-    origins: dict[Value, int] = field(default_factory=dict)
+    edges: Sequence[Edge] = ()
+    origins: dict[Value, int] = {}
     """For each tensor that it takes, the item that made it, where there is one."""
 
 
@@ -39,35 +39,25 @@ class Items:
         self._graph, self._excerpt = excerpt.graph, excerpt
         self._tensors: dict[tuple[Value, object], int] = {}
         self._written: dict[Node, dict[Storage, list[Value]]] = {}
-        results = _results(self._graph)
+        results, inputs = _results(self._graph), self._graph.dataflow.inputs
         for subject, path in folded(self._graph):
             if isinstance(subject, Snapshot):
                 self._add(Item("marker", path, subject, subject.name), [subject.value])
                 continue
-            self._add(Item("op", path, subject), subject.inputs)
+            self._add(Item("op", path, subject), inputs[subject])
             self.index[subject] = len(self.items) - 1
             for name, snapshot in results.pop(subject, ()):
                 self._add(Item("result", path, snapshot, name), [snapshot.value])
 
-    def _add(self, item: Item, values: list[Value]) -> None:
+    def _add(self, item: Item, values: Sequence[Value]) -> None:
         assert not isinstance(item.subject, Value)
         flow, names = self._graph.dataflow, self._excerpt.names
-        taken: dict[Storage, Value] = {}
-        for value in values:
-            taken.setdefault(value.storage, value)
-        carried: dict[Node, Value] = {}
-        rewriters: dict[Value, set[Node]] = defaultdict(set)
-        for writer in flow.writers[item.subject]:
-            written = self._writes(writer)
-            for storage in sorted(taken.keys() & written.keys(), key=lambda storage: storage.id):
-                carried.setdefault(writer, taken[storage])
-                for value in written[storage]:
-                    rewriters[value].add(writer)
+        carried, rewriters = self._carried(flow.writers[item.subject], values)
+        filled = {value.storage for value in rewriters}
         edges: dict[int, Edge] = {}
-        filled = {value.storage for value in carried.values()}
-        for value in dict.fromkeys(values):
-            maker = flow.definer.get(value)
-            rewritten = any(writer is not maker for writer in rewriters.get(value, ()))
+        for value in dict.fromkeys(values) if len(values) > 1 else values:
+            maker, writers = flow.definer.get(value), rewriters.get(value)
+            rewritten = writers is not None and (len(writers) > 1 or maker not in writers)
             if maker in self.index:
                 source = item.origins[value] = self.index[maker]
                 if source not in edges or edges[source].implied:
@@ -76,15 +66,36 @@ class Items:
                 name = names.roles.get(value, ("", names[value]))[1]
                 source = item.origins[value] = self._tensor(value, name, item.path)
                 edges[source] = Edge(source, value)
-        views = {edge.value.storage for edge in edges.values() if edge.value and not edge.implied}
-        for producer in self._graph.producers(item.subject):
-            if producer in self.index and self.index[producer] not in edges:
+        if others := self._other_producers(item.subject, edges):
+            views = {edge.value.storage for edge in edges.values() if edge.value and not edge.implied}
+            for producer in others:
                 source, held = self.index[producer], carried.get(producer)
                 # What reads a view of a result already hangs from that result, through the op that took the view.
                 implied = held is not None and held.storage in views and flow.allocator.get(held.storage) is producer
                 edges[source] = Edge(source, held, implied)
-        item.edges = list(edges.values())
+        item.edges = tuple(edges.values())
         self.items.append(item)
+
+    def _other_producers(self, subject: Node | Snapshot, edges: dict[int, Edge]) -> list[Node]:
+        index = self.index
+        return [node for node in self._graph.producers(subject) if node in index and index[node] not in edges]
+
+    def _carried(self, writers: set[Node], values: Sequence[Value]) -> tuple[dict[Node, Value], dict[Value, set[Node]]]:
+        """Through which of the values each writer's work arrives, and the writers of each tensor on their storages."""
+        carried: dict[Node, Value] = {}
+        rewriters: dict[Value, set[Node]] = {}
+        taken = {value.storage: value for value in reversed(values)} if writers else {}
+        for writer in writers:
+            written: Sequence[Value] = writer.writes
+            if len(written) > 1:
+                by_storage = self._writes(writer)
+                storages = sorted(taken.keys() & by_storage.keys(), key=lambda storage: storage.id)
+                written = [value for storage in storages for value in by_storage[storage]]
+            for value in written:
+                if value.storage in taken:
+                    carried.setdefault(writer, taken[value.storage])
+                    rewriters.setdefault(value, set()).add(writer)
+        return carried, rewriters
 
     def _writes(self, node: Node) -> dict[Storage, list[Value]]:
         if node not in self._written:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gradcapture.ir import Graph, Node, Snapshot, Source, Value
-from gradcapture.ir.value import values_in
+from gradcapture.ir.value import collect_values
 from gradcapture.passes.cost import Cost, total
 from gradcapture.passes.every_gradient import Price, every_gradient
-from gradcapture.passes.masks import edges
+from gradcapture.passes.masks import NOBODY, Mask
 from gradcapture.render.excerpt import Excerpt
 from gradcapture.render.notation import (
     clipped,
@@ -60,7 +63,9 @@ class Structure:
         self._names = self._excerpt.names
         self._items = Items(self._excerpt)
         self._types = Table[str]()
-        self._value_types: dict[Value, int] = {}
+        self._type_numbers: dict[tuple[Any, ...], int] = {}
+        self._literals: dict[int, tuple[Token, ...]] = {}
+        """By the identity of an argument, which like nodes share and the graph keeps alive."""
         self._sources = Table[tuple[Any, ...]]()
         self._folds = Table[tuple[int, Fold]]()
         self._paths: dict[Path, int] = {}
@@ -72,16 +77,22 @@ class Structure:
         forward, sources, origins = Pointers(), Pointers(), Pointers()
         numbers = {node.id: position for node, position in index.items()}
         columns: dict[str, list[int]] = {name: [] for name in ("signature", "context", "module", "edge", "result")}
+        places: dict[tuple[Any, ...], tuple[int, int]] = {}
         for position, item in enumerate(items):
-            subject, slots = item.subject, list[tuple[int, int]]()
+            subject = item.subject
+            slots: list[tuple[int, int]] = []
             columns["signature"].append(signatures(self._signature(item, slots)))
-            columns["context"].append(contexts(self._context(item)))
-            columns["module"].append(modules("" if isinstance(subject, Value) else printable(subject.module)))
+            if (key := _place(item)) not in places:
+                module = "" if isinstance(subject, Value) else printable(subject.module)
+                places[key] = contexts(self._context(item)), modules(module)
+            context, module_number = places[key]
+            columns["context"].append(context)
+            columns["module"].append(module_number)
             differentiated = subject.forward if isinstance(subject, Node) else None
             forward.add(position, None if differentiated is None else numbers.get(differentiated))
-            for source, value, implied in item.edges:
-                sources.add(position, source)
-                columns["edge"].append(2 * (self._type(value) + 1 if value else 0) + implied)
+            for edge in item.edges:
+                sources.add(position, edge.source)
+                columns["edge"].append(2 * (self._type(edge.value) + 1 if edge.value else 0) + edge.implied)
             for origin, result in slots:
                 origins.add(position, origin)
                 columns["result"].append(result)
@@ -89,7 +100,7 @@ class Structure:
             **columns,
             "signature": first_uses(columns["signature"]),
             "module": differences(columns["module"]),
-            "fold": differences(self._fold(item.path) for item in items),
+            "fold": differences(self._fold_numbers()),
             "id": differences(node.id for node in index),
             "degree": [len(item.edges) for item in items],
             "forward": forward.codes,
@@ -110,8 +121,11 @@ class Structure:
         found: tuple[Statistics, Statistics] = {}, {}
         seen: set[Value] = set()
         for position, item in enumerate(self._items.items):
-            subject, shown = item.subject, dict[str, Snapshot | None]()
+            subject = item.subject
+            shown: dict[str, Snapshot | None] = {}
             if isinstance(subject, Node):
+                if not (subject.stats or subject.sent):
+                    continue
                 for word, values, stats in (
                     ("sent ", subject.reads, subject.sent),
                     ("", subject.writes, subject.stats),
@@ -135,19 +149,29 @@ class Structure:
 
     def _needs(self) -> Data:
         """For each op, the parameters whose gradients need it, as the edges of runs of indices into `names`."""
-        found, whole, classes = every_gradient(self._graph), total(list(self._costs.values())), Table[int]()
+        found, whole, classes = every_gradient(self._graph), total(list(self._costs.values())), Table[Mask]()
         return {
             "names": [printable(name) for name in found.names],
-            "class": differences(classes(found.masks.get(node.id, 0)) for node in self._items.index),
-            "classes": [edges(mask) for mask in classes.rows],
+            "class": differences(classes(found.masks.get(node.id, NOBODY)) for node in self._items.index),
+            "classes": classes.rows,
             "prices": found.prices,
             "whole": [getattr(whole, name) for name in Price._fields],
         }
 
     def _type(self, value: Value) -> int:
-        if value not in self._value_types:
-            self._value_types[value] = self._types(type_text(value))
-        return self._value_types[value]
+        key = value.dtype, value.shape, value.layout, value.symbolic
+        number = self._type_numbers.get(key)
+        if number is None:
+            number = self._type_numbers[key] = self._types(type_text(value))
+        return number
+
+    def _fold_numbers(self) -> Iterator[int]:
+        path: Path = ()
+        number = -1
+        for item in self._items.items:
+            if item.path is not path:
+                path, number = item.path, self._fold(item.path)
+            yield number
 
     def _fold(self, path: Path) -> int:
         if path and path not in self._paths:
@@ -185,47 +209,53 @@ class Structure:
 
     def _op(self, item: Item, node: Node, slots: list[tuple[int, int]]) -> Signature:
         arguments = [self._tokens(argument, item, slots) for argument in node.args]
-        for key, argument in worth_showing(node.kwargs).items():
-            arguments.append([f"{printable(key)}=", *self._tokens(argument, item, slots)])
-        places = {value: place for place, value in enumerate(values_in((node.args, worth_showing(node.kwargs))))}
-        results = tuple(
+        flow, cost, shown = self._graph.dataflow, self._costs[node], _shown(node)
+        taken: Sequence[Value] = flow.inputs[node]
+        if node.kwargs:
+            kwargs = worth_showing(node.kwargs)
+            arguments += [(f"{printable(key)}=", *self._tokens(each, item, slots)) for key, each in kwargs.items()]
+            taken = collect_values((node.args, kwargs), [])
+        places = dict(zip(taken, itertools.count()))
+        results = [
             (places[value] if value in places else _generic(self._names[value], item, node), self._type(value))
-            for value in _shown(node)
-        )
-        allocator = self._graph.dataflow.allocator
-        allocated = {value.storage for value in (*node.outputs, *node.writes) if allocator.get(value.storage) is node}
-        label, detail = op_text(node.op).removeprefix("aten.").removeprefix("gradcapture."), ""
+            for value in shown
+        ]
+        allocator = flow.allocator
+        allocated = {value.storage for value in (*shown, *node.writes) if allocator.get(value.storage) is node}
+        label, detail = _label(node.op), ""
         kind = "op" if node.reads or node.writes or allocated else "view"
         if node.collective:
             kind, label, detail = "collective", node.collective.kind, size_text(node.collective.bytes)
         elif node.wait:
             kind = "wait"
         return Signature(
-            kind=kind,
-            label=printable(label),
-            title=printable(node.op),
-            detail=detail if node.finished else "stopped here",
-            arguments=tuple(map(tuple, arguments)),
-            results=results,
-            remarks=tuple(map(printable, self._excerpt.remarks(node))),
-            flops=self._costs[node].flops,
-            allocated=sum(storage.nbytes for storage in allocated),
-            sent=self._costs[node].communication_bytes,
-            saved=self._costs[node].saved_activation_bytes,
+            kind,
+            printable(label),
+            printable(node.op),
+            detail if node.finished else "stopped here",
+            tuple(arguments),
+            tuple(results),
+            tuple(map(printable, self._excerpt.remarks(node))),
+            cost.flops,
+            sum([storage.nbytes for storage in allocated]),
+            cost.communication_bytes,
+            cost.saved_activation_bytes,
         )
 
-    def _tokens(self, argument: Any, item: Item, slots: list[tuple[int, int]]) -> list[Token]:
+    def _tokens(self, argument: Any, item: Item, slots: list[tuple[int, int]]) -> tuple[Token, ...]:
         if isinstance(argument, Value):
             origin = item.origins.get(argument)
             result = None if origin is None else self._result_number(origin, argument)
             if origin is None or result is None:
-                return [(self._type(argument), self._names[argument])]
+                return ((self._type(argument), self._names[argument]),)
             slots.append((origin, result))
-            return [(self._type(argument),)]
-        if isinstance(argument, list | tuple) and any(values_in(argument)):
-            parts = [token for part in argument for token in (", ", *self._tokens(part, item, slots))]
-            return ["[", *parts[1:], "]"]
-        return [clipped(literal(argument, self._names), _LONGEST_LITERAL)]
+            return ((self._type(argument),),)
+        if id(argument) not in self._literals:
+            if isinstance(argument, list | tuple) and collect_values(argument, []):
+                parts = [token for part in argument for token in (", ", *self._tokens(part, item, slots))]
+                return "[", *parts[1:], "]"
+            self._literals[id(argument)] = (clipped(literal(argument, self._names), _LONGEST_LITERAL),)
+        return self._literals[id(argument)]
 
     def _result_number(self, origin: int, value: Value) -> int | None:
         maker = self._items.items[origin].subject
@@ -234,6 +264,20 @@ class Structure:
         if maker not in self._numbers:
             self._numbers[maker] = {result: number for number, result in enumerate(_shown(maker))}
         return self._numbers[maker].get(value)
+
+
+def _place(item: Item) -> tuple[Any, ...]:
+    """Items for which this is equal have the same context and module."""
+    subject = item.subject
+    if isinstance(subject, Value):
+        return (item.path[0].label,)
+    place = subject.phase, id(subject.source), subject.recompute, subject.module, subject.call and subject.call.name
+    return (place, subject.autograd, subject.scope) if isinstance(subject, Node) else place
+
+
+@functools.lru_cache(maxsize=4096)
+def _label(op: str) -> str:
+    return op_text(op).removeprefix("aten.").removeprefix("gradcapture.")
 
 
 def _shown(node: Node) -> list[Value]:
