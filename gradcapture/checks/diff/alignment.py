@@ -10,6 +10,7 @@ from typing import Any
 from gradcapture.checks.diff.flow import liveness
 from gradcapture.checks.diff.sequences import common
 from gradcapture.ir import Constant, Graph, Node, Value
+from gradcapture.ir.collector import collector_paused
 
 Token = Callable[[Graph, Node], Hashable]
 _LOCAL_CONSTANTS = ("device", "group", "generator", "object")
@@ -40,18 +41,22 @@ def constants(node: Node) -> list[Any]:
     """The arguments that are not tensors, without those that only say where the op runs."""
     if node.collective is not None:
         return [node.collective.reduce_op, len(node.collective.ranks)]
-    found: list[Any] = []
+    found = _take_constants(node.args, [])
+    return _take_constants([node.kwargs[name] for name in sorted(node.kwargs)], found) if node.kwargs else found
 
-    def take(item: Any) -> None:
-        if isinstance(item, list | tuple):
-            for each in item:
-                take(each)
-        elif isinstance(item, Constant):
-            found.extend([item.name] * (item.kind not in _LOCAL_CONSTANTS))
-        elif not isinstance(item, Value):
+
+def _take_constants(items: Iterable[Any], found: list[Any]) -> list[Any]:
+    for item in items:
+        kind = type(item)
+        if kind is Value:
+            continue
+        if kind is Constant:
+            if item.kind not in _LOCAL_CONSTANTS:
+                found.append(item.name)
+        elif kind is not int and isinstance(item, (list, tuple)):
+            _take_constants(item, found)
+        else:
             found.append("nan" if item != item else item)
-
-    take((node.args, [node.kwargs[name] for name in sorted(node.kwargs)]))
     return found
 
 
@@ -73,7 +78,7 @@ def _with_both(graph: Graph, node: Node) -> Hashable:
 
 
 def _with_shapes(graph: Graph, node: Node) -> Hashable:
-    return _with_both(graph, node), tuple(value.shape for value in node.inputs)
+    return _with_both(graph, node), *[value.shape for value in graph.dataflow.inputs[node]]
 
 
 def _with_makers(graph: Graph, node: Node) -> Hashable:
@@ -85,6 +90,7 @@ _TOKENS: tuple[Token, ...] = (_with_shapes, _with_both, _with_makers, _with_cons
 """From the surest sign that two nodes are the same to the weakest. Each fills the gaps that the one before left."""
 
 
+@collector_paused()
 def align(reference: Graph, run: Graph) -> Alignment:
     alignment = Alignment(reference, run)
     sides = [[node for node in graph.nodes if not _follows_forward(node)] for graph in (reference, run)]
@@ -149,8 +155,12 @@ def _in_order(alignment: Alignment, references: list[Node], runs: list[Node], le
         level = len(_TOKENS) - 1
     token = _TOKENS[level]
     xs, ys = [token(alignment.reference, n) for n in references], [token(alignment.run, n) for n in runs]
+    if xs == ys:
+        alignment.in_run.update(zip(references, runs, strict=True))
+        alignment.in_reference.update(zip(runs, references, strict=True))
+        return
     i = j = 0
-    for x, y in zip(range(len(xs)), range(len(ys)), strict=True) if xs == ys else common(xs, ys):
+    for x, y in common(xs, ys):
         _in_order(alignment, references[i:x], runs[j:y], level + 1)
         alignment.pair(references[x], runs[y])
         i, j = x + 1, y + 1
@@ -160,11 +170,14 @@ def _in_order(alignment: Alignment, references: list[Node], runs: list[Node], le
 def origins(graph: Graph) -> Callable[[Node], tuple[Node | str | None, ...]]:
     """Gives, for each tensor argument of a node, the node that made it or the name of the parameter that it is."""
     names = {state.value: name for table in (graph.parameters, graph.buffers) for name, state in table.items()}
-    return lambda node: tuple(graph.dataflow.definer.get(value) or names.get(value) for value in node.inputs)
+    known: dict[Value, Node | str] = {**names, **graph.dataflow.definer}
+    origin, inputs = known.get, graph.dataflow.inputs
+    return lambda node: tuple(map(origin, inputs[node]))
 
 
-def _in_run(alignment: Alignment, sources: Iterable[Node | str | None]) -> tuple[Node | str | None, ...]:
-    return tuple(alignment.in_run.get(each, each) if isinstance(each, Node) else each for each in sources)
+def _in_run(alignment: Alignment, sources: Sequence[Any]) -> tuple[Node | str | None, ...]:
+    """Each source's counterpart, or else itself."""
+    return tuple(map(alignment.in_run.get, sources, sources))
 
 
 def _moved(alignment: Alignment, references: list[Node], runs: list[Node]) -> None:

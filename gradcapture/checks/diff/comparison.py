@@ -22,6 +22,7 @@ from gradcapture.checks.diff.values import Values
 from gradcapture.checks.diff.wording import some, where
 from gradcapture.errors import GradcaptureError
 from gradcapture.ir import Graph, Node, Run
+from gradcapture.ir.collector import collector_paused
 from gradcapture.render.notation import op_text
 
 _ROUNDING = 1e-6
@@ -127,6 +128,7 @@ class _Comparison:
         self._agreed: int | None = None
         self._compared = False
 
+    @collector_paused()
     def add_step(self, steps: tuple[int, int]) -> None:
         step = _Step(self._plan, steps, self._renamed)
         self._ranks |= step.ranks

@@ -44,13 +44,9 @@ def outline_edits(pairing: Pairing) -> Iterator[tuple[Graph, Edit]]:
     if len(pairing.reference) > 1 or any(graph.regions for graph in (reference, *pairing.run)):
         return
     expected = _by_module(pairing, reference)
-    held: dict[int, set[str]] = defaultdict(set)
-    for name, holders in pairing.holders.items():
-        for graph, _ in holders:
-            held[graph.rank].add(name)
     for graph in pairing.run:
         found = _by_module(pairing, graph)
-        absent = {pairing.states[name].module for name in pairing.states.keys() - held[graph.rank]}
+        absent = {pairing.states[name].module for name in pairing.states.keys() - pairing.own_names[graph].keys()}
         skipped = {each for module in absent for each in _lineage(module)} | _parallel_modules(pairing, graph)
         for module in dict.fromkeys([*found, *expected]):
             if module not in skipped and (module in found or not absent):
@@ -75,8 +71,8 @@ def _parallel_modules(pairing: Pairing, graph: Graph) -> set[str]:
         wrapper = node.call is None and "DataParallel" in node.scope and collective and collective.kind != "all_reduce"
         if collective and collective.kind not in ("send", "recv") and not _is_wrapper(node) and not wrapper:
             modules.add(pairing.module(graph, node.module))
-    for name, holders in pairing.holders.items():
-        for state in (each.parameters[own] for each, own in holders if each is graph):
+    for name, names in pairing.own_names[graph].items():
+        for state in (graph.parameters[own] for own in names):
             used = state.gathered[0] if state.gathered else state.value
             if used.shape != pairing.states[name].shape:
                 modules.add(pairing.states[name].module)

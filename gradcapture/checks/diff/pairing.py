@@ -41,7 +41,9 @@ class Pairing:
             renamed.update(renamings(self.states, new))
         self.holders: dict[str, list[tuple[Graph, str]]] = defaultdict(list)
         """For each of the reference's parameters, the run's graphs that hold it, and their names for it."""
-        self.strangers: list[str] = []
+        self.own_names: dict[Graph, dict[str, list[str]]] = {graph: {} for graph in self.run}
+        """The same by graph: for each of the reference's parameters that it holds, its names for it."""
+        strangers: dict[str, None] = {}
         self._modules: dict[Graph, dict[str, str]] = {}
         for graph in self.run:
             renaming = {} if self.alike else renamed[graph.rank]
@@ -50,8 +52,10 @@ class Pairing:
                 to = name if self.alike else renaming.get(name)
                 if to is not None and to in self.states:
                     self.holders[to].append((graph, name))
-                elif name in graph.gradients and name not in self.strangers:
-                    self.strangers.append(name)
+                    self.own_names[graph].setdefault(to, []).append(name)
+                elif name in graph.gradients:
+                    strangers[name] = None
+        self.strangers = list(strangers)
 
     def module(self, graph: Graph, module: str) -> str:
         """The reference's name for a module of either side."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from gradcapture.checks.diff.alignment import Alignment, constants, origins
 from gradcapture.checks.diff.expected import expected_nodes
@@ -226,10 +227,13 @@ def _other_sources(
 ) -> str | None:
     """The same op, fed by other nodes. One that is fed by an unpaired node differs only because of that one."""
     reference, run = alignment.reference, alignment.run
-    before, after = map(list, sources)
+    before, after = list(sources[0]), list(sources[1])
     if len(before) != len(after):
         return None
     writers = reference.dataflow.writers[twin], run.dataflow.writers[node]
+    counterpart: Any = alignment.in_run.get
+    if list(map(counterpart, before, before)) == after and set(map(counterpart, writers[0])) == writers[1]:
+        return None
     for side, paired in (((*before, *writers[0]), alignment.in_run), ((*after, *writers[1]), alignment.in_reference)):
         if any(isinstance(item, Node) and (item not in paired or item in expected) for item in side):
             return None

@@ -88,9 +88,10 @@ class Values:
         return self._cleared[graph]
 
     def _own(self, graph: Graph, names: list[str]) -> Iterator[Snapshot]:
+        held = self.pairing.own_names.get(graph, {})
         for name in names:
-            for holder, own in self.pairing.holders[name]:
-                if holder is graph and own in graph.gradients:
+            for own in held.get(name, ()):
+                if own in graph.gradients:
                     yield own_gradient(graph, own)
 
     def _evidence(self, graph: Graph) -> Iterator[Snapshot]:
