@@ -11,7 +11,7 @@ from scale_ranks import REPLICAS, SHARDS
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.testing._internal.distributed import fake_pg  # noqa: F401 (it registers the backend)
 
 import gradcapture
 
@@ -67,7 +67,7 @@ def one_process(folder: Path, ops: int, changed: bool) -> Callable[[], None]:
 
 def one_rank(folder: Path, ops: int, world_size: int) -> Callable[[], None]:
     """The last rank of a job, alone on a process group that sends nothing."""
-    dist.init_process_group("fake", store=FakeStore(), rank=world_size - 1, world_size=world_size)
+    dist.init_process_group("fake", store=dist.HashStore(), rank=world_size - 1, world_size=world_size)
     job = Job(ops)
     return lambda: job.capture(folder)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 from msgspec import Struct, structs
 
@@ -65,6 +66,7 @@ def find_calls(flow: Flow) -> list[Call]:
     ddp = any("ddp" in state.attributes for state in graph.parameters.values())
     ended = not any(gap.kind in ("unfinished", "interrupted") for gap in graph.gaps)
     update = max((node.id for node in graph.nodes if node.phase in ("optimizer", "backward")), default=-1)
+    first_change = min((node.id for node in flow.updates.values()), default=math.inf)
     calls = []
     for index, node in launches:
         values = node.reads or node.writes
@@ -83,7 +85,7 @@ def find_calls(flow: Flow) -> list[Call]:
                 carries=() if by == "DDP" else tuple(_carried(flow, node)),
                 by=by,
                 done=node.finished and waits.get(node.id, ended),
-                late=node.id > update >= 0 and any(node.id > each.id for each in flow.updates.values()),
+                late=node.id > update >= 0 and node.id > first_change,
             )
         )
     return calls

@@ -9,12 +9,13 @@ from functools import cached_property
 
 from gradcapture.checks.rule import Place
 from gradcapture.ir import Graph, Node, Snapshot, Storage, Value
-from gradcapture.ir.ranges import byte_ranges, hull
+from gradcapture.ir.ranges import RangeMap, byte_ranges, hull
 
 UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 COPIES = {"clone", "_to_copy", "copy_", "cat", "stack", "_foreach_copy_", "constant_pad_nd", "region_output"}
 SCALINGS = {"mul", "div"}
 SYNCS = {"all_reduce", "reduce_scatter", "reduce", "broadcast", "all_gather", "all_to_all", "gather", "scatter", "recv"}
+_MANY_NAMES = 8
 
 
 @functools.cache
@@ -81,20 +82,38 @@ class Index:
 
     def __init__(self, named: Iterable[tuple[str, Value]]) -> None:
         self._by_storage: dict[Storage, list[tuple[str, Value]]] = defaultdict(list)
+        self._maps: dict[Storage, RangeMap[tuple[int, ...]]] = {}
         for name, whole in named:
             for value in pieces([whole]):
                 self._by_storage[value.storage].append((name, value))
 
     def beside(self, values: Iterable[Value]) -> list[str]:
         """All names on the same storages."""
-        return list(dict.fromkeys(name for value in values for name, _ in self._by_storage.get(value.storage, ())))
+        storages = dict.fromkeys(value.storage for value in values)
+        return list(dict.fromkeys(name for storage in storages for name, _ in self._by_storage.get(storage, ())))
 
     def names(self, values: Iterable[Value]) -> list[str]:
-        known = self._by_storage
         found = [
-            name for value in pieces(values) for name, other in known.get(value.storage, ()) if overlap(value, other)
+            name
+            for value in pieces(values)
+            if value.storage in self._by_storage
+            for name, other in self._near(value)
+            if overlap(value, other)
         ]
         return list(dict.fromkeys(found)) if len(found) > 1 else found
+
+    def _near(self, value: Value) -> list[tuple[str, Value]]:
+        """Those on a value's storage that may overlap it. A bucket or a flat parameter can hold thousands."""
+        named = self._by_storage[value.storage]
+        if len(named) < _MANY_NAMES:
+            return named
+        if value.storage not in self._maps:
+            positions = self._maps[value.storage] = RangeMap(())
+            for position, (_, other) in enumerate(named):
+                for start, stop, earlier in list(positions.get(*span(other))):
+                    positions.set(start, stop, (*earlier, position))
+        met = {position for _, _, here in self._maps[value.storage].get(*span(value)) for position in here}
+        return [named[position] for position in sorted(met)]
 
 
 class Flow:

@@ -22,6 +22,7 @@ from gradcapture.checks.summary import Structure, Summary, find_structure, struc
 from gradcapture.checks.twins import Twins
 from gradcapture.errors import ConfigError, nearest
 from gradcapture.ir import Graph, Run
+from gradcapture.ir.collector import collector_paused
 from gradcapture.store.folder import load
 
 Capture = Run | str | os.PathLike[str]
@@ -69,11 +70,14 @@ class Checker:
         self._names: set[str] = set()
         self._read = Twins(self.run).graph if len(self.run.ranks) >= MANY_RANKS else self.run.graph
         self._keys: WeakKeyDictionary[Graph, tuple[bytes, int]] = WeakKeyDictionary()
+        self._first: Graph | None = None
+        """Held until its turn, so that it is read only once."""
 
     def findings(self, advance: Callable[[], object] = lambda: None) -> list[Finding]:
         """`advance` is called after each graph."""
         drafts: dict[str, list[Draft]] = defaultdict(list)
-        if self.run.steps and self.run.graph(self._first_rank()).selection:
+        self._first = self.run.graph(self._first_rank()) if self.run.steps else None
+        if self._first and self._first.selection:
             raise ConfigError("check needs whole steps, and this run is a selection; check the run that it came from")
         for number in self.run.steps:
             for name, draft in self._step(number, advance):
@@ -95,9 +99,11 @@ class Checker:
     def _step(self, number: int, advance: Callable[[], object]) -> Iterator[tuple[str, Draft]]:
         summaries: dict[int, Summary] = {}
         drafts: dict[str, list[Draft]] = defaultdict(list)
-        summary = None
+        latest: dict[Structure, Summary] = {}
         for rank in (rank for rank, info in self.run.info.items() if number in info.steps):
-            summary = summaries[rank] = self._take(self._read(rank, number), summary, drafts)
+            with collector_paused():
+                summaries[rank] = self._take(self._read(rank, number), latest, drafts)
+                self._first = None
             advance()
         step = Step(self.run, number, summaries, self._replicas)
         # Steps tend to repeat the one before; anything older only takes room.
@@ -110,7 +116,7 @@ class Checker:
         for name, rule in self._rules.items():
             yield from ((name, draft) for draft in rule.across(step, drafts[name]))
 
-    def _take(self, graph: Graph, previous: Summary | None, drafts: dict[str, list[Draft]]) -> Summary:
+    def _take(self, graph: Graph, latest: dict[Structure, Summary], drafts: dict[str, list[Draft]]) -> Summary:
         if graph not in self._keys:
             ops = trace(graph)
             self._keys[graph] = ops, structure_key(graph, ops)
@@ -124,7 +130,9 @@ class Checker:
         for name, rule in self._rules.items():
             if graph.origin == "recorded" or not rule.needs_real_values:
                 drafts[name] += _on([graph.rank], rule.values(graph))
-        return summarise(graph, self._structures[key], previous)
+        structure = self._structures[key]
+        latest[structure] = summarise(graph, structure, latest.get(structure))
+        return latest[structure]
 
 
 def _on(ranks: Sequence[int], drafts: Iterable[Draft]) -> list[Draft]:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from msgspec import Struct
 
 from gradcapture.checks.calls import Call, compact, find_calls, shared
-from gradcapture.checks.flow import UNSCALE, Flow, place_of, stem
+from gradcapture.checks.flow import UNSCALE, Flow, owner, place_of, stem
 from gradcapture.checks.roles import Role, feeding_call, find_roles
 from gradcapture.checks.rule import Draft, Place
-from gradcapture.ir import Collective, Graph, Snapshot, State
+from gradcapture.ir import Collective, Graph, Sharding, Snapshot
 
 _ROUNDING = {"float64": 1e-10, "float32": 1e-5, "complex64": 1e-5}
 """Kernels that add in no fixed order leave replicas this far apart, relative to their norm."""
@@ -45,6 +46,10 @@ class Holding(Struct, frozen=True, gc=False):
     """The same for the other axes."""
 
 
+_NO_HOLDING = Holding(None, None, None, None, (), (), ())
+_Axes = tuple[tuple[tuple[int, ...], ...], tuple[tuple[int, ...], ...]]
+
+
 class Trait(Struct, frozen=True):
     """What all ranks with the same graph have in common about a parameter."""
 
@@ -74,6 +79,21 @@ class Structure:
     last: Place
     """The op that raised or hung, or else the last one."""
     drafts: dict[str, list[Draft]] = field(default_factory=dict)
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(self.traits)
+
+    def siblings(self, name: str) -> list[str]:
+        """The parameters of the module that holds this one."""
+        return self._by_owner[owner(name)]
+
+    @cached_property
+    def _by_owner(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name in self.traits:
+            found.setdefault(owner(name), []).append(name)
+        return found
 
 
 @dataclass(eq=False)
@@ -129,33 +149,44 @@ def find_structure(flow: Flow) -> Structure:
 
 
 def summarise(graph: Graph, structure: Structure, previous: Summary | None) -> Summary:
-    """What equals the previous rank's is shared with it, so that a thousand replicas take the room of one."""
-    holdings = {}
+    """What equals an earlier rank's is shared with it, so that a thousand replicas take the room of one."""
+    holdings, real, gradients = {}, graph.origin == "recorded", graph.gradients
+    twins = previous.holdings if previous else {}
     groups: dict[object, tuple[int, ...]] = {}
+    meshes: dict[object, _Axes] = {}
     for name, state in graph.parameters.items():
-        ddp = state.attributes.get("ddp", ())
+        ddp, sharding, twin = state.attributes.get("ddp", ()), state.sharding, twins.get(name, _NO_HOLDING)
         key = len(ddp), *ddp[:2], *ddp[-2:]  # enough to tell apart one rank's groups, and quick for large ones
         if key not in groups:
             groups[key] = shared(tuple(ddp))
-        holding = _holding(state, graph.gradients.get(name), groups[key], graph.origin == "recorded")
-        twin = previous.holdings.get(name) if previous else None
-        holdings[name] = twin if twin is not None and twin == holding else holding
+        mesh = sharding and (id(sharding.groups), sharding.placements)  # by identity, for the same reason
+        if mesh not in meshes:
+            meshes[mesh] = _axes(sharding)
+        holding = Holding(
+            _print(state, twin.before) if real else None,
+            _print(gradients.get(name), twin.gradient) if real else None,
+            _print(state.after, twin.after) if real else None,
+            sharding and (sharding.offset, sharding.flat),
+            groups[key],
+            *meshes[mesh],
+        )
+        holdings[name] = twin if twin == holding else holding
     collectives = [compact(graph.nodes[call.index].collective) for call in structure.calls]
     feed = None if structure.feeding is None else graph.nodes[structure.feeding].collective
     return Summary(structure, holdings, collectives, None if feed is None else -1 if feed.peer is None else feed.peer)
 
 
-def _print(snapshot: Snapshot | None) -> Print | None:
+def _print(snapshot: Snapshot | None, twin: Print | None) -> Print | None:
     stats = snapshot.stats if snapshot else None
-    return None if stats is None else Print(stats.hash, stats.norm, stats.sketches[0], stats.min >= stats.max)
+    if stats is None:
+        return None
+    found = Print(stats.hash, stats.norm, stats.sketches[0], stats.min >= stats.max)
+    return twin if found == twin else found
 
 
-def _holding(state: State, gradient: Snapshot | None, ddp: tuple[int, ...], real: bool) -> Holding:
-    sharding, part = state.sharding, None
+def _axes(sharding: Sharding | None) -> _Axes:
+    """`Holding.copies` and `Holding.shards`."""
     axes: dict[bool, list[tuple[int, ...]]] = {True: [], False: []}
-    if sharding:
-        part = sharding.offset, sharding.flat
-        for placement, ranks in zip(sharding.placements, sharding.groups, strict=False):
-            axes[placement == "Replicate"].append(shared(ranks))
-    before, given, after = (_print(each) if real else None for each in (state, gradient, state.after))
-    return Holding(before, given, after, part, ddp, tuple(axes[True]), tuple(axes[False]))
+    for placement, ranks in zip(sharding.placements, sharding.groups, strict=False) if sharding else ():
+        axes[placement == "Replicate"].append(shared(ranks))
+    return tuple(axes[True]), tuple(axes[False])

@@ -8,25 +8,22 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import structs
 
-from gradcapture.errors import FormatError
-from gradcapture.ir import Graph, Run, Snapshot
+from gradcapture.checks.programs import Program, decode, read_program
+from gradcapture.ir import Graph, Node, Run, Snapshot, Value
 from gradcapture.store import records
+from gradcapture.store.confined import check_inside
 from gradcapture.store.folder import GRAPH, step_folder
 from gradcapture.store.reader import read_graph
-from gradcapture.store.stream import CutShort, read_chunks
 
-_MAX_GRAPHS, _MAX_NODES = 4, 200_000
+_MAX_GRAPHS, _MAX_NODES = 16, 200_000
 """How much is kept, for jobs in which a few kinds of rank alternate."""
-_split = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
-_decode = msgspec.msgpack.Decoder(records.AnyRecord).decode
-_UNUSED = {kind.__struct_config__.tag for kind in (records.FreedRecord, records.ContentsRecord, records.SizeRecord)}
 _MAY_DIFFER: dict[type, tuple[str, ...]] = {
     records.Header: ("rank", "step", "global_step", "environment"),
     records.StatsRecord: ("data",),
@@ -44,12 +41,15 @@ class Twins:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._templates: list[_Template] = []
+        self._folders = _rank_folders(run.path) if run.path else {}
 
     def graph(self, rank: int, step: int) -> Graph:
-        root = self._run.path
-        path = root and step_folder(root / f"rank{rank}", step) / GRAPH
-        own = _encoded_records(path) if path else None
-        if own is None or path is None:
+        if f"rank{rank}" not in self._folders:
+            return self._run.graph(rank, step)
+        path = step_folder(self._folders[f"rank{rank}"], step) / GRAPH
+        check_inside(path, self._folders[f"rank{rank}"])
+        own = read_program(path, ChainMap(*(template.program.chunks for template in self._templates)))
+        if own is None:
             return self._run.graph(rank, step)
         for template in self._templates:
             if template.adopt(own):
@@ -63,15 +63,12 @@ class Twins:
         return graph
 
 
-def _encoded_records(path: Path) -> list[bytes] | None:
-    """A whole file's records, still encoded. For anything unusual it gives None, and the reader says what is wrong."""
-    try:
-        every = [record for chunk in read_chunks(path) for record in map(bytes, _split(chunk))]
-        # A record is a short array whose first item is its tag.
-        found = [record for record in every if record[1] not in _UNUSED]
-        return found if isinstance(_decode(found[-1]), records.End) else None
-    except (CutShort, FormatError, IndexError, RecursionError, ValueError, msgspec.DecodeError):
-        return None
+def _rank_folders(root: Path) -> dict[str, Path]:
+    """They lie in the capture's folder, or else in a folder for each node."""
+    manifests = list(root.glob("rank*/manifest.json"))
+    if not manifests and not (root / "manifest.json").exists():
+        manifests = list(root.glob("*/rank*/manifest.json"))
+    return {path.parent.name: path.parent for path in manifests}
 
 
 def _fits(old: Any, new: Any) -> bool:
@@ -84,32 +81,41 @@ def _fits(old: Any, new: Any) -> bool:
         a, b = old.detail, new.detail
         if not (a and b and structs.replace(b, collective=a.collective, rng=a.rng, saved=a.saved) == a):
             return False
+        if (a.collective is None) != (b.collective is None):
+            return False
     if kind is records.TraitsRecord and {**new.attributes, "ddp": 0} != {**old.attributes, "ddp": 0}:
         return False
     return structs.replace(new, **{field: getattr(old, field) for field in _MAY_DIFFER[kind]}) == old
 
 
 class _Template:
-    def __init__(self, graph: Graph, own: list[bytes]) -> None:
-        self.graph, self._records = graph, own
-        self._indexed = False
+    def __init__(self, graph: Graph, program: Program) -> None:
+        self.graph, self.program = graph, program
+        self._counts: tuple[int, int] | None = None
+        """How many records have a collective, and how many a sharding."""
 
-    def _index(self) -> None:
+    def _index(self) -> tuple[int, int]:
         """Finds where in the graph each record ended up. Put off until a twin turns up."""
-        graph, self._indexed = self.graph, True
+        graph = self.graph
         self._node_ids: dict[int, int] = {}
         self._node_slots: dict[int, list[tuple[int, str, int]]] = defaultdict(list)
         self._prefixes: dict[int | None, str] = {None: ""}
         slots, next_id = {}, 0
-        for position, record in enumerate(map(_decode, self._records)):
+        launches: list[int] = []
+        sharded: list[int] = []
+        for position, record in enumerate(map(decode, self.program.records)):
             if type(record) is records.NodeRecord:
                 id = self._node_ids[position] = next_id if record.id == records.NEXT else record.id
                 next_id = max(next_id, id + 1)
+                if record.detail and record.detail.collective:
+                    launches.append(id)
                 for field in ("stats", "sent") if record.detail else ():
                     for index, slot in enumerate(getattr(record.detail, field)):
                         self._node_slots[slot].append((id, field, index))
             elif type(record) is records.NamedRecord and record.stats is not None:
                 slots[record.value, record.at] = record.stats
+            elif type(record) is records.ShardingRecord:
+                sharded.append(record.value)
             elif type(record) is records.ModelRecord:
                 self._prefixes[record.model] = record.prefix
         self._snapshots: dict[int | None, list[Snapshot]] = defaultdict(list)
@@ -117,26 +123,42 @@ class _Template:
             if snapshot.stats:
                 self._snapshots[slots.get((snapshot.value.id, snapshot.at))].append(snapshot)
         self._values = {snapshot.value.id: snapshot.value for snapshot in graph.snapshots()}
+        # Of several records about one node or value, the last counts.
+        self._final = set({id: position for position, id in self._node_ids.items()}.values())
+        self._launches: dict[Node, int] = {graph.node(id): index for index, id in enumerate(launches)}
+        self._sharded: dict[Value, int] = {self._values[id]: i for i, id in enumerate(sharded) if id in self._values}
+        return len(launches), len(sharded)
 
-    def adopt(self, own: list[bytes]) -> bool:
-        """Make the graph stand for these records, if they hold the same program."""
-        if len(own) != len(self._records):
+    def adopt(self, own: Program) -> bool:
+        """Make the graph stand for this program, if it is the same."""
+        before = self.program.records
+        if len(own.records) != len(before):
             return False
         changed = []
-        for position in itertools.compress(itertools.count(), map(operator.ne, self._records, own)):
+        for position in itertools.compress(itertools.count(), map(operator.ne, before, own.records)):
             try:
-                record = _decode(own[position])
+                record = decode(own.records[position])
             except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
                 return False
-            if not _fits(_decode(self._records[position]), record):
+            if not _fits(decode(before[position]), record):
                 return False
             changed.append((position, record))
-        if not self._indexed:
-            self._index()
+        self._counts = self._counts or self._index()
+        if self._counts != (len(own.ranks), len(own.groups)):
+            return False
         for position, record in changed:
-            self._records[position] = own[position]
             self._apply(position, record)
+        self._regroup(own)
+        self.program = own
         return True
+
+    def _regroup(self, own: Program) -> None:
+        for node, index in self._launches.items():
+            if node.collective:
+                node.collective = structs.replace(node.collective, ranks=own.ranks[index])
+        for value, index in self._sharded.items():
+            if value.sharding:
+                value.sharding = structs.replace(value.sharding, groups=own.groups[index])
 
     def _apply(self, position: int, record: Any) -> None:
         graph, kind = self.graph, type(record)
@@ -148,8 +170,9 @@ class _Template:
                 each = getattr(graph.node(id), field)
                 setattr(graph.node(id), field, (*each[:index], stats, *each[index + 1 :]))
         elif kind is records.NodeRecord:
-            node = graph.node(self._node_ids[position])
-            node.collective, node.rng = record.detail.collective, record.detail.rng
+            if position in self._final:
+                node = graph.node(self._node_ids[position])
+                node.collective, node.rng = record.detail.collective, record.detail.rng
         elif kind is records.ShardingRecord and record.value in self._values:
             self._values[record.value].sharding = record.sharding
         elif kind is records.TraitsRecord:
