@@ -23,6 +23,7 @@ import multiprocessing
 import os
 import re
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -57,6 +58,7 @@ def _measured(prepare: Callable[..., Work], *arguments: object) -> Usage:
     kept = work()
     usage = Usage(time.process_time() - start, _resident("VmHWM") - memory)
     del kept
+    print(f"  ({arguments[0]}: {usage.seconds:.1f} s, {usage.mebibytes:.0f} MiB)", file=sys.stderr, flush=True)
     return usage
 
 

@@ -73,7 +73,8 @@ class _Rewriter:
             groups = [self.groups[group] for group in record.sharding.groups]
             return structs.replace(record, sharding=structs.replace(record.sharding, groups=groups))
         if type(record) is records.NodeRecord:
-            assert record.detail and (old := record.detail.collective)
+            assert record.detail and record.detail.collective
+            old = record.detail.collective
             peer = None if old.peer is None else old.peer + self.shift
             new = structs.replace(old, ranks=self.groups[old.ranks], peer=peer)
             return structs.replace(record, detail=structs.replace(record.detail, collective=new))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from gradcapture.checks.diff.flow import liveness
@@ -13,6 +14,7 @@ from gradcapture.ir import Constant, Graph, Node, Value
 from gradcapture.ir.collector import collector_paused
 
 Token = Callable[[Graph, Node], Hashable]
+Origins = Callable[[Node], tuple[Node | str | None, ...]]
 _LOCAL_CONSTANTS = ("device", "group", "generator", "object")
 
 
@@ -26,6 +28,11 @@ class Alignment:
     """By the reference's node."""
     in_reference: dict[Node, Node] = field(default_factory=dict)
     """By the run's node."""
+
+    @cached_property
+    def origins(self) -> tuple[Origins, Origins]:
+        """Where the arguments of the reference's nodes come from, and those of the run's."""
+        return _origins(self.reference), _origins(self.run)
 
     def pair(self, reference: Node, run: Node) -> None:
         self.in_run[reference], self.in_reference[run] = run, reference
@@ -167,12 +174,14 @@ def _in_order(alignment: Alignment, references: list[Node], runs: list[Node], le
     _in_order(alignment, references[i:], runs[j:], level + 1)
 
 
-def origins(graph: Graph) -> Callable[[Node], tuple[Node | str | None, ...]]:
+def _origins(graph: Graph) -> Origins:
     """Gives, for each tensor argument of a node, the node that made it or the name of the parameter that it is."""
     names = {state.value: name for table in (graph.parameters, graph.buffers) for name, state in table.items()}
-    known: dict[Value, Node | str] = {**names, **graph.dataflow.definer}
-    origin, inputs = known.get, graph.dataflow.inputs
-    return lambda node: tuple(map(origin, inputs[node]))
+    inputs = graph.dataflow.inputs
+    # An `empty` says nothing of contents, and a buffer to receive in may be allocated before its step begins.
+    makers = {value: node for value, node in graph.dataflow.definer.items() if node.writes or inputs[node]}
+    known: dict[Value, Node | str] = {**names, **makers}
+    return lambda node: tuple(map(known.get, inputs[node]))
 
 
 def _in_run(alignment: Alignment, sources: Sequence[Any]) -> tuple[Node | str | None, ...]:
@@ -184,7 +193,7 @@ def _moved(alignment: Alignment, references: list[Node], runs: list[Node]) -> No
     """Pair ops that changed their order or their module, and still work on the same tensors."""
     if not references or not runs:
         return
-    mine, theirs = origins(alignment.reference), origins(alignment.run)
+    mine, theirs = alignment.origins
 
     def key(node: Node, sources: Iterable[Node | str | None]) -> Hashable:
         shapes = tuple(value.shape for value in node.inputs)
@@ -201,7 +210,7 @@ def _moved(alignment: Alignment, references: list[Node], runs: list[Node]) -> No
 
 def _untangle(alignment: Alignment) -> None:
     """Like ops that ran in another order were paired by their order. Exchange partners where dataflow says so."""
-    mine, theirs = origins(alignment.reference), origins(alignment.run)
+    mine, theirs = alignment.origins
     waiting: dict[Hashable, deque[Node]] | None = None
     for node in alignment.reference.nodes:
         twin = alignment.in_run.get(node)

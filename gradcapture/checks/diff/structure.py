@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradcapture.checks.diff.alignment import Alignment, constants, origins
+from gradcapture.checks.diff.alignment import Alignment, constants
 from gradcapture.checks.diff.expected import expected_nodes
 from gradcapture.checks.diff.flow import unfinished
 from gradcapture.ir import Graph, Node
@@ -175,7 +175,7 @@ def _end(paired: dict[Node, Node], other: Graph) -> float:
 
 def _changed(alignment: Alignment, expected: set[Node], same_data: bool) -> Iterator[Edit]:
     reference, run = alignment.reference, alignment.run
-    mine, theirs = origins(reference), origins(run)
+    mine, theirs = alignment.origins
     same_place = same_data and (reference.rank, reference.step) == (run.rank, run.step)
     numbers_apart = False  # Once `.item()` has given other numbers, any numeric argument may come from them.
     for node in run.nodes:
