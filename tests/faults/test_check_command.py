@@ -117,7 +117,8 @@ def test_check_needs_no_torch_and_shows_progress_only_on_a_terminal(faults, tmp_
     assert python(*arguments, cwd=tmp_path).stderr == ""
     ours, theirs = pty.openpty()
     subprocess.run([sys.executable, *arguments], stderr=theirs, env={**os.environ, "TERM": "xterm"}, check=True)
-    assert b"checking" in os.read(ours, 1 << 16)
+    shown = os.read(ours, 1 << 16)
+    assert b"checking" in shown and b"100%" in shown
     os.close(ours)
     os.close(theirs)
 
