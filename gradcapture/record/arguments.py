@@ -11,6 +11,7 @@ from gradcapture.ir import Constant, Value
 from gradcapture.record import torch_private
 from gradcapture.record.tensors import short_name
 from gradcapture.record.torch_private import hidden
+from gradcapture.record.torch_reduce_ops import reduce_op_name
 from gradcapture.store.records import TENSOR
 from gradcapture.store.writer import complex_argument
 
@@ -24,10 +25,16 @@ CONSTANTS = {
 
 
 def template(item: Any, tensors: list[Any]) -> Any:
-    """The item with a placeholder for each tensor or Value. Those are added to `tensors`, in order."""
+    """The item with a placeholder for each tensor or Value. Those are added to `tensors`, in order.
+
+    A template is its own template.
+    """
     kind = type(item)
-    if kind in PLAIN:
+    if kind in PLAIN or kind is Constant:
         return item
+    if kind is torch.Tensor or item is TENSOR:
+        tensors.append(item)
+        return TENSOR
     if kind in CONSTANTS:
         return Constant(CONSTANTS[kind], short_name(item))
     if isinstance(item, (list, tuple)):
@@ -40,17 +47,9 @@ def template(item: Any, tensors: list[Any]) -> Any:
         with hidden():
             tensors.append(torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory))
         return TENSOR
+    if kind is dict and item.keys() == complex_argument(0j).keys():
+        return item
     return complex_argument(item) if kind is complex else _describe(item)
-
-
-def keyword_templates(kwargs: dict[str, Any], tensors: list[Any]) -> dict[str, Any]:
-    return {name: template(item, tensors) for name, item in kwargs.items()}
-
-
-def reduce_op_name(argument: Any) -> str:
-    if isinstance(argument, str):
-        return argument.lower()
-    return dist.ReduceOp.RedOpType(argument.op()).name.lower()
 
 
 def _describe(item: Any) -> Any:

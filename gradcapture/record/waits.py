@@ -22,6 +22,7 @@ from gradcapture.record.patches import Patches
 from gradcapture.record.place import Origin
 from gradcapture.record.tape import Tape
 from gradcapture.record.torch_private import switched
+from gradcapture.record.torch_reduce_ops import watch_reduce_ops
 from gradcapture.store.records import Detail
 
 
@@ -51,11 +52,13 @@ class Waits:
         self._newest_work = tape.interest.held
         """Held until its thread's next op, so that the caller is handed this same Python object. It holds tensors."""
         self._deferred: list[tuple[Value, Callable[[], None]]] = []
+        tape.interest.reasons.append(self._by_storage)
         tape.in_flight = lambda value: bool(self._by_storage and self._covering(value))
         if dist.is_available():
             patches.wrap(dist.Work, "wait", self._watch_wait)
             patches.wrap(dist.Work, "is_completed", self._watch_poll)
             patches.wrap(dist.Work, "get_future", self._watch_future)
+            watch_reduce_ops(patches)
 
     def _covering(self, value: Value) -> list[Flight]:
         flights = self._by_storage.get(value.storage, ())
@@ -74,6 +77,7 @@ class Waits:
             others = [other for other in self._by_storage.pop(storage, ()) if other is not flight]
             if others:
                 self._by_storage[storage] = others
+            self._tape.interest.review(storage)
 
     def launcher_of(self, value: Value) -> int | None:
         """The functional collective that `wait_tensor` on this value waits for."""
@@ -100,7 +104,7 @@ class Waits:
         self._newest_work.pop(get_ident(), None)
         if self._by_storage and not op.effects.view:
             for flight in [each for each in self._flights if each.sparse and each.unseen_wait]:
-                if flight.sparse and op.position(flight.sparse()) is not None:
+                if flight.sparse and id(flight.sparse()) in map(id, op.tensors):
                     self.record(flight, False, (None, op.where[1]))
             for value in (*op.reads, *op.writes):
                 for flight in self._covering(value):
