@@ -56,14 +56,15 @@ class _Field:
 
     def take_from(self, chunk: bytes) -> bytes:
         """Adds the chunk's lists to `values`, and leaves them empty. Raises if the key's bytes are anything else."""
-        pieces, last, value = chunk.split(self._key), b"", None
-        for index in range(1, len(pieces)):
-            piece = pieces[index]
-            if not (last and piece.startswith(last)):
-                last = piece[: piece.index(self._following)]
+        pieces, last, value, position = [], b"", None, 0
+        while (start := chunk.find(self._key, position)) >= 0:
+            pieces.append(chunk[position:start])
+            start += len(self._key)
+            if not (last and chunk.startswith(last, start)):
+                last = chunk[start : chunk.index(self._following, start)]
                 if last not in self._decoded:
                     self._decoded[last] = self._decode(last)
                 value = self._decoded[last]
             self.values.append(value)
-            pieces[index] = piece[len(last) :]
-        return (self._key + self._empty).join(pieces)
+            position = start + len(last)
+        return (self._key + self._empty).join([*pieces, chunk[position:]])
