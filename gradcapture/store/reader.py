@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import struct
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, get_args
+
+from msgspec import structs
 
 from gradcapture.errors import FormatError
 from gradcapture.ir import Fingerprint, FunctionCall, Gap, Graph, Node, Region, Snapshot, Source, State
@@ -75,6 +78,12 @@ def _unfinished(graph: Graph, cut: str | None) -> Gap:
     where = "before its first op" if node is None else f"{'in' if stuck else 'after'} {node.describe()}"
     why = cut or "the job hung, was killed or is still running, or the capture was stopped"
     return Gap("unfinished", f"the recording ends {where}: {why}", None if node is None else node.id)
+
+
+@functools.lru_cache(maxsize=64)
+def _one_copy(members: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Every rank's file repeats its groups throughout, so copies would take room for the ranks squared."""
+    return members
 
 
 class _Reader:
@@ -165,7 +174,8 @@ class _Reader:
             case records.RegionRecord():
                 self.regions[record.id] = Region(record.id, record.kind, record.name)
             case records.ShardingRecord():
-                self.values[record.value].sharding = record.sharding
+                groups = _one_copy(record.sharding.groups)
+                self.values[record.value].sharding = structs.replace(record.sharding, groups=groups)
             case records.ContentsRecord():
                 self.storages[record.storage].saved += ((record.offset, record.key),)
             case records.SizeRecord():
@@ -195,7 +205,11 @@ class _Reader:
         self.build_names(places)
         for occurrences in graph.markers.values():
             occurrences.sort(key=lambda snapshot: snapshot.occurrence)
+        replicas = None
         for traits in self.traits:
+            if "ddp" in traits.attributes:  # Every parameter lists all the ranks; one list serves.
+                own = traits.attributes["ddp"]
+                replicas = traits.attributes["ddp"] = replicas if own == replicas else own
             state = getattr(graph, traits.table)[self.qualified(traits.model, traits.name)]
             state.trainable, state.optimizers, state.attributes = traits.trainable, traits.optimizers, traits.attributes
             state.aliases = traits.aliases and tuple(self.qualified(*alias) for alias in traits.aliases)
@@ -240,6 +254,8 @@ class _Reader:
 
     def add_detail(self, node: Node, detail: records.Detail) -> None:
         node.collective, node.wait, node.finished = detail.collective, detail.wait, detail.finished
+        if detail.collective:
+            node.collective = structs.replace(detail.collective, ranks=_one_copy(detail.collective.ranks))
         node.stats, node.sent = tuple(map(self.stats.get, detail.stats)), tuple(map(self.stats.get, detail.sent))
         node.saved, node.rng, node.symbolic = detail.saved, detail.rng, detail.symbolic
 
