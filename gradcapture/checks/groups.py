@@ -41,8 +41,9 @@ class Groups:
 
     def __init__(self) -> None:
         self._steps: dict[int, dict[bytes, Group]] = {}
+        self._of_rank: dict[tuple[int, int], Group] = {}
 
-    def add(self, graph: Graph, ops: bytes | None = None) -> Group:
+    def add(self, graph: Graph, ops: bytes | None = None) -> None:
         ops = trace(graph) if ops is None else ops
         groups = self._steps.setdefault(graph.step, {})
         if ops not in groups:
@@ -55,7 +56,10 @@ class Groups:
                 group.types = ", ".join(map(type_text, (node.reads or node.outputs)[:3]))
             groups[ops] = group
         groups[ops].ranks.append(graph.rank)
-        return groups[ops]
+        self._of_rank[graph.step, graph.rank] = groups[ops]
+
+    def of_rank(self, step: int, rank: int) -> Group:
+        return self._of_rank[step, rank]
 
     def of_step(self, step: int) -> list[Group]:
         """The first is the group of the lowest rank, with which the others are compared."""

@@ -118,7 +118,8 @@ def _step(
         except FormatError as error:
             unreadable.append((rank, printable(str(error))))
             continue
-        alike = groups.add(graph).ranks
+        groups.add(graph)
+        alike = groups.of_rank(graph.step, graph.rank).ranks
         lanes.add(graph)
         norms[rank] = gradient_norms(graph)
         drawn = len(alike) <= MOST_DRAWN or (rank, step) in named or not graph.complete
