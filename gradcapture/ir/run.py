@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 from msgspec import Struct
 
 from gradcapture.errors import ConfigError
+from gradcapture.ir.collector import collector_paused
 from gradcapture.ir.graph import Graph
 from gradcapture.ir.matching import Match, match_collectives
 
@@ -94,6 +95,7 @@ class Run:
             graph = self._graphs[rank, step, selected] = self._read(rank, step, selected)
         return graph
 
+    @collector_paused()
     def graphs(self, step: int) -> list[Graph]:
         """The graphs of all ranks that have this step."""
         if step not in self.steps:
