@@ -183,15 +183,6 @@ def gpu() -> None:
 
 
 def memory() -> None:
-    job = Job(layers=4, width=512, heads=8, batch=8, length=256, vocabulary=4096)
-    peaks = []
-    for tool in (contextlib.nullcontext, job.captured()):
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as seen, tool():
-            job.step()
-        events = [event for event in seen.profiler.kineto_results.events() if event.name() == "[memory]"]
-        changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-        peaks.append(torch.tensor(changes).cumsum(0).max().item())
-    print(f"  the step's peak allocation is {peaks[1] / peaks[0]:.3f} x plain ({peaks[0] / 2**20:.0f} MiB)")
     job = Job(layers=1, width=16, heads=2, batch=2, length=8, vocabulary=32)
     settings = {"dir": new_folder(), "steps": "all", "keep": 2, "strict": True}
     process = psutil.Process()
@@ -201,6 +192,16 @@ def memory() -> None:
             if index in (100, 500, 1000):
                 own, *others = (each.memory_info().rss / 2**20 for each in (process, *process.children()))
                 print(f"  host memory after {index:,} steps: {own:.1f} MiB, and {sum(others):.1f} in the background")
+    # Second, because what it frees could hide growth.
+    job = Job(layers=4, width=512, heads=8, batch=8, length=256, vocabulary=4096)
+    peaks = []
+    for tool in (contextlib.nullcontext, job.captured()):
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as seen, tool():
+            job.step()
+        events = [event for event in seen.profiler.kineto_results.events() if event.name() == "[memory]"]
+        changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+        peaks.append(torch.tensor(changes).cumsum(0).max().item())
+    print(f"  the step's peak allocation is {peaks[1] / peaks[0]:.3f} x plain ({peaks[0] / 2**20:.0f} MiB)")
 
 
 def _scale(part: str) -> None:

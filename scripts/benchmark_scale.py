@@ -16,6 +16,7 @@ check  The command, on 1,024 ranks of the same kind with at least 10,000 ops eac
 
 import argparse
 import contextlib
+import functools
 import gc
 import importlib
 import io
@@ -85,9 +86,17 @@ def _reading(task: str, folder: Path, other: Path) -> Work:
     }[task]
 
 
-def _read_all(folder: Path, other: Path) -> dict[str, Usage]:
-    tasks = "load", "select", "check", "diff", "report"
-    return {task: _apart(_measured, _reading, task, folder, other) for task in tasks}
+def _both(small: Callable[[], Usage], large: Callable[[], Usage]) -> tuple[Usage, Usage]:
+    """The small one runs before and after the large one, and is averaged, because a machine's speed drifts."""
+    before, middle, after = small(), large(), small()
+    return Usage((before.seconds + after.seconds) / 2, (before.mebibytes + after.mebibytes) / 2), middle
+
+
+def _read_all(small: tuple[Path, Path], large: tuple[Path, Path]) -> dict[str, tuple[Usage, Usage]]:
+    return {
+        task: _both(*(functools.partial(_apart, _measured, _reading, task, *folders) for folders in (small, large)))
+        for task in ("load", "select", "check", "diff", "report")
+    }
 
 
 def _count_ops(folder: Path) -> int:
@@ -98,41 +107,43 @@ def _count_ops(folder: Path) -> int:
     return sum(type(record) is NodeRecord and record.id == NEXT for record in records)
 
 
-def _table(columns: dict[str, dict[str, Usage]]) -> None:
-    print(f"  {'':<8}{''.join(f'{title:>26}' for title in columns)}{'time':>9}{'memory':>9}")
-    small, large = columns.values()
-    for task in small:
-        cells = (f"{each.seconds:>13.2f} s{each.mebibytes:>7.0f} MiB" for each in (small[task], large[task]))
-        ratios = [after / max(before, 1e-3) for before, after in zip(small[task], large[task], strict=True)]
+def _table(titles: list[str], rows: dict[str, tuple[Usage, Usage]]) -> None:
+    print(f"  {'':<8}{''.join(f'{title:>26}' for title in titles)}{'time':>9}{'memory':>9}")
+    for task, (small, large) in rows.items():
+        cells = (f"{each.seconds:>13.2f} s{each.mebibytes:>7.0f} MiB" for each in (small, large))
+        ratios = [after / max(before, 1e-3) for before, after in zip(small, large, strict=True)]
         verdict = "" if max(ratios) <= TARGET else f"  over {TARGET} x"
         print(f"  {task:<8}{''.join(cells)}{''.join(f'{ratio:>7.1f} x' for ratio in ratios)}{verdict}", flush=True)
 
 
 def ops(most: int = 1_000_000) -> None:
-    columns = {}
-    for size in (most // 10, most):
-        with tempfile.TemporaryDirectory() as scratch:
-            folder, changed = Path(scratch, "job"), Path(scratch, "changed")
-            capture = _apart(_measured, _job, "one_process", folder, size, False)
-            _apart(_measured, _job, "one_process", changed, size, True)
-            columns[f"{_count_ops(folder):,} ops"] = {"capture": capture, **_read_all(folder, changed)}
-    _table(columns)
+    def capture(size: int, folder: Path, changed: bool = False) -> Usage:
+        shutil.rmtree(folder, ignore_errors=True)
+        return _apart(_measured, _job, "one_process", folder, size, changed)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        small, large = ((Path(scratch, name), Path(scratch, f"{name}-changed")) for name in ("small", "large"))
+        rows = {"capture": _both(lambda: capture(most // 10, small[0]), lambda: capture(most, large[0]))}
+        capture(most // 10, small[1], changed=True)
+        capture(most, large[1], changed=True)
+        _table([f"{_count_ops(folder):,} ops" for folder, _ in (small, large)], rows | _read_all(small, large))
 
 
 def ranks(most: int = 320) -> None:
     from scale_ranks import enlarge
 
-    columns = {}
+    def capture(count: int) -> Usage:
+        one = _apart(_measured, _job, "one_rank", Path(tempfile.mkdtemp(dir=real)), OPS_PER_RANK, count)
+        return Usage(one.seconds * count, one.mebibytes * count)
+
     with tempfile.TemporaryDirectory() as scratch:
-        real = Path(scratch)
+        real, counts = Path(scratch), (most // 10, most)
         _apart(_job, "real_ranks", real, OPS_PER_RANK)
-        for count in (most // 10, most):
-            folder = real / f"{count}"
-            enlarge(real / "even", folder, count)
-            one = _apart(_measured, _job, "one_rank", real / f"alone{count}", OPS_PER_RANK, count)
-            capture = Usage(one.seconds * count, one.mebibytes * count)
-            columns[f"{count:,} x {_count_ops(folder):,} ops"] = {"capture": capture, **_read_all(folder, folder)}
-    _table(columns)
+        for count in counts:
+            enlarge(real / "even", real / f"{count}", count)
+        rows = {"capture": _both(*(functools.partial(capture, count) for count in counts))}
+        rows |= _read_all(*((real / f"{count}",) * 2 for count in counts))
+        _table([f"{count:,} x {_count_ops(real / f'{count}'):,} ops" for count in counts], rows)
 
 
 def _check_command(folder: Path) -> Usage:
