@@ -80,8 +80,12 @@ def _watch_aliases(patches: Patches, around: Around, entering: _Entering) -> Non
 
         return __init__
 
+    def restore_unused() -> None:
+        for once in list(replaced.values()):
+            once.restore()
+
     patches.wrap(function.BackwardCFunction, "__init__", watch_context)
-    patches.on_restore(lambda: [once.restore() for once in list(replaced.values())])
+    patches.on_restore(restore_unused)
 
 
 @passes_through

@@ -42,7 +42,8 @@ def reduce_op_name(argument: Any) -> str:
         return argument.lower()
     if not isinstance(argument, torch.ScriptObject):
         return _name_among([argument])
-    return dist.ReduceOp.RedOpType(argument.op()).name.lower() if _box_opens() else _launching.name
+    boxed: Any = argument
+    return dist.ReduceOp.RedOpType(boxed.op()).name.lower() if _box_opens() else _launching.name
 
 
 def watch_reduce_ops(patches: Patches) -> None:
