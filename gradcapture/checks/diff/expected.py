@@ -43,6 +43,14 @@ def _once_only(graph: Graph, other: Graph) -> list[Callable[[Node], bool]]:
     if graph.step == 0:  # trial passes, exchanges of shapes, caches being filled
         live, constant = liveness(graph).nodes, _constant_nodes(graph)
         rules.append(lambda node: node not in live or node in constant)
+        # FSDP2 may take new views of its shards as it starts up, before its first scope.
+        start = next((node.id for node in graph.nodes if node.scope.startswith(_SHARDING_SCOPES)), 0)
+        shards = {state.value.storage for state in graph.parameters.values()}
+        rules.append(
+            lambda node: (
+                node.id < start and not (node.reads or node.writes) and any(v.storage in shards for v in node.inputs)
+            )
+        )
     if 0 in (graph.step, other.step) and any(liveness(each).has_idle_call for each in (graph, other)):
         # The messages of a pipeline's trial pass cannot be told from the real ones.
         rules.append(_passes_message)
