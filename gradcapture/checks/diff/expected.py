@@ -43,14 +43,7 @@ def _once_only(graph: Graph, other: Graph) -> list[Callable[[Node], bool]]:
     if graph.step == 0:  # trial passes, exchanges of shapes, caches being filled
         live, constant = liveness(graph).nodes, _constant_nodes(graph)
         rules.append(lambda node: node not in live or node in constant)
-        # FSDP2 may take new views of its shards as it starts up, before its first scope.
-        start = next((node.id for node in graph.nodes if node.scope.startswith(_SHARDING_SCOPES)), 0)
-        shards = {state.value.storage for state in graph.parameters.values()}
-        rules.append(
-            lambda node: (
-                node.id < start and not (node.reads or node.writes) and any(v.storage in shards for v in node.inputs)
-            )
-        )
+        rules.append(_fsdp_start_up(graph).__contains__)
     if 0 in (graph.step, other.step) and any(liveness(each).has_idle_call for each in (graph, other)):
         # The messages of a pipeline's trial pass cannot be told from the real ones.
         rules.append(_passes_message)
@@ -58,6 +51,21 @@ def _once_only(graph: Graph, other: Graph) -> list[Callable[[Node], bool]]:
         first = min((node.id for node in graph.nodes if node.module and node.phase == "forward"), default=0)
         rules.append(lambda node: node.id < first and node.scope.startswith("DistributedDataParallel"))
     return rules
+
+
+def _fsdp_start_up(graph: Graph) -> set[Node]:
+    """Before its first scope, FSDP2 may view its shards anew, and copy uneven ones into padded tensors."""
+    start = next((node.id for node in graph.nodes if node.scope.startswith(_SHARDING_SCOPES)), 0)
+    shards = {state.value.storage for state in graph.parameters.values()}
+    found = set()
+    for node in graph.nodes:
+        if node.id >= start:
+            break
+        lays_out = node.op.startswith(("aten.view.", "aten.slice.", "aten.new_zeros.", "aten.copy_."))
+        if lays_out and all(value.storage in shards for value in node.inputs):
+            found.add(node)
+            shards.update(value.storage for value in node.outputs)
+    return found
 
 
 def _passes_message(node: Node) -> bool:
