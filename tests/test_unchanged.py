@@ -12,6 +12,7 @@ import numpy
 import pytest
 import torch
 import torch.distributed as dist
+from launching import python
 from torch import nn
 from torch.optim import optimizer as optimizers
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
@@ -95,6 +96,30 @@ def test_a_finished_capture_does_not_hold_the_model():
         assert memory() is None and cap.graph.complete
     finally:
         gc.enable()
+
+
+DEEP = """
+import threading, weakref, torch, gradcapture
+
+def step():
+    x = torch.ones(2, requires_grad=True)
+    first = weakref.ref(x)
+    with gradcapture.capture(formats=[], strict=True):
+        for _ in range(8000):
+            x = x * 1.0 + x * 0.0
+        x.sum().backward()
+    del x
+    print(first() is None)
+
+threading.stack_size(1 << 20)
+thread = threading.Thread(target=step)
+thread.start()
+thread.join()
+"""
+
+
+def test_a_deep_graph_is_freed_at_once_and_without_overflowing_the_stack(tmp_path):
+    assert python("-c", DEEP, cwd=tmp_path).stdout == "True\n"
 
 
 def test_torchs_profiler_can_run_at_the_same_time():

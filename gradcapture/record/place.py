@@ -13,6 +13,7 @@ from msgspec import Struct, structs
 from torch import is_grad_enabled
 
 from gradcapture.ir import Phase
+from gradcapture.record.deep_graphs import SAFE_DEPTH, maybe_break
 from gradcapture.record.sources import Line, Sources
 from gradcapture.record.torch_private import current_annotations, current_autograd_node, next_sequence_nr, sequence_nr
 from gradcapture.store.records import Context
@@ -96,6 +97,7 @@ class Place:
         self.phase: Phase = "forward"
         """The phase of ops outside modules and the autograd engine."""
         self.optimizing = False
+        self._nodes_seen = 0
         self.microbatch = 0
         self.backwards: list[Backward] = []
         self.owners: dict[int, tuple[int | None, str]] = {}
@@ -128,6 +130,9 @@ class Place:
             name, number = node.name(), sequence_nr(node)
             if name == _ACCUMULATE:
                 leaf = id(node.variable)
+            self._nodes_seen += 1
+            if self._nodes_seen > SAFE_DEPTH:
+                maybe_break(node, number)
         custom = current_annotations()
         annotations = json.dumps(custom, default=str, skipkeys=True) if custom else ""
         line, stream = self.sources.line(self._engine, ours), 0 if device == "cpu" else self.stream(device)
