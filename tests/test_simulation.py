@@ -18,7 +18,13 @@ def work(graph):
     ]
 
 
-@pytest.mark.parametrize(("parallel", "kinds"), [("ddp", ["real"]), ("fsdp", ["fake"]), ("tp", ["real"])])
+def waits(graph):
+    """For each functional collective's wait, what it waits for and which ops use the result."""
+    found = [node for node in graph.nodes if "wait_tensor" in node.op and node.phase != "other"]
+    return [(graph.node(node.wait.collective).op, [user.op for user in graph.consumers(node)]) for node in found]
+
+
+@pytest.mark.parametrize(("parallel", "kinds"), [("ddp", ["real"]), ("fsdp", ["fake"]), ("tp", ["real", "fake"])])
 def test_the_simulated_graph_has_the_real_ones_ops_and_collectives(tmp_path, parallel, kinds):
     demo = "-m", "gradcapture.demo", f"--parallel={parallel}", "--steps=4"
     torchrun(
@@ -38,6 +44,7 @@ def test_the_simulated_graph_has_the_real_ones_ops_and_collectives(tmp_path, par
         for step in (0, 2):
             real, simulated = (gradcapture.load(folder).graph(1, step) for folder in ("job", kind))
             assert work(simulated) == work(real) and any(node.collective for node in real.nodes)
+            assert waits(simulated) == waits(real)
             assert (real.origin, simulated.origin) == ("recorded", "simulated")
 
 
@@ -61,12 +68,15 @@ def test_what_fake_tensors_cannot_run_names_the_line_and_the_setting(tmp_path):
     simulate = "simulate.world_size=32", "simulate.tensors=fake"
     done = cli("run", *simulate, JOBS / "simulated.py", "ddp", cwd=tmp_path, check=False)
     assert done.returncode == 1 and "simulated.py:18" in done.stderr and "simulate.tensors=real" in done.stderr
+    assert "gradcapture.capture()" not in done.stderr
 
 
 def test_launch_takes_the_same_keys(tmp_path):
     cli("launch", "capture.dir=out", "wandb.mode=disabled", "simulate.world_size=4", "parallel=fsdp_tp", cwd=tmp_path)
     graph = gradcapture.load("out").graph(0, 2)
     assert {node.collective.ranks for node in graph.nodes if node.collective} == {(0, 1), (0, 2)}
+    advice = cli("check", "out", cwd=tmp_path).stdout
+    assert "simulate.ranks" in advice and "capture.ranks" not in advice and "capture.stats" not in advice
 
 
 @pytest.mark.parametrize(

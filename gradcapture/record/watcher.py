@@ -251,7 +251,7 @@ class Watcher:
                 self._end(None if between or not failure else f"the job raised {failure} during this step")
                 if self._previewed and self.index == 0 and self._capture.wants_step(0):
                     session.keep(0)
-            if failure and (between or not recorded):
+            if failure and (between or not recorded) and session.config.simulate.world_size is None:
                 session.note(self._advice(index if progress else index - 1, between), every_rank=True)
             elif not failure and not session.stopped:
                 self._explain_missing_steps()

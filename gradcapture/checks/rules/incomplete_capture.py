@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from gradcapture.checks.advice import more_ranks
 from gradcapture.checks.rule import Draft, Place, Rule
 from gradcapture.checks.step import Step
 from gradcapture.checks.wording import some
@@ -38,8 +39,8 @@ class IncompleteCapture(Rule):
         yield from drafts
         if absent := [rank for rank in range(run.world_size) if rank not in run.info]:
             text = f"the capture lacks {some('rank', absent)}, whose collectives and replicas were not checked."
-            fix = "Copy their folders here" if run.missing_ranks else "Capture with capture.ranks=all"
-            yield Draft(severity="note", text=text, fix=f"{fix}.", key="ranks")
+            fix = "Copy their folders here." if run.missing_ranks else more_ranks(run)
+            yield Draft(severity="note", text=text, fix=fix, key="ranks")
         if not run.steps:
             notes = "".join(f" It says: {note}." for note in run.info[run.ranks[0]].notes)
             text = f"the capture holds no step, so nothing was checked.{notes}"

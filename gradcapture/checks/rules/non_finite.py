@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import structs
 
+from gradcapture.checks.advice import lacks_fingerprints
 from gradcapture.checks.flow import UNSCALE, Flow, overlap, place_of, stem
 from gradcapture.checks.rule import HERE, NAMES, Draft, Place, Rule
 from gradcapture.checks.step import Step
@@ -92,8 +93,7 @@ class NonFinite(Rule):
 
     def finish(self, run: Run, drafts: Sequence[Draft]) -> Iterable[Draft]:
         yield from drafts
-        capture = run.config.get("capture", {})
-        if capture.get("stats") == "none" and not capture.get("tensors"):
+        if lacks_fingerprints(run):
             text = "no tensor was looked at for NaN or Inf, because the capture has no fingerprints."
             yield Draft(severity="note", text=text, fix="Capture with capture.stats=params, or ops.", key="stats")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from gradcapture.checks.advice import lacks_fingerprints
 from gradcapture.checks.drift_rule import CAUSES, DRIFTS, DriftRule
 from gradcapture.checks.flow import owner
 from gradcapture.checks.replicas import Drift
@@ -35,8 +36,7 @@ class ReplicaDrift(DriftRule):
 
     def finish(self, run: Run, drafts: Sequence[Draft]) -> Iterable[Draft]:
         yield from (draft for draft in super().finish(run, drafts) if draft.key != "rejoined")
-        capture = run.config.get("capture", {})
-        if run.world_size > 1 and capture.get("stats") == "none" and not capture.get("tensors"):
+        if run.world_size > 1 and lacks_fingerprints(run):
             text = "replicas cannot be compared, because the capture has no fingerprints."
             yield Draft(severity="note", text=text, fix="Capture with capture.stats=params.", key="stats")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from gradcapture.checks.advice import more_ranks
 from gradcapture.checks.drift_rule import DriftRule, added_after_sync, reduces_over
 from gradcapture.checks.replicas import Drift
 from gradcapture.checks.rule import HERE, NAMES, Draft
@@ -44,4 +45,4 @@ class UnreducedGradient(DriftRule):
         yield from super().finish(run, drafts)
         if run.world_size > 1 and run.steps and len(run.ranks) == 1:
             text = "replicas cannot be compared, because only one rank is in the capture."
-            yield Draft(severity="note", text=text, fix="Capture with capture.ranks=all.")
+            yield Draft(severity="note", text=text, fix=more_ranks(run))

@@ -20,12 +20,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from gradcapture.errors import GradcaptureError
+from gradcapture.record.collectives import WAITS
 from gradcapture.record.effects import WRITE, effects_of
 from gradcapture.record.mode import tensors_in
 from gradcapture.record.patches import Patches
 from gradcapture.record.simulation.world import finished_work
 from gradcapture.record.torch_compiled import fake_like
-from gradcapture.record.torch_private import has_own_dispatch, hidden, is_tracing, schema, set_mode
+from gradcapture.record.torch_private import has_own_dispatch, hidden, is_tracing, loaded, schema, set_mode
 
 _SMALL = 4096
 """Up to this many elements, arithmetic on invented numbers is really done."""
@@ -129,6 +130,11 @@ class FakeTensors(TorchDispatchMode):
             return torch.tensor(_invented(args[0].dtype, ""), dtype=args[0].dtype).item()
         if effects.name in ("equal", "allclose"):
             return True
+        # Their fake kernels make new tensors, which would cut a functional collective off from its users.
+        if effects.name == "_wrap_tensor_autograd":
+            return loaded("torch.distributed._functional_collectives", "AsyncCollectiveTensor")(args[0])
+        if effects.name in WAITS:
+            return args[0]
         if func.namespace == "c10d":  # older torch has no fake kernels for these, and all work in place
             results = len(schema(func).returns)
             return (args[0], finished_work([])) if results == 2 else finished_work([]) if results else None

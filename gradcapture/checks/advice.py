@@ -1,0 +1,19 @@
+"""Advice on how to capture more, which depends on how the run was made."""
+
+from __future__ import annotations
+
+from gradcapture.ir import Run
+
+
+def is_simulated(run: Run) -> bool:
+    return bool(run.config.get("simulate", {}).get("world_size"))
+
+
+def lacks_fingerprints(run: Run) -> bool:
+    """By the user's choice. A simulation has none either, and says so once."""
+    capture = run.config.get("capture", {})
+    return capture.get("stats") == "none" and not capture.get("tensors") and not is_simulated(run)
+
+
+def more_ranks(run: Run) -> str:
+    return "Name more in simulate.ranks." if is_simulated(run) else "Capture with capture.ranks=all."
