@@ -156,7 +156,7 @@ def _idle(job: Job) -> None:
 
     # Short blocks, each against its neighbours, because the machine's own speed drifts by more than what is measured.
     ratios, before = [], block()
-    for _ in range(100):
+    for _ in range(150):
         never = {"dir": new_folder(), "steps": [10**9]}
         with contextlib.redirect_stderr(io.StringIO()), gradcapture.attach(job.model, job.optimizer, never):
             watched = block()

@@ -7,7 +7,6 @@ parallelism and FSDP communicate.
 
 from __future__ import annotations
 
-import sys
 import threading
 from types import CodeType
 from typing import Any, Protocol
@@ -211,7 +210,7 @@ class Events:
 
     @never_compiled
     def _enter_optimizer(self, optimizer: Any) -> None:
-        if _optimizers_running() > 1:  # ZeRO, or a subclass that calls `super().step()`
+        if torch_private.optimizers_running() > 1:  # ZeRO, or a subclass that calls `super().step()`
             return
         torch_private.keep_last(self._post_hook)
         if self.is_training_thread():
@@ -222,7 +221,7 @@ class Events:
 
     @never_compiled
     def _exit_optimizer(self, optimizer: Any) -> None:
-        if _optimizers_running() > 1:
+        if torch_private.optimizers_running() > 1:
             return
         if step := self._step():
             step.tape.guarded(step.exit_optimizer, optimizer)
@@ -263,12 +262,3 @@ def _watch_inference_exit(original: Any) -> Any:
             torch_private.repair_dispatch_keys()
 
     return __exit__
-
-
-def _optimizers_running() -> int:
-    count = 0
-    frame: Any = sys._getframe()
-    while frame is not None:
-        count += torch_private.is_optimizer_frame(frame)
-        frame = frame.f_back
-    return count

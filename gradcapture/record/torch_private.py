@@ -39,6 +39,8 @@ MAKE_GRADS = torch.autograd, "_make_grads"
 no_torch_function: Any = _C.DisableTorchFunction
 torch_function_mode_is_on: Callable[[], bool] = _C._is_torch_function_mode_enabled
 
+_STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
 PIPELINE_STAGES = "torch.distributed.pipelining.stage"
 
 HigherOrderOperator: Any = torch._ops.HigherOrderOperator
@@ -182,9 +184,14 @@ def keep_last(handle: Any) -> None:
         hooks.move_to_end(handle.id)
 
 
-def is_optimizer_frame(frame: Any) -> bool:
-    """Whether this is the wrapper that torch puts around every `Optimizer.step`."""
-    return frame.f_code.co_qualname.startswith("Optimizer.profile_hook_step")
+def optimizers_running() -> int:
+    """How often the wrapper that torch puts around every `Optimizer.step` is on this thread's stack."""
+    count = 0
+    frame: Any = sys._getframe(2)
+    while frame is not None:
+        count += frame.f_code is _STEP_WRAPPER
+        frame = frame.f_back
+    return count
 
 
 def only_picks_a_call(call: Any) -> bool:

@@ -126,7 +126,7 @@ class Watcher:
 
     def is_model(self, module: nn.Module) -> bool:
         """Losses and data transforms are modules too, and must not begin a step."""
-        return has_parameters(module)
+        return id(module) in self._trained or has_parameters(module)
 
     def forward(self, module: nn.Module | None) -> None:
         with_gradients = torch.is_grad_enabled() or torch_private.in_function_forward()
