@@ -15,5 +15,6 @@ else
   scripts/setup.sh
   venv=.venv
 fi
+unset PYTHON # It has chosen the interpreter. The launchers under test would take it as theirs.
 # By file, because the tests in a file share their captures.
 exec "$venv/bin/python" -m pytest -n 2 --dist loadfile "$@"
