@@ -1,7 +1,7 @@
 """Floating-point operations by operator, counted as torch's FlopCounterMode counts them.
 
-That is two for each multiply-add in matrix products, convolutions and accelerator attention kernels, and none for
-anything else.
+That is two for each multiply-add in matrix products, convolutions and attention kernels, and none for anything else.
+The CPU's fused attention counts too, although older torch leaves it out.
 """
 
 from __future__ import annotations
@@ -66,8 +66,8 @@ def _attention(query: Sequence[int], key: Sequence[int], value: Sequence[int], b
 
 @FORMULAS.register(
     *(
-        f"aten._scaled_dot_product_{kernel}_attention{direction}"
-        for kernel in ("efficient", "flash", "cudnn")
+        f"aten._scaled_dot_product_{kernel}{direction}"
+        for kernel in ("efficient_attention", "flash_attention", "cudnn_attention", "flash_attention_for_cpu")
         for direction in ("", "_backward")
     ),
     "higher_order.flex_attention",

@@ -2,6 +2,7 @@ import pytest
 import torch
 from slices import record, select
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
 import gradcapture
@@ -45,6 +46,16 @@ def test_attention_kernels_of_accelerators_are_priced_as_torch_prices_them(direc
     args = tuple(Value(0, "float32", 4, shape, (0,) * 4, 0, Storage(0, 4, "cuda:0", True)) for shape in shapes)
     expected = flop_registry[getattr(torch.ops.aten, name)](*(torch.empty(shape) for shape in shapes))
     assert flops(Node(id=0, op=f"aten.{name}.default", args=args)) == expected
+
+
+def test_the_cpus_fused_attention_costs_what_its_products_do():
+    def forward_flops(backend):
+        with sdpa_kernel(backend), gradcapture.capture(formats=[]) as cap:
+            nn.functional.scaled_dot_product_attention(*torch.ones(3, 2, 4, 5, 8))
+        assert any("for_cpu" in node.op for node in cap.graph.nodes) == (backend == SDPBackend.FLASH_ATTENTION)
+        return gradcapture.cost(cap.graph).flops
+
+    assert forward_flops(SDPBackend.FLASH_ATTENTION) == forward_flops(SDPBackend.MATH) > 0
 
 
 def test_saved_activations_are_those_that_autograd_keeps():
