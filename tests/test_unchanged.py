@@ -98,6 +98,17 @@ def test_a_finished_capture_does_not_hold_the_model():
         gc.enable()
 
 
+def test_a_finished_step_leaves_nothing_for_the_garbage_collector():
+    train({"dir": "first"})  # torch's own lazy imports leave cycles that hold the frames above them
+    gc.collect()
+    gc.disable()
+    try:
+        train({"steps": [0, 1, 2]})
+        assert not [item for item in gc.get_objects() if type(item) is ValueTable]
+    finally:
+        gc.enable()
+
+
 DEEP = """
 import threading, weakref, torch, gradcapture
 

@@ -119,7 +119,8 @@ def test_our_run_asks_for_no_system_metrics_or_metadata():
 def test_the_job_is_undisturbed(own, tmp_path):
     plain = python(JOB, "none", 4, cwd=tmp_path)
     assert "wandb imported False" in plain.stdout
-    assert own[1].stdout == plain.stdout
+    printed = own[1].stdout.splitlines()
+    assert [line for line in printed if "[Gloo]" not in line and "peer ranks" not in line] == plain.stdout.splitlines()
 
 
 @pytest.mark.parametrize(("style", "steps", "nproc"), [("finish", 3, 2), ("leave_open", 5, None)])

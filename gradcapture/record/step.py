@@ -278,5 +278,9 @@ class Step:
         self._ledger.close()
         self.tape.values.close()
         self.tape.writer.close()
+        # The parts refer to each other, and so would keep the step's tables until a full garbage collection.
+        self.ops.observers.clear()
+        self.ops.followers.clear()
+        self.tape.catch_up, self.tape.in_flight = lambda: None, lambda value: False
         forget_tables()
         forget_meshes()
