@@ -99,12 +99,16 @@ def test_a_finished_capture_does_not_hold_the_model():
 
 
 def test_a_finished_step_leaves_nothing_for_the_garbage_collector():
-    train({"dir": "first"})  # torch's own lazy imports leave cycles that hold the frames above them
+    def tables():
+        return sum(type(item) is ValueTable for item in gc.get_objects())
+
+    train({"dir": "first"})  # what torch imports during a process's first step can hold on to that step
     gc.collect()
+    before = tables()
     gc.disable()
     try:
         train({"steps": [0, 1, 2]})
-        assert not [item for item in gc.get_objects() if type(item) is ValueTable]
+        assert tables() <= before
     finally:
         gc.enable()
 
