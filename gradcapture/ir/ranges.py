@@ -40,6 +40,12 @@ def byte_ranges(value: Value) -> tuple[list[Range], bool]:
     return merged([(start * value.itemsize, (start + run) * value.itemsize) for start in starts]), True
 
 
+def is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether the elements lie in row-major order, with no gaps."""
+    dims = enumerate(zip(shape, strides, strict=True))
+    return all(size == 1 or stride == math.prod(shape[dim + 1 :]) for dim, (size, stride) in dims)
+
+
 def is_one_run(value: Value) -> bool:
     """Whether `byte_ranges` is known to be a single exact range."""
     return not (value.parts or 0 in value.shape or _runs(value.shape, value.strides)[1])

@@ -196,7 +196,7 @@ class Backlog:
             outcome = new[0] if returned is TENSOR else forms.key((returned, new))
             whole = form.completed.get(outcome)
             if whole is None:
-                signature = completed(form.signature, effects, form.inputs, returned, new)
+                signature = completed(form.signature, effects, len(sights), returned, new)
                 whole = form.completed[outcome] = writer.signature(signature), signature.writes
 
             if table.freed:

@@ -39,7 +39,7 @@ _UPDATES_RUNNING_STATS = {
 """Ops that write `running_mean` and `running_var` without saying so, and the argument that decides whether they do."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True)
 class Effects:
     func: Any
     run: Callable[..., Any]

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradcapture.ir.fingerprint import SKETCHES, WORD, Fingerprint, frequency, join, multiplier
-from gradcapture.ir.ranges import hull
+from gradcapture.ir.ranges import hull, is_contiguous
 from gradcapture.record.fingerprint_blocks import Axis, Shape, axes, blocks, window
 
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -42,10 +42,9 @@ class Layout(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def layout_of(dtype: str, shape: Shape, strides: Shape) -> Layout:
     itemsize, numel = DTYPES[dtype].itemsize, math.prod(shape)
-    contiguous = all(size == 1 or strides[dim] == math.prod(shape[dim + 1 :]) for dim, size in enumerate(shape))
     batch = _BLOCK // numel if numel and next(blocks(shape, _BLOCK))[1] == shape else 0
     steps = tuple(stride * itemsize for stride in strides)
-    return Layout(dtype, shape, steps, hull(shape, strides, 0, itemsize)[1], contiguous, batch)
+    return Layout(dtype, shape, steps, hull(shape, strides, 0, itemsize)[1], is_contiguous(shape, strides), batch)
 
 
 Copy = tuple[Layout, bytes]

@@ -16,8 +16,6 @@ from gradcapture.store.records import Signature
 class Form(Struct, gc=False):
     signature: Signature
     """Without a result. Ops share it, so it is never changed."""
-    inputs: int
-    """How many tensors it takes."""
     completed: dict[Any, tuple[int, list[int]]]
     """`Backlog` keeps here, for each kind of result, the number of the whole signature and its `writes`."""
 
@@ -50,7 +48,7 @@ def _form(effects: Effects, args: list[Any], kwargs: dict[str, Any]) -> Form:
 
     signature.args = list(map(take, effects.arguments, args))
     signature.kwargs = {name: take(name, argument) for name, argument in kwargs.items()}
-    return Form(signature, len(tensors), {})
+    return Form(signature, {})
 
 
 def completed(signature: Signature, effects: Effects, inputs: int, result: Any, new: Sequence[bool]) -> Signature:

@@ -17,7 +17,7 @@ from gradcapture.record.interest import Interest
 from gradcapture.record.tensors import SPARSE_PARTS, assemble, short_name, sparse_parts, view_of
 from gradcapture.record.torch_private import Facts, facts, hidden, subclass_facts
 from gradcapture.store import records
-from gradcapture.store.records import NEXT, StorageRecord, TypeRecord, ValueRecord
+from gradcapture.store.records import NEXT, StorageRecord, ValueRecord
 from gradcapture.store.writer import GraphWriter
 
 
@@ -107,7 +107,7 @@ class ValueTable:
             value.conj, value.neg = conj, neg
         number = type.numbers[grad]
         if number is None:
-            number = type.numbers[grad] = self._type_number(value)
+            number = type.numbers[grad] = self._writer.type(value)
         self._writer.add(ValueRecord(number, NEXT if storage.id + 1 == self.storages else storage.id, offset))
         values[(tensor, place) if place in values else place] = value
         return value
@@ -129,10 +129,6 @@ class ValueTable:
         type = _Type(short_name(dtype), dtype.itemsize, tuple(shape), strides, [None, None])
         return self._types.setdefault((dtype, shape, strides, conj, neg), type)
 
-    def _type_number(self, v: Value) -> int:
-        record = TypeRecord(v.dtype, v.itemsize, v.shape, v.strides, v.requires_grad, v.layout, v.conj, v.neg)
-        return self._writer.type(record)
-
     def _meet(self, memory: object, nbytes: int, device: str, external: bool) -> Known:
         known = Known(memory, self._enqueue)
         known.storage, known.values = Storage(_UNDECLARED, nbytes, device, external), {}
@@ -152,7 +148,7 @@ class ValueTable:
         """Add a value that `resolve` has no quick way for."""
         self._values += 1
         storage = NEXT if value.storage.id + 1 == self.storages else value.storage.id
-        self._writer.add(ValueRecord(self._type_number(value), storage, value.offset, tuple(p.id for p in value.parts)))
+        self._writer.add(ValueRecord(self._writer.type(value), storage, value.offset, tuple(p.id for p in value.parts)))
         return value
 
     def is_still(self, value: Value, tensor: torch.Tensor) -> bool:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gradcapture.ir import Constant, Node, Value
+from gradcapture.ir.ranges import is_contiguous
 from gradcapture.ir.value import values_in
 from gradcapture.render.names import LONG_LIST, Names
 from gradcapture.render.notation import constant_text, listed, op_text, printable, quoted, type_text
@@ -191,7 +191,7 @@ def view_text(value: Value, names: Names) -> str:
         text += f".view({constant_text(Constant('dtype', value.dtype))})"
     elif (value.shape, value.strides, value.offset) == (base.shape, base.strides, base.offset):
         return f"{text}.data"
-    if not (_contiguous(base) and _contiguous(value)):
+    if not (is_contiguous(base.shape, base.strides) and is_contiguous(value.shape, value.strides)):
         return f"{text}.as_strided({list(value.shape)}, {list(value.strides)}, {value.offset})"
     if value.nbytes != base.nbytes:
         start = value.offset - base.offset * base.itemsize // value.itemsize
@@ -199,11 +199,6 @@ def view_text(value: Value, names: Names) -> str:
         if len(value.shape) == 1:
             return text
     return f"{text}.view({', '.join(map(str, value.shape)) or '[]'})"
-
-
-def _contiguous(value: Value) -> bool:
-    dims = enumerate(zip(value.shape, value.strides, strict=True))
-    return all(size == 1 or stride == math.prod(value.shape[dim + 1 :]) for dim, (size, stride) in dims)
 
 
 def _same(parts: Sequence[str]) -> bool:

@@ -58,7 +58,8 @@ class GraphWriter:
     def context(self, context: Context) -> int:
         return self._contexts.get(context) or self._number(self._contexts, context, context)
 
-    def type(self, type: TypeRecord) -> int:
+    def type(self, v: Value) -> int:
+        type = TypeRecord(v.dtype, v.itemsize, v.shape, v.strides, v.requires_grad, v.layout, v.conj, v.neg, v.symbolic)
         return self._number(self._types, type, type)
 
     def signature(self, signature: Signature) -> int:
@@ -74,12 +75,11 @@ class GraphWriter:
 
     def value(self, v: Value) -> None:
         """Declare a value, after its storage and its parts."""
-        type = TypeRecord(v.dtype, v.itemsize, v.shape, v.strides, v.requires_grad, v.layout, v.conj, v.neg, v.symbolic)
         id = NEXT if v.id == self._next_value else v.id
         self._next_value = max(self._next_value, v.id + 1)
         storage = NEXT if v.storage is self._last_storage else v.storage.id
         parts = tuple(part.id for part in v.parts) if v.parts else ()
-        self.add(records.ValueRecord(self.type(type), storage, v.offset, parts, id))
+        self.add(records.ValueRecord(self.type(v), storage, v.offset, parts, id))
 
     def node(
         self,
