@@ -53,6 +53,7 @@ def train(folder: Path, ops: int) -> None:
     with gradcapture.capture(model, dir=str(folder), formats=[], strict=True):
         model(torch.randn(1, 4 + dist.get_rank(), WIDTH)).square().mean().backward()
         optimizer.step()
+    del model  # if DDP outlives the group, torch's gloo can deadlock as it is freed
     dist.destroy_process_group()
 
 

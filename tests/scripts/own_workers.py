@@ -23,6 +23,7 @@ def train(rank, grouped=True):
         optimizer.step()
     if grouped:
         barrier()
+        del model  # if DDP outlives the group, torch's gloo can deadlock as it is freed
         destroy_process_group()
 
 
