@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import importlib
 import random
 import shutil
 import threading
@@ -20,6 +21,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gradcapture
 from gradcapture import GradcaptureError, GradcaptureWarning
+from gradcapture.record import effects
 from gradcapture.record.values import ValueTable
 from gradcapture.store.stream import ChunkWriter
 
@@ -250,3 +252,60 @@ def test_their_neighbours_are_bit_equal_and_raise_no_alarm(op):
     with gradcapture.capture() as cap:
         captured = value_and_gradient(op)
     assert captured == value_and_gradient(op) and cap.graph.complete
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_ddp_that_we_let_go_of_last_does_not_take_its_process_group_with_it(given):
+    """A reducer that frees a gloo group can deadlock. This job avoids that, by dropping its model first."""
+
+    class Witness:
+        def __del__(self):
+            group_outlived_reducer.append(group() is not None)
+
+    importlib.import_module("torch._dynamo")  # DDP would, and that holds on to the default group if there is one
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    group, group_outlived_reducer = weakref.ref(dist.group.WORLD), []
+    gc.disable()
+    try:
+        model = nn.parallel.DistributedDataParallel(nn.Linear(2, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with gradcapture.attach(model if given else None, optimizer, {"steps": "all", "formats": [], "strict": True}):
+            model(torch.ones(2)).backward()
+            optimizer.step()
+            model.witness = Witness()  # attributes are freed in order, so this one after the reducer
+            del model
+            dist.destroy_process_group()
+        assert group_outlived_reducer == [True] and group() is None
+    finally:
+        gc.enable()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def test_a_hook_does_not_hold_the_accelerator(tmp_path):
+    job = """
+import weakref, accelerate, gc, torch, gradcapture
+accelerator = accelerate.Accelerator(cpu=True)
+model = torch.nn.Linear(2, 1)
+model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+hook = gradcapture.attach(accelerator, config={"steps": [0], "formats": []})
+accelerator.backward(model(torch.ones(2)))
+optimizer.step()
+memory = weakref.ref(model.weight.untyped_storage())
+del accelerator, model, optimizer
+gc.collect()
+print(memory() is None)
+"""
+    assert python("-c", job, cwd=tmp_path).stdout == "True\n"
+
+
+def test_a_fault_on_first_meeting_an_operator_stops_only_the_capture(monkeypatch):
+    def fail(func):
+        raise KeyError("no schema")
+
+    plain = train()
+    monkeypatch.setattr(effects, "_known", {})
+    monkeypatch.setattr(effects, "_work_out", fail)
+    with pytest.warns(GradcaptureWarning, match="no schema") as seen:
+        assert train({"steps": [0, 1]}) == plain
+    assert len(seen) == 1

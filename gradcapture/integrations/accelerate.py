@@ -1,6 +1,8 @@
 """What `attach` takes from an Accelerator. accelerate is not imported: whoever has an Accelerator has done that."""
 
 import sys
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 
@@ -18,7 +20,14 @@ def prepared(accelerator: Any) -> tuple[Any, list[Any] | None]:
     return models[0] if len(models) == 1 else None, usual or None
 
 
-def tracked_run(accelerator: Any) -> Any:
-    """The run of its wandb tracker, if this process has one. It need not be `wandb.run`."""
-    runs = [getattr(tracker, "run", None) for tracker in accelerator.trackers if tracker.name == "wandb"]
-    return runs[0] if runs else None
+def run_finder(accelerator: Any) -> Callable[[], Any]:
+    """A way to get the run of its wandb tracker, which need not be `wandb.run`, without keeping its models alive."""
+    if accelerator is None:
+        return lambda: None
+    weak = weakref.ref(accelerator)
+
+    def find() -> Any:
+        trackers = getattr(weak(), "trackers", ())
+        return next((getattr(tracker, "run", None) for tracker in trackers if tracker.name == "wandb"), None)
+
+    return find

@@ -197,10 +197,11 @@ def attach(
     if global_step is not None and not callable(global_step):
         raise ConfigError("global_step must be a function, as in global_step=lambda: step")
 
+    job_run = accelerate.run_finder(accelerator)
+
     def prepare(session: Session, watcher: Watcher) -> None:
         watcher.global_step = GlobalStep(global_step)
-        if accelerator is not None:
-            session.job_run = lambda: accelerate.tracked_run(accelerator)
+        session.job_run = job_run
 
     settings, models, optimizers = resolve(config), Models(model), _optimizers(optimizer)
     return Hook(Follower(settings, models, optimizers, whole_job=False, prepare=prepare))

@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 from torch import nn
 
 from gradcapture.ir import Sharding, Storage, Value
-from gradcapture.record.models import Models, join, parameters, variable_names, walk
+from gradcapture.record.models import Models, join, let_go, parameters, variable_names, walk
 from gradcapture.record.ops import Op
 from gradcapture.record.tape import Tape
 from gradcapture.record.torch_private import own_state
@@ -225,7 +225,7 @@ class Ledger:
         """The step's parts refer to each other, and so would hold the model until the next garbage collection."""
         for entry in self._entries.values():
             entry.source = Plain({}, None)
-        self._modules.clear()
+        let_go(self._modules)
 
     def values(self) -> Iterator[Value]:
         return (value for entry in self._entries.values() if (value := self.value(entry.source.shard())))

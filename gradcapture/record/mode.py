@@ -92,9 +92,15 @@ class RecordingMode(PassiveMode):
         return result
 
     def _learn(self, step: Step, func: Any) -> Effects | None:
-        if isinstance(func, HigherOrderOperator) or not step.backlog.takes(effects := effects_of(func)):
+        if isinstance(func, HigherOrderOperator) or not step.tape.active:
             return None
-        return self._quick.setdefault(id(func), effects)
+        try:
+            effects = effects_of(func)
+        except Exception as error:
+            with step.tape.lock:
+                step.tape.fail(error)
+            return None
+        return self._quick.setdefault(id(func), effects) if step.backlog.takes(effects) else None
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:

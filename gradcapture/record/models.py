@@ -54,6 +54,17 @@ def has_parameters(module: nn.Module) -> bool:
     return next(parameters(module), None) is not None
 
 
+def let_go(modules: list[nn.Module]) -> None:
+    """Empty a list that may be the last to hold a DDP wrapper, without freeing a process group through it.
+
+    DDP's reducer would free the group with the GIL held, and wait for gloo's threads, which may be waiting for the
+    GIL. The group's own Python object releases it first.
+    """
+    groups = [vars(each).get("process_group") for each in modules if isinstance(each, _DATA_PARALLEL)]
+    modules.clear()
+    groups.clear()
+
+
 @dataclass
 class Model:
     root: weakref.ref[nn.Module]
@@ -76,11 +87,12 @@ class Models:
                 self.tensors[str(name)] = model
             else:
                 raise ConfigError(f"expected an nn.Module or a dict of them by name, and got {type(model).__name__}")
-        self._keep = given
+        self._keep = [root for _, root, _ in self.alive()]
 
     def release(self) -> None:
         """What the user passed was held, since it may have had no other owner."""
-        self._keep = None
+        self._keep = [module for root in self._keep for _, module in walk(root)]
+        let_go(self._keep)
         self.tensors.clear()
 
     def alive(self) -> list[tuple[int, nn.Module, str]]:
