@@ -13,6 +13,7 @@ from typing import Any
 
 from msgspec import structs
 
+from gradcapture import signals
 from gradcapture.config import Config, resolve
 from gradcapture.errors import ConfigError, FormatError, GradcaptureError, GradcaptureWarning, nearest
 from gradcapture.ir import Gap, Graph, RankInfo
@@ -123,6 +124,7 @@ class Dump:
 
     def fail(self, error: Exception) -> None:
         """Our own fault, which the job does not pay for unless `strict` is set."""
+        signals.pass_on(error)
         message = f"a compiled fragment was not written: {describe_error(error)}"
         if self.config.capture.strict:
             raise GradcaptureError(f"rank {self.rank}: {message} (strict is set)") from error

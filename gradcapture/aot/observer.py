@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from gradcapture import marker
+from gradcapture import marker, signals
 from gradcapture.aot import torch_aot
 from gradcapture.aot.provenance import CALLS, Call, Place, Provenance
 from gradcapture.aot.torch_aot import node_of
@@ -98,6 +98,7 @@ class Observer:
         try:
             action(*args)
         except Exception as error:
+            signals.pass_on(error)
             self.fault = self.fault or error
 
     def _watch_nodes(self, original: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from gradcapture import signals
 from gradcapture.aot import torch_aot
 from gradcapture.aot.importer import Importer
 from gradcapture.aot.joint import Joint, JointModule
@@ -67,12 +68,14 @@ def trace(
             with subject.as_function() as function, observer.watching(), functional_collectives():
                 exported = torch_aot.export_joint(stack, function, fakes, table)
         except Exception as error:
+            signals.pass_on(error)
             raise _cannot_trace(subject, error, provenance) from error
         importer = Importer(exported.graph_module, observer, dict(enumerate(subject.given)), subject.outputs)
         function_or_error: Callable[..., Any] | Exception
         try:  # only possible while the stack is open, and the graph is of use even if this fails
             function_or_error = torch_aot.differentiable(exported)
         except Exception as error:
+            signals.pass_on(error)
             function_or_error = error
     graph = importer.graph(all_markers=not narrowed)
     graph.origin, (graph.rank, graph.world_size) = "traced", identity.rank_and_world() or (0, 1)

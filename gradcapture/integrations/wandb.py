@@ -11,11 +11,11 @@ import threading
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from gradcapture import signals
 from gradcapture.config import Config
 from gradcapture.errors import GradcaptureError, GradcaptureWarning
 from gradcapture.integrations.wandb_artifact import log_capture
@@ -69,7 +69,7 @@ class Publisher:
 
     def watch(self) -> None:
         """Take note of the job's own run, if it has one by now, so that its `finish()` lets us log first."""
-        with suppress(Exception):
+        with signals.suppress(Exception):
             run = self._find_job_run() or getattr(sys.modules.get("wandb"), "run", None)
             if run is None or run is self._job_run or self._done.is_set() or run.disabled:
                 return
@@ -92,7 +92,7 @@ class Publisher:
         self.watch()
         self._deadline = time.monotonic() + WAIT_FOR_RANKS
         self._thread = threading.Thread(target=self._work, name="gradcapture-wandb", daemon=True)
-        with suppress(RuntimeError):  # Python 3.12 starts no thread during exit; `close` then does the work
+        with signals.suppress(RuntimeError):  # Python 3.12 starts no thread during exit; `close` then does the work
             self._thread.start()
 
     def close(self) -> None:
@@ -170,7 +170,7 @@ class Publisher:
     def _before_finish(self) -> None:
         if self._done.is_set() or os.getpid() != self._pid:
             return
-        with suppress(Exception):
+        with signals.suppress(Exception):
             if self._thread is not None or self._settle():
                 limit = time.monotonic() + WAIT_IN_FINISH
                 while not self._using_job_run.locked() and time.monotonic() < limit and not self._done.wait(_POLL):

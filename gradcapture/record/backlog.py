@@ -15,6 +15,7 @@ from msgspec import Struct
 from torch import Tensor
 from torch.nn import Parameter
 
+from gradcapture import signals
 from gradcapture.ir import Value
 from gradcapture.record.arguments import CONSTANTS, PLAIN
 from gradcapture.record.effects import Effects
@@ -79,7 +80,8 @@ class Backlog:
                 return DECLINED
             device = sights[0][0].storage.device if sights else str(kwargs.get("device") or "cpu")
             glance = self._place.glance(device, 3)
-        except Exception:  # a storage that is new to us, or a sparse or nested tensor
+        except Exception as error:  # a storage that is new to us, or a sparse or nested tensor
+            signals.pass_on(error)
             return DECLINED
         if glance[0] in self._autograd or (self._op_stats and device != "cpu"):
             return DECLINED
@@ -102,11 +104,11 @@ class Backlog:
             copies = self._copy_results(effects, sights, made) if self._op_stats else None
             moment = thread, thread.scopes[-1], glance, number
             self._queue.append((effects, arguments, kwargs, sights, returned, made, copies, moment))
-        except Exception:
+        except BaseException as error:
+            if not isinstance(error, Exception) or signals.from_handler(error):
+                self._tape.interrupt()
+                raise
             self._tape.guarded(self._ops.ran_unannounced, effects, args, kwargs, result)
-        except BaseException:
-            self._tape.interrupt()
-            raise
         if len(self._queue) > _MAX_WAITING:
             self._tape.guarded(self._work_off)
         return result
@@ -126,7 +128,8 @@ class Backlog:
             return False
         try:
             sight = self._look(tensor, False)
-        except Exception:
+        except Exception as error:
+            signals.pass_on(error)
             return False
         if sight[0].storage in self._observed:
             return False

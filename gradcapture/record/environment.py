@@ -5,6 +5,8 @@ import platform
 
 import torch
 
+from gradcapture import signals
+
 
 def environment() -> dict[str, str]:
     return {
@@ -20,8 +22,6 @@ def environment() -> dict[str, str]:
 @functools.cache
 def _processor() -> str:
     """The BLAS library picks its kernels by the model of the processor, not only by its instruction set."""
-    try:
-        with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as lines:
-            return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "")
-    except OSError:
-        return ""
+    with signals.suppress(OSError), open("/proc/cpuinfo", encoding="utf-8", errors="replace") as lines:
+        return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "")
+    return ""

@@ -120,20 +120,20 @@ class Events:
                     return (module._call_impl if compiled is None else compiled)(*args, **kwargs)
                 return original(module, *args, **kwargs)
             is_root = not self.inside and self._enter_root(module)
-            step = result = scopes = None
+            entered = result = scopes = None
             try:
                 step = self._step(module)
                 scopes = None if step is None or is_root else step.enter_submodule(module)
-                if scopes or (step and not step.tape.guarded(step.enter_module, module, args, kwargs, is_root)):
-                    step = None
+                if step and not scopes and step.tape.guarded(step.enter_module, module, args, kwargs, is_root):
+                    entered = step
                 result = original(module, *args, **kwargs)
                 return result
             finally:
                 self.inside -= is_root
                 if scopes:
                     scopes.pop()
-                if step is not None:
-                    step.tape.guarded(step.exit_module, result, is_root)
+                if entered is not None:
+                    entered.tape.guarded(entered.exit_module, result, is_root)
 
         return __call__
 

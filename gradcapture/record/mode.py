@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradcapture import signals
 from gradcapture.record import torch_private
 from gradcapture.record.backlog import DECLINED
 from gradcapture.record.effects import Effects, effects_of
@@ -55,12 +56,21 @@ class RecordingMode(PassiveMode):
         step = self.step
         if step is None or (modes_beneath() and is_tracing() and not step.regions.is_tracing()):
             return func(*args, **kwargs)
-        effects = self._quick.get(id(func)) or self._learn(step, func)
-        # A torch function mode would see the backlog look at the tensors.
-        if effects and step.tape.calm and not torch_function_mode_is_on():
-            result = step.backlog.run(effects, args, kwargs)
-            if result is not DECLINED:
-                return result
+        try:
+            effects = self._quick.get(id(func)) or self._learn(step, func)
+            # A torch function mode would see the backlog look at the tensors.
+            if effects and step.tape.calm and not torch_function_mode_is_on():
+                result = step.backlog.run(effects, args, kwargs)
+                if result is not DECLINED:
+                    return result
+            return self._record(step, func, types, args, kwargs)
+        except BaseException as error:
+            # The job may catch it and go on, and nobody knows whether the op ran.
+            if isinstance(error, KeyboardInterrupt) or signals.from_handler(error):
+                step.tape.guarded(step.tape.gap, "interrupted", "a signal came during an op, which may be missing")
+            raise
+
+    def _record(self, step: Step, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not step.tape.active:
             return func(*args, **kwargs)
         guarded = step.tape.guarded
@@ -97,6 +107,7 @@ class RecordingMode(PassiveMode):
         try:
             effects = effects_of(func)
         except Exception as error:
+            signals.pass_on(error)
             with step.tape.lock:
                 step.tape.fail(error)
             return None

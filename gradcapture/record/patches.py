@@ -33,8 +33,8 @@ class Patches:
             else:
                 setattr(owner, name, before)
 
-        setattr(owner, name, replacement)
         self._undo.append(undo)
+        setattr(owner, name, replacement)
 
     def wrap(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
         """Replace a function or method, if this version of the library has it, by `make(original)`."""
@@ -43,21 +43,27 @@ class Patches:
             wrapper = passes_through(make(original))
             self.set(owner, name, functools.wraps(original)(wrapper) if inspect.isfunction(original) else wrapper)
 
+    def add(self, items: list[Any], item: Any) -> None:
+        self._undo.append(lambda: items.remove(item) if item in items else None)
+        items.append(item)
+
     def when_imported(self, name: str, patch: Callable[[ModuleType], None]) -> None:
         """Patch a module now, or as soon as the job imports it. Importing it ourselves could take seconds."""
         if name in sys.modules:
             patch(sys.modules[name])
             return
         finder = _ImportWatch(name, patch)
-        sys.meta_path.insert(0, finder)
         self._undo.append(finder.stop)
+        sys.meta_path.insert(0, finder)
 
     def on_restore(self, undo: Callable[[], object]) -> None:
+        """It may be called twice, if a signal cuts `restore` short."""
         self._undo.append(undo)
 
     def restore(self) -> None:
         while self._undo:
-            self._undo.pop()()
+            self._undo[-1]()
+            self._undo.pop()
 
 
 class _ImportWatch(importlib.abc.MetaPathFinder):

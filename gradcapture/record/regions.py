@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from msgspec import structs
 
+from gradcapture import signals
 from gradcapture.ir import Value
 from gradcapture.ir.node import REGION_OUTPUT
 from gradcapture.record import opaque, torch_compiled
@@ -134,7 +135,8 @@ class Regions:
             fake_mode, fakes = torch_compiled.stand_ins(inputs)
             with switched(self._mode, on=False), fake_mode, torch.no_grad(), torch.autocast("cpu", enabled=False):
                 getattr(graph, "forward", graph)(*fakes)
-        except Exception:
+        except Exception as error:
+            signals.pass_on(error)
             return False
         return True
 

@@ -22,6 +22,7 @@ from typing import Any
 
 import torch
 
+from gradcapture import signals
 from gradcapture.config import Config
 from gradcapture.errors import ConfigError, GradcaptureError, GradcaptureWarning
 from gradcapture.ir import RankInfo
@@ -29,6 +30,7 @@ from gradcapture.record import identity
 from gradcapture.record.environment import environment
 from gradcapture.record.interest import Interest
 from gradcapture.record.models import Models
+from gradcapture.record.patches import Patches
 from gradcapture.record.place import Place
 from gradcapture.record.saving import Allowance, Saver
 from gradcapture.record.simulation.driver import RUN_ID as SIMULATED_RUN
@@ -151,8 +153,7 @@ class Session:
         self._folder.note_progress(index)
 
     def begin(self, index: int, engine: CodeType, global_step: int | None = None) -> Step:
-        capture, info = self.config.capture, self._folder.info
-        folder = step_folder(self._folder.path, index)
+        info, folder = self._folder.info, step_folder(self._folder.path, index)
         shutil.rmtree(folder, ignore_errors=True)  # a pass that turned out not to be training
         folder.mkdir()
         with hidden():
@@ -161,20 +162,28 @@ class Session:
         if self.config.simulate.world_size is not None:
             header.origin = "simulated"
         header.global_step = global_step
-        writer = GraphWriter(folder / GRAPH, header)
-        interest = Interest()
-        values, saver = ValueTable(writer, interest), None
-        if capture.tensors:
-            self._allowance.begin(index, capture.keep)
-            saver = Saver(folder / "tensors", writer, values, lambda nbytes: self._allowance.take(index, nbytes))
-        place = Place(Sources(writer, capture.source_text), engine)
         if self._needs_finisher:
             self._finisher.begin(index)
         if self._publisher is not None:
             self._publisher.watch()
-        tape = Tape(writer, values, interest, place, saver, capture, self.fail, self.warn)
-        self.step = Step(tape, self._models, self.rank)
+        patches, writer = Patches(), GraphWriter(folder / GRAPH, header)
+        try:
+            self.step = Step(self._tape(writer, index, engine), self._models, self.rank, patches)
+        except BaseException:
+            patches.restore()
+            writer.close()
+            raise
         return self.step
+
+    def _tape(self, writer: GraphWriter, index: int, engine: CodeType) -> Tape:
+        capture, interest = self.config.capture, Interest()
+        values, saver = ValueTable(writer, interest), None
+        if capture.tensors:
+            self._allowance.begin(index, capture.keep)
+            folder = step_folder(self._folder.path, index) / "tensors"
+            saver = Saver(folder, writer, values, lambda nbytes: self._allowance.take(index, nbytes))
+        place = Place(Sources(writer, capture.source_text), engine)
+        return Tape(writer, values, interest, place, saver, capture, self.fail, self.warn)
 
     def end(self, interruption: str | None = None) -> None:
         """Close the step that is being recorded, as whole or with the reason why it is not."""
@@ -182,8 +191,10 @@ class Session:
         if step is not None:
             try:
                 step.tape.guarded(*((step.seal,) if interruption is None else (step.abandon, interruption)))
-            finally:
                 step.close()
+            except BaseException:  # also a signal in the middle of `close`
+                step.close()
+                raise
 
     def keep(self, index: int) -> None:
         """The closed step is one of the capture's."""
@@ -203,17 +214,24 @@ class Session:
             self.fail(error)
 
     def fail(self, error: Exception) -> None:
-        """Our own fault: stop capturing, and leave the job alone unless `capture.strict` is set."""
+        """Our own fault: stop capturing, and leave the job alone unless `capture.strict` is set.
+
+        What a signal handler raised goes on to the job. It has left our work half done, so it too stops the capture.
+        """
+        is_jobs = signals.from_handler(error)
         if self.stopped:
-            if self.config.capture.strict:
+            if self.config.capture.strict or is_jobs:
                 raise error  # on its way out, through another of our frames
             return
         self.stopped = True
         message = self.failure = f"the capture was stopped by {describe_error(error)}"
         if self.step is not None:
             self.step.tape.stop()
-            with contextlib.suppress(Exception):
+            with signals.suppress(Exception):
                 self.step.abandon(message)
+        if is_jobs:
+            self.warn(f"{message}, which the job's signal handler raised")
+            raise error
         if self.config.capture.strict:
             self._remember(message)
             raise GradcaptureError(f"rank {self.rank}: {message} (capture.strict is set)") from error
@@ -232,6 +250,7 @@ class Session:
             try:
                 self._folder.write_manifest()
             except OSError as error:
+                signals.pass_on(error)
                 return error
         return None
 

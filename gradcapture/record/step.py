@@ -40,9 +40,8 @@ if TYPE_CHECKING:
 class Step:
     """The watcher calls the event methods through `tape.guarded`."""
 
-    def __init__(self, tape: Tape, models: Models, rank: int) -> None:
-        self.tape, self._models = tape, models
-        self._patches = patches = Patches()
+    def __init__(self, tape: Tape, models: Models, rank: int, patches: Patches) -> None:
+        self.tape, self._models, self._patches = tape, models, patches
         self.mode = RecordingMode(self)
         self.ops = Ops(tape)
         self.backlog = Backlog(tape, self.ops)
@@ -66,8 +65,7 @@ class Step:
         for name in ("then", "add_done_callback"):
             patches.wrap(torch_private.Future, name, self._watch_callbacks)
         patches.when_imported(torch_private.PIPELINE_STAGES, lambda module: self._watch_pipeline(module.PipelineStage))
-        marker.listeners.append(self._markers.log_tensor)
-        patches.on_restore(lambda: marker.listeners.remove(self._markers.log_tensor))
+        patches.add(marker.listeners, self._markers.log_tensor)
 
     def start(self, module: nn.Module | None, optimizers: Sequence[Any]) -> None:
         """`module` is the one whose call begins the step."""

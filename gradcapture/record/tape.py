@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
+from gradcapture import signals
 from gradcapture.config import CaptureConfig
 from gradcapture.ir import Gap, Storage, Value
 from gradcapture.record import torch_private
@@ -82,24 +82,25 @@ class Tape:
                     result = action(*args)
                 self.calm = self.active and not self.interest.held and self.place.in_main_phase
                 return result
-            except Exception as error:
+            except BaseException as error:
+                if not isinstance(error, Exception) or signals.from_handler(error):
+                    self._stop_here()
+                    raise
                 self.fail(error)
                 return None
-            except BaseException:
-                self._stop_here()
-                raise
             finally:
                 self.busy = False
 
     def interrupt(self) -> None:
-        """Ctrl-C came between an op and its entry in the backlog."""
+        """A signal came between an op and its entry in the backlog."""
         self.guarded(self._stop_here)
 
     def _stop_here(self) -> None:
-        """After Ctrl-C in the middle of a record, what came before it is sound, and what follows would not be."""
+        """After a signal in the middle of a record, what came before it is sound, and what follows would not be."""
         self.stop()
-        with contextlib.suppress(OSError):
-            self.flush()
+        for part in (self.measurements.write_ready, self.writer.flush):
+            with signals.suppress(Exception):  # a fingerprint may be half staged
+                part()
 
     def stop(self) -> None:
         self.active = self.calm = False

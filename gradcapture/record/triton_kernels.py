@@ -9,6 +9,8 @@ import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from gradcapture import signals
+
 _BUILTINS = {"range", "min", "max", "int", "float", "len", "isinstance", "print"}
 
 
@@ -17,7 +19,8 @@ def written_arguments(function: Callable[..., Any], names: tuple[str, ...]) -> l
     """Those whose pointers can reach a store, an atomic, or another kernel. All of them, if there is no source."""
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    except (OSError, TypeError, SyntaxError):
+    except (OSError, TypeError, SyntaxError) as error:
+        signals.pass_on(error)
         return list(names)
     made_from: dict[str, set[str]] = {}
     pending: list[str] = []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import os
 import re
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from gradcapture import signals
 from gradcapture.errors import ConfigError, FormatError
 from gradcapture.ir import Graph, RankInfo, Run
 from gradcapture.store.confined import check_inside
@@ -114,6 +114,7 @@ class RankFolder:
         except FileExistsError:
             raise _taken(root) from None
         except OSError as error:
+            signals.pass_on(error)
             raise Unwritable(root, error) from None
 
     def write_manifest(self) -> None:
@@ -130,14 +131,14 @@ class RankFolder:
         self._progress.write(b"%-12d" % step)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
+        with signals.suppress(OSError):
             self._progress.close()
 
     def remove(self) -> None:
         """Undo the claim of a process that turned out not to be this rank."""
         self.close()
         shutil.rmtree(self.path, ignore_errors=True)
-        with contextlib.suppress(OSError):
+        with signals.suppress(OSError):
             (self.root / _CLAIM).unlink(missing_ok=True)
             if self.root.name == self.info.run_id:  # we chose the name
                 self.root.rmdir()
@@ -155,6 +156,7 @@ def claim(root: Path, info: RankInfo) -> Path:
         folder = root / f"attempt{info.attempt}" if info.attempt else root
         folder.mkdir(exist_ok=True)
     except OSError as error:
+        signals.pass_on(error)
         raise Unwritable(root, error) from None
     return folder
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 from pathlib import Path
 
+from gradcapture import signals
 from gradcapture.errors import FormatError
 from gradcapture.ir.node import UNINITIALISED
 from gradcapture.store import records
@@ -16,15 +16,14 @@ _LIST = ".nonfinite"
 
 def first_nonfinite(root: Path) -> int | None:
     """The earliest step that any rank has reported."""
-    try:
+    lines = []
+    with signals.suppress(OSError):
         lines = (root / _LIST).read_bytes().split()
-    except OSError:
-        return None
     return min((int(line) for line in lines if line.isdigit()), default=None)
 
 
 def report_nonfinite(root: Path, step: int) -> None:
-    with contextlib.suppress(OSError), (root / _LIST).open("ab", buffering=0) as file:
+    with signals.suppress(OSError), (root / _LIST).open("ab", buffering=0) as file:
         file.write(b"%d\n" % step)
 
 
@@ -36,7 +35,7 @@ def turned_nonfinite(path: Path) -> bool:
     counts: dict[int | None, int] = {}
     slots: dict[tuple[object, ...], int | None] = {}
     scaled = dry = False
-    with contextlib.suppress(CutShort, FormatError, OSError):
+    with signals.suppress(CutShort, FormatError, OSError):
         for record in read_records(path):
             if type(record) is records.NamedRecord:
                 slots[record.table, record.after, record.model, record.name] = record.stats
