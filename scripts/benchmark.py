@@ -190,7 +190,9 @@ def memory() -> None:
         for index in range(1, 1001):
             job.step()
             if index in (100, 500, 1000):
-                own, *others = (each.memory_info().rss / 2**20 for each in (process, *process.children()))
+                everyone = psutil.process_iter(["cmdline"])
+                ours = [each for each in everyone if settings["dir"] in " ".join(each.info["cmdline"] or ())]
+                own, *others = (each.memory_info().rss / 2**20 for each in (process, *ours))
                 print(f"  host memory after {index:,} steps: {own:.1f} MiB, and {sum(others):.1f} in the background")
     # Second, because what it frees could hide growth.
     job = Job(layers=4, width=512, heads=8, batch=8, length=256, vocabulary=4096)

@@ -21,7 +21,7 @@ from gradcapture.passes.relink import TABLES
 from gradcapture.record import identity
 from gradcapture.record.session import describe_error, versions
 from gradcapture.record.sources import encodable
-from gradcapture.store.background import Finisher
+from gradcapture.store.finisher import Finisher
 from gradcapture.store.folder import GRAPH, RankFolder, load, step_folder
 from gradcapture.store.save import save_graph
 

@@ -39,7 +39,8 @@ from gradcapture.record.step import Step
 from gradcapture.record.tape import Tape
 from gradcapture.record.torch_private import hidden
 from gradcapture.record.values import ValueTable
-from gradcapture.store.background import BackgroundFinisher, Finisher
+from gradcapture.store.background import BackgroundFinisher
+from gradcapture.store.finisher import Finisher
 from gradcapture.store.folder import GRAPH, RankFolder, Unwritable, step_folder
 from gradcapture.store.records import Header
 from gradcapture.store.writer import GraphWriter
@@ -133,7 +134,7 @@ class Session:
             self._announce(f"nothing is captured: {error}. {_GOES_ON}")
             return
         self.dir = self._folder.root
-        finisher = BackgroundFinisher if background else Finisher
+        finisher = BackgroundFinisher if background and hasattr(os, "fork") else Finisher
         self._finisher = finisher(str(self._folder.path), list(capture.formats), capture.wrt, capture.keep)
         self._needs_finisher = bool(capture.formats or capture.wrt or capture.keep)
         self._allowance = Allowance(capture.max_tensor_gb, self._folder.path, self.warn)

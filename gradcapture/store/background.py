@@ -1,107 +1,59 @@
-"""Readable files, `capture.wrt` graphs and `capture.keep`, done by a second process so that training does not wait.
+"""Has a second process finish each step, so that training does not wait.
 
 A thread would compete with the job for the interpreter. A process also outlives a killed job, and then still writes
 the readable files of the step that was cut short.
+
+The job must not notice it. It is not the job's child, which `os.wait` would wait for and clean-up code would kill. It
+is reached by a socket, where a write need not block, nor raise SIGPIPE if it has died.
 """
 
 from __future__ import annotations
 
-import contextlib
 import json
-import os
-import shutil
+import queue
+import socket
 import subprocess
 import sys
+import threading
 from collections import deque
 from pathlib import Path
 
-from gradcapture.errors import ConfigError
-from gradcapture.ir.collector import collector_paused
-from gradcapture.store.folder import GRAPH, SELECTED, step_folder
-from gradcapture.store.nonfinite import first_nonfinite, report_nonfinite, turned_nonfinite
-from gradcapture.store.reader import read_graph
-from gradcapture.store.save import save_graph
+from gradcapture import signals
+from gradcapture.store.finisher import Finisher
 
-
-class Finisher:
-    """Does the work for one rank's steps. `notes` collects what the user should be told."""
-
-    def __init__(self, folder: str, formats: list[str], wrt: list[str], keep: int | None) -> None:
-        self.folder, self.formats, self.wrt, self.keep = Path(folder), formats, wrt, keep
-        self.notes: dict[str, None] = {}
-        self._kept: deque[int] = deque()
-        self._watching = bool(keep)
-
-    def begin(self, step: int) -> None:
-        """The step's file has been opened."""
-
-    def finish(self, step: int) -> None:
-        # In the training process, so that the report is on disk before a rank that syncs with this one is a step on.
-        if self._watching and turned_nonfinite(step_folder(self.folder, step) / GRAPH):
-            self._watching = False
-            report_nonfinite(self.folder.parent, step)
-        self.complete(step)
-
-    def complete(self, step: int) -> None:
-        """Write a closed step's other files, and drop the steps that are no longer kept."""
-        folder = step_folder(self.folder, step)
-        if not (folder / GRAPH).exists():
-            return
-        try:
-            self._write(folder, step)
-        except Exception as error:
-            self.notes[f"the readable files were not all written ({error}); `gradcapture show` prints them"] = None
-        if step not in self._kept:
-            self._kept.append(step)
-        while self.keep and len(self._kept) > self.keep:
-            oldest = self._kept.popleft()
-            if oldest != first_nonfinite(self.folder.parent):
-                shutil.rmtree(step_folder(self.folder, oldest), ignore_errors=True)
-
-    @collector_paused()  # until the graph is gone again, so that no collection ever walks it
-    def _write(self, folder: Path, step: int) -> None:
-        if not (self.formats or self.wrt):
-            return
-        from gradcapture.render.files import write_files
-
-        graph = read_graph(folder / GRAPH, step=step)
-        write_files(graph, folder, self.formats)
-        if self.wrt:
-            from gradcapture.passes.select import select
-
-            try:
-                selected = select(graph, self.wrt)
-            except ConfigError as error:
-                self.notes[f"capture.wrt gave no graph: {error}"] = None
-            else:
-                save_graph(selected, folder / SELECTED)
-                write_files(selected, folder, self.formats)
-
-    def close(self) -> list[str]:
-        return list(self.notes)
+_PROGRAM = f"""import os, socket, sys
+if os.fork():
+    os._exit(0)
+sys.path.append(sys.argv[1])
+from {__name__} import serve
+with socket.socket(fileno=os.dup(0)) as link:
+    serve(link, sys.argv[2])"""
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class BackgroundFinisher(Finisher):
-    """Hands the same work to a child process."""
+    _socket: socket.socket | None = None
+    _unsent = b""
 
-    _process: subprocess.Popen[bytes] | None = None
+    def _start(self) -> socket.socket:
+        settings = json.dumps([str(self.folder), self.formats, self.wrt, self.keep])
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # -P keeps the job's folder off the path. Its own session spares it the signals sent to the job's group.
+            command = [sys.executable, "-P", "-c", _PROGRAM, str(Path(__file__).parents[2]), settings]
+            subprocess.call(command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, start_new_session=True)
+        ours.setblocking(False)
+        return ours
 
     def _send(self, line: str) -> None:
-        if self._process is None:
-            package = str(Path(__file__).parents[2])
-            code = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import serve; serve(sys.argv[2])"
-            settings = json.dumps([str(self.folder), self.formats, self.wrt, self.keep])
-            # -P keeps the job's folder off the path. Its own session spares it the signals sent to the job's group.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", code, package, settings],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                bufsize=0,
-                start_new_session=True,
-            )
-        assert self._process.stdin is not None
-        with contextlib.suppress(BrokenPipeError):  # `close` reports a child that died
-            self._process.stdin.write(line.encode() + b"\n")
+        self._socket = self._socket or self._start()
+        self._unsent += line.encode() + b"\n"
+        try:
+            self._unsent = self._unsent[self._socket.send(self._unsent, _NO_SIGPIPE) :]
+        except BlockingIOError:  # it is stuck; the next line takes this one along
+            pass
+        except ConnectionError:  # it has died, which `close` reports
+            self._unsent = b""
 
     def begin(self, step: int) -> None:
         self._send(f"begin {step}")
@@ -110,27 +62,47 @@ class BackgroundFinisher(Finisher):
         self._send(f"finish {step}")
 
     def close(self) -> list[str]:
-        if self._process is None:
+        if self._socket is None:
             return []
-        # Said in words, because a forked DataLoader worker may hold the pipe open.
-        self._send("close")
-        output, _ = self._process.communicate()
-        if self._process.returncode:
-            return ["the process that writes the readable files died; `gradcapture show` prints them"]
-        return json.loads(output)
+        with signals.suppress(OSError, ValueError), self._socket as link, link.makefile("rb") as answers:
+            link.setblocking(True)
+            # Said in words, because a forked DataLoader worker may hold the socket open.
+            link.sendall(self._unsent + b"close\n", _NO_SIGPIPE)
+            return json.loads(answers.readline())
+        return ["the process that writes the readable files died; `gradcapture show` prints them"]
 
 
-def serve(settings: str) -> None:
+def serve(link: socket.socket, settings: str) -> None:
+    """Takes every waiting line before it writes a step, so that if it falls behind, `keep` still bounds the disk."""
     finisher = Finisher(*json.loads(settings))
+    link.setblocking(True)
+    lines: queue.SimpleQueue[str] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(link, lines), daemon=True).start()
+    closed: deque[int] = deque()
     unfinished = None
-    for line in sys.stdin:
-        command, _, step = line.strip().partition(" ")
+    while True:
+        if closed and lines.empty():
+            finisher.write(closed.popleft())
+            continue
+        command, _, step = lines.get().partition(" ")
         if command == "close":
             break
         unfinished = int(step) if command == "begin" else None
         if command == "finish":
-            finisher.complete(int(step))
+            finisher.drop_older(int(step))
+            closed.append(int(step))
     if unfinished is not None:
-        finisher.complete(unfinished)
-    with contextlib.suppress(BrokenPipeError):  # the job is gone
-        os.write(sys.stdout.fileno(), json.dumps(finisher.close()).encode())
+        finisher.complete(unfinished)  # first, as it is the one that the user wants
+    while closed:
+        finisher.write(closed.popleft())
+    with signals.suppress(ConnectionError):  # the job is gone
+        link.sendall(json.dumps(finisher.close()).encode() + b"\n")
+
+
+def _listen(link: socket.socket, lines: queue.SimpleQueue[str]) -> None:
+    with signals.suppress(ConnectionError), link.makefile() as file:
+        for line in file:
+            if line == "close\n" or not line.endswith("\n"):  # a job that is killed may leave half of one
+                break
+            lines.put(line.strip())
+    lines.put("close")
