@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 import operator
 from collections import ChainMap, defaultdict
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -19,7 +18,7 @@ from gradcapture.checks.programs import Program, decode, read_program
 from gradcapture.ir import Graph, Node, Run, Snapshot, Value
 from gradcapture.store import records
 from gradcapture.store.confined import check_inside
-from gradcapture.store.folder import GRAPH, step_folder
+from gradcapture.store.folder import GRAPH, rank_folders, step_folder
 from gradcapture.store.reader import read_graph
 
 _MAX_GRAPHS, _MAX_NODES = 16, 200_000
@@ -41,7 +40,7 @@ class Twins:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._templates: list[_Template] = []
-        self._folders = _rank_folders(run.path) if run.path else {}
+        self._folders = {folder.name: folder for folder in rank_folders(run.path)} if run.path else {}
 
     def graph(self, rank: int, step: int) -> Graph:
         if f"rank{rank}" not in self._folders:
@@ -61,14 +60,6 @@ class Twins:
         ):
             self._templates.pop()
         return graph
-
-
-def _rank_folders(root: Path) -> dict[str, Path]:
-    """They lie in the capture's folder, or else in a folder for each node."""
-    manifests = list(root.glob("rank*/manifest.json"))
-    if not manifests and not (root / "manifest.json").exists():
-        manifests = list(root.glob("*/rank*/manifest.json"))
-    return {path.parent.name: path.parent for path in manifests}
 
 
 def _fits(old: Any, new: Any) -> bool:

@@ -46,8 +46,8 @@ def load(dir: str | os.PathLike[str]) -> Run:
     return Run({info.rank: info for info in infos.values()}, read, root)
 
 
-def find_ranks(dir: str | os.PathLike[str]) -> dict[Path, RankInfo]:
-    """The folders of one run's ranks. They lie in `dir`, or one level down, in a folder for each node."""
+def rank_folders(dir: str | os.PathLike[str]) -> list[Path]:
+    """They lie in `dir`, or one level down, in a folder for each node."""
     root = Path(dir).expanduser().absolute()
     if not root.is_dir():
         raise FormatError(f"{dir} {'is not a folder' if root.exists() else 'does not exist'}; give a capture.dir")
@@ -58,7 +58,13 @@ def find_ranks(dir: str | os.PathLike[str]) -> dict[Path, RankInfo]:
         if len({folder.parent for folder in folders}) < 2 or len({folder.name for folder in folders}) < len(folders):
             hint = f"; its subfolders do, such as {Path(dir) / folders[-1].parent.name}" if folders else ""
             raise FormatError(f"{dir} holds no capture (no rank*/{_MANIFEST}){hint}")
-    infos = {folder: _read_manifest(folder) for folder in folders}
+    return folders
+
+
+def find_ranks(dir: str | os.PathLike[str]) -> dict[Path, RankInfo]:
+    """The folders of one run's ranks, each with its manifest."""
+    root = Path(dir).expanduser().absolute()
+    infos = {folder: _read_manifest(folder) for folder in rank_folders(dir)}
     runs = {(info.run_id, info.attempt): str(folder.relative_to(root)) for folder, info in infos.items()}
     if len(runs) > 1:
         what = "runs" if len({run_id for run_id, _ in runs}) > 1 else "attempts of one run"
