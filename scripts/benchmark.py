@@ -9,13 +9,13 @@ import functools
 import gc
 import io
 import os
-import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -182,6 +182,12 @@ def gpu() -> None:
     compare(job, {**tools, "ExecutionTraceObserver": execution_trace}, rounds=7)
 
 
+def _resident(folder: str) -> float:
+    """MiB held by the processes started with this folder. The one that writes readable files is nobody's child."""
+    everyone = (each.info for each in psutil.process_iter(["cmdline", "memory_info"]))
+    return sum(each["memory_info"].rss for each in everyone if folder in " ".join(each["cmdline"] or ())) / 2**20
+
+
 def memory() -> None:
     job = Job(layers=1, width=16, heads=2, batch=2, length=8, vocabulary=32)
     settings = {"dir": new_folder(), "steps": "all", "keep": 2, "strict": True}
@@ -190,10 +196,8 @@ def memory() -> None:
         for index in range(1, 1001):
             job.step()
             if index in (100, 500, 1000):
-                everyone = psutil.process_iter(["cmdline"])
-                ours = [each for each in everyone if settings["dir"] in " ".join(each.info["cmdline"] or ())]
-                own, *others = (each.memory_info().rss / 2**20 for each in (process, *ours))
-                print(f"  host memory after {index:,} steps: {own:.1f} MiB, and {sum(others):.1f} in the background")
+                own, others = process.memory_info().rss / 2**20, _resident(str(settings["dir"]))
+                print(f"  host memory after {index:,} steps: {own:.1f} MiB, and {others:.1f} in the background")
     # Second, because what it frees could hide growth.
     job = Job(layers=4, width=512, heads=8, batch=8, length=256, vocabulary=4096)
     peaks = []
@@ -226,8 +230,12 @@ def start() -> None:
 def simulate() -> None:
     folder, script = os.path.join(new_folder(), "llama"), str(Path(__file__).with_name("simulate_llama.py"))
     settings = "simulate.world_size=1024", "simulate.ranks=[17]", "simulate.tensors=fake", "capture.strict=true"
-    seconds = _command("run", f"capture.dir={folder}", *settings, script)
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**10
+    peak = 0.0
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(_command, "run", f"capture.dir={folder}", *settings, script)
+        while not wait([job], timeout=0.1).done:
+            peak = max(peak, _resident(folder))
+    seconds = job.result()
     graph = gradcapture.load(folder).graph(17, 2)
     print(f"  steps 0 and 2 in {seconds:.0f} s and {peak:.0f} MiB; step 2 has {len(graph.nodes):,} ops")
     print(f"  {gradcapture.cost(graph)}")
