@@ -75,8 +75,11 @@ def test_collectives_are_those_that_the_profiler_saw(matrix, name):
     for graph in job.graphs():
         seen = [kind_of(event) for event in job.results[graph.rank]["collectives"][str(graph.step)]]
         recorded = [node.collective.kind for node in collectives(graph)]
-        if (name, graph.step) == ("ddp_powersgd_hook", 2):  # it launches two more on gloo's threads, unprofiled
-            seen += ["all_reduce"] * 2
+        if name == "ddp_powersgd_hook":
+            # Its callbacks launch more. The profiler sees those only if their future was done in time for them to run
+            # on the calling thread, so the backend's own count is the reference.
+            assert set(seen) == {"all_reduce"}
+            seen = ["all_reduce"] * job.results[graph.rank]["launched"][str(graph.step)]
         if name in PIPELINES and graph.step == 0 and seen[0] == "all_reduce":
             del seen[0]  # newer schedules begin their setup so, before the first exchange begins the step
         assert recorded == seen != []

@@ -43,13 +43,15 @@ def train(case, run_step):
 
 
 def run_case(case, folder):
-    collectives = {}
+    collectives, launched = {}, {}
 
     def profiled(step, index):
         if index not in CAPTURED or not dist.is_initialized():
             return step(index)
+        before = dist.group.WORLD._get_sequence_number_for_group()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             step(index)
+        launched[index] = dist.group.WORLD._get_sequence_number_for_group() - before
         events = sorted(profile.events(), key=lambda event: event.time_range.start)
         collectives[index] = [event.name for event in events if event.name.startswith("c10d::")]
 
@@ -60,7 +62,7 @@ def run_case(case, folder):
         warnings.simplefilter("always", gradcapture.GradcaptureWarning)
         captured = train(case, lambda step, index: step(index))
     said = [str(each.message) for each in caught if each.category is gradcapture.GradcaptureWarning]
-    return {"plain": plain, "captured": captured, "collectives": collectives, "warnings": said}
+    return {"plain": plain, "captured": captured, "collectives": collectives, "launched": launched, "warnings": said}
 
 
 def main():
