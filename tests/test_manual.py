@@ -45,8 +45,11 @@ def test_the_python_examples_run(page, tmp_path):
 
 def test_the_examples_of_select_run(capsys):
     shutil.copytree(ROOT / "tests/fixtures/format1", "out")  # two ranks, with step 2 and its tensors
-    results = run_in_order("docs/select.md")["results"]
-    assert list(results.of(rank=1, step=2).gradients) == ["linear.bias"]
+    names = run_in_order("docs/select.md")
+    assert list(names["results"].of(rank=1, step=2).gradients) == ["linear.bias"]
+    saving = names["saving"]
+    assert saving.ops == (10 if torch.__version__ < "2.10" else 8)  # torch 2.9 detaches each gradient twice
+    assert (saving.saved_activation_bytes, saving.communication_bytes) == (0, 0)
     assert f"# {capsys.readouterr().out.splitlines()[0]}\n" in (ROOT / "docs/select.md").read_text()
 
 
