@@ -8,34 +8,34 @@ from gradcapture.marker import log_tensor
 from gradcapture.version import __version__
 
 if TYPE_CHECKING:
+    from gradcapture.analysis.cost import cost
     from gradcapture.aot.one_call import dynamo_and_dump
     from gradcapture.aot.trace import trace
     from gradcapture.checks.diff import diff
     from gradcapture.checks.runner import check
-    from gradcapture.execute.export import to_exported_program
-    from gradcapture.execute.functional import functionalize
+    from gradcapture.execute.functionalize import functionalize
     from gradcapture.execute.fx import to_fx
-    from gradcapture.execute.together_entry import replay
-    from gradcapture.passes.cost import cost
+    from gradcapture.execute.fx.export import to_exported_program
+    from gradcapture.execute.replay import replay
     from gradcapture.passes.select import select
     from gradcapture.passes.split import split
-    from gradcapture.record.entry import attach, capture
+    from gradcapture.record.job.entry import attach, capture
     from gradcapture.store.folder import load
 
 # Imported on first use, so that reading a capture never imports torch.
 _LAZY = {
-    "attach": "record.entry",
-    "capture": "record.entry",
+    "attach": "record.job.entry",
+    "capture": "record.job.entry",
     "check": "checks.runner",
-    "cost": "passes.cost",
+    "cost": "analysis.cost",
     "diff": "checks.diff",
     "dynamo_and_dump": "aot.one_call",
-    "functionalize": "execute.functional",
+    "functionalize": "execute.functionalize",
     "load": "store.folder",
-    "replay": "execute.together_entry",
+    "replay": "execute.replay",
     "select": "passes.select",
     "split": "passes.split",
-    "to_exported_program": "execute.export",
+    "to_exported_program": "execute.fx.export",
     "to_fx": "execute.fx",
     "trace": "aot.trace",
 }

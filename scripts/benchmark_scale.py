@@ -71,7 +71,7 @@ def _job(name: str, *arguments: object) -> Any:
 
 def _reading(task: str, folder: Path, other: Path) -> Work:
     from gradcapture import check, diff, load, select
-    from gradcapture.render.report import write_report
+    from gradcapture.report import write_report
 
     def compare() -> None:
         if bool(diff(load(folder), load(other))) != (other != folder):

@@ -9,7 +9,7 @@ import pytest
 from launching import python
 
 import gradcapture
-from gradcapture.store import background
+from gradcapture.record.job import background
 
 JOB = """
 import json, os, signal, socket, time

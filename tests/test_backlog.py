@@ -12,8 +12,8 @@ from random_aliasing import Program, inputs
 from torch.overrides import TorchFunctionMode
 
 import gradcapture
-from gradcapture.record.sources import Sources
-from gradcapture.record.values import ValueTable
+from gradcapture.record.tape.sources import Sources
+from gradcapture.record.tape.values import ValueTable
 
 CASES = ["checkpoint_reentrant", "checkpoint_selective", "autocast", "grad_scaler", "foreach", "closure", "tied"]
 CASES += ["several_models", "double_backward", "sparse", "complex_numbers"]

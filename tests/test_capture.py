@@ -9,7 +9,7 @@ from torch import nn
 
 import gradcapture
 from gradcapture import log_tensor
-from gradcapture.record.fingerprint import fingerprint
+from gradcapture.torchapi.fingerprint.device import fingerprint
 
 
 class Lin(torch.autograd.Function):

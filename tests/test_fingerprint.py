@@ -12,9 +12,9 @@ from msgspec import structs
 
 import gradcapture
 from gradcapture.ir.fingerprint import SKETCHES, frequency, join, multiplier
-from gradcapture.record import fingerprint as module
-from gradcapture.record.fingerprint import fingerprint
-from gradcapture.record.fingerprint_host import DTYPES
+from gradcapture.torchapi.fingerprint import device as module
+from gradcapture.torchapi.fingerprint.device import fingerprint
+from gradcapture.torchapi.fingerprint.host import DTYPES
 
 
 def by_definition(x):

@@ -5,8 +5,8 @@ import torch
 from random_aliasing import Program, inputs
 
 import gradcapture
-from gradcapture.execute.operators import find_operator
 from gradcapture.passes.validate import validate
+from gradcapture.torchapi.operators import find_operator
 
 
 def run(model, x, y, train):

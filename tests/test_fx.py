@@ -12,8 +12,8 @@ from torch.nn import functional as F
 
 import gradcapture
 from gradcapture import GradcaptureError, GradcaptureWarning, functionalize, to_fx
-from gradcapture.execute.operators import find_operator
 from gradcapture.passes.validate import validate
+from gradcapture.torchapi.operators import find_operator
 
 aten = torch.ops.aten
 BOTH = pytest.mark.parametrize("form", [lambda graph: graph, functionalize], ids=["recorded", "functional"])

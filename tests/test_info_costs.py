@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
 import gradcapture
-from gradcapture.passes.memory import live_bytes
+from gradcapture.analysis.memory import live_bytes
 
 
 def test_flops_by_phase_and_module_are_flop_counter_modes(tmp_path):

@@ -13,7 +13,7 @@ from wandb_logs import offline_runs
 
 import gradcapture
 from gradcapture.cli import main
-from gradcapture.record import identity
+from gradcapture.torchapi import identity
 
 SRUN = """#!/usr/bin/env bash
 while [[ $1 == --* ]]; do shift; done

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradcapture
 from gradcapture import log_tensor
-from gradcapture.execute.export_script import render_script
+from gradcapture.execute.fx.export_script import render_script
 from gradcapture.ir import Gap
 from gradcapture.render.excerpt import Excerpt
 from gradcapture.render.files import FORMATS, write_files

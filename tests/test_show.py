@@ -15,7 +15,7 @@ from launching import cli, python, torchrun
 from test_render import variables
 
 import gradcapture
-from gradcapture.execute.export_script import render_script
+from gradcapture.execute.fx.export_script import render_script
 from gradcapture.render.excerpt import Excerpt
 
 MODEL = """

@@ -21,9 +21,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gradcapture
 from gradcapture import GradcaptureError, GradcaptureWarning
-from gradcapture.record import effects
-from gradcapture.record.values import ValueTable
+from gradcapture.record.tape.values import ValueTable
 from gradcapture.store.stream import ChunkWriter
+from gradcapture.torchapi import effects
 
 
 def train(config=None, during=lambda index: None):

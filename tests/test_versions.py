@@ -10,7 +10,7 @@ from launching import JOBS, torchrun
 
 import gradcapture
 from gradcapture.passes.validate import validate
-from gradcapture.record.torch_guards import GUARDS_IGNORE_MODES
+from gradcapture.torchapi.compiler.guards import GUARDS_IGNORE_MODES
 
 
 def needs(module, name):

@@ -15,8 +15,8 @@ from wandb_logs import offline_runs, wandb_env
 import gradcapture
 from gradcapture.cli import main
 from gradcapture.config import resolve
-from gradcapture.integrations import wandb as publishing
-from gradcapture.integrations import wandb_process
+from gradcapture.integrations.wandb import process as wandb_process
+from gradcapture.integrations.wandb import publisher as publishing
 
 JOB = Path(__file__).parent / "scripts" / "wandb_job.py"
 PROGRESS = ["rank0/progress", "rank1/progress"]

@@ -20,17 +20,18 @@ from typing import Any
 from torch import fx, nn, optim
 
 from gradcapture import marker
-from gradcapture.aot import torch_aot, torch_dynamo
+from gradcapture.aot import torch_dynamo
 from gradcapture.aot.dump import Dump, settings_of
 from gradcapture.aot.fragment_names import FragmentNames
 from gradcapture.aot.importer import Importer
 from gradcapture.aot.observer import Observer
 from gradcapture.aot.provenance import Provenance
 from gradcapture.ir import Gap, Graph
-from gradcapture.record.entry import is_clean_exit
+from gradcapture.record.job.entry import is_clean_exit
 from gradcapture.record.models import unwrapped
-from gradcapture.record.sources import encodable, is_users
-from gradcapture.terminal import say
+from gradcapture.record.tape.sources import encodable, is_users
+from gradcapture.text.terminal import say
+from gradcapture.torchapi.compiler import aot_autograd
 
 _OPTIMIZERS = os.path.dirname(optim.__file__) + os.sep
 _OUTSIDE = {
@@ -84,7 +85,7 @@ def _compile(frame: _Frame, module: fx.GraphModule, inputs: Sequence[Any]) -> An
             return lambda again: None
         return lambda again: seen.append((importer, again))
 
-    with observer.watching(), torch_aot.backward_outside_autocast():
+    with observer.watching(), aot_autograd.backward_outside_autocast():
         compiled = torch_dynamo.compile_unchanged(module, inputs, look)
     for importer, again in seen if target.dump.wanted else ():
         try:

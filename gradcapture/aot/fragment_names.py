@@ -12,9 +12,9 @@ from torch import fx, nn
 from gradcapture.aot import torch_dynamo
 from gradcapture.aot.importer import Given
 from gradcapture.aot.subject import positional_names
+from gradcapture.frameworks.sharded import unwrap
 from gradcapture.record.models import join, unwrapped, walk
-from gradcapture.record.torch_private import own_state
-from gradcapture.record.torch_sharded import unwrap
+from gradcapture.torchapi.private import own_state
 
 _PLUMBING = {"_modules", "_parameters", "_buffers", "_orig_mod", "__dict__", "_checkpoint_wrapped_module"}
 

@@ -16,10 +16,10 @@ from gradcapture.aot.provenance import Place
 from gradcapture.aot.sizes import STAND_IN
 from gradcapture.ir import Gap, Graph, Sharding, Snapshot, State, Value
 from gradcapture.ir.descriptors import TANGENT, UPDATED
-from gradcapture.passes.excerpts import Excerpts
-from gradcapture.record.environment import environment
-from gradcapture.record.torch_private import hidden
+from gradcapture.store.excerpts import Excerpts
 from gradcapture.store.tensors import inline_key
+from gradcapture.torchapi.environment import environment
+from gradcapture.torchapi.private import hidden
 
 _MAX_LITERAL = 1024
 _COPY = torch.ops.aten.copy_.default

@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from gradcapture.aot import sizes, torch_aot
+from gradcapture.aot import sizes
 from gradcapture.aot.provenance import Call, Place, Provenance
 from gradcapture.ir import Constant, FunctionCall, Gap, Node, Storage, Value, Wait
-from gradcapture.ir.ranges import hull
+from gradcapture.ir.memory import hull
 from gradcapture.ir.value import values_in
-from gradcapture.record import collectives
-from gradcapture.record.arguments import CONSTANTS
-from gradcapture.record.effects import READ, WRITE, effects_of
-from gradcapture.record.tensors import short_name
+from gradcapture.record.observers import collectives
+from gradcapture.torchapi.arguments import CONSTANTS
+from gradcapture.torchapi.compiler import aot_autograd
+from gradcapture.torchapi.effects import READ, WRITE, effects_of
+from gradcapture.torchapi.tensors import short_name
 
 _CHECKS = ("_assert_scalar", "_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
 """What the compiler assumes of shapes, written as ops."""
@@ -92,8 +93,8 @@ class Nodes:
         if node.target is operator.getitem and isinstance(self.results[args[0]], list):
             return self.results[args[0]][args[1]]
         name = getattr(node.target, "__name__", "").partition(".")[0]
-        higher_order = isinstance(node.target, torch_aot.HigherOrderOperator)
-        if not higher_order and not isinstance(node.target, torch_aot.Operator):
+        higher_order = isinstance(node.target, aot_autograd.HigherOrderOperator)
+        if not higher_order and not isinstance(node.target, aot_autograd.Operator):
             return self._tree(example, {})  # arithmetic on sizes
         if not higher_order and (name in _CHECKS or effects_of(node.target).noise):
             return self._argument(args[0]) if isinstance(example, torch.Tensor) else self._tree(example, {})
@@ -138,7 +139,7 @@ class Nodes:
         written = tuple(values_in([item for name, item in named.items() if access[name] & WRITE]))
         memory = {key: value.storage for key, value in self._memory(node).items()}
         if effects.view:
-            memory |= {torch_aot.memory_of(view): made.args[0].storage for view in _tensors(example)}
+            memory |= {aot_autograd.memory_of(view): made.args[0].storage for view in _tensors(example)}
         given = {value.storage for value in made.inputs}
         in_place = len(written) == 1 and isinstance(example, torch.Tensor) and effects.name.endswith("_")
         made.result = written[0] if in_place else self._tree(example, memory)
@@ -150,7 +151,7 @@ class Nodes:
         form = collectives.FORMS.get(effects.op.rpartition(".")[0])
         if form is not None:
             made.opaque, made.reads = False, tuple(values_in(named.get(form.sends or "")))
-            group = {"group_name": torch_aot.real_object(examples["group_name"])}
+            group = {"group_name": aot_autograd.real_object(examples["group_name"])}
             made.collective = self._groups._describe(form, effects, named | group, list(made.reads or made.writes))
             self._launchers.update((value.storage, made.id) for value in made.writes)
 
@@ -164,7 +165,9 @@ class Nodes:
     def _memory(self, node: fx.Node) -> dict[int, Value]:
         """The node's tensor arguments, by the memory of their fakes."""
         pairs = (zip(_tensors(_example(each)), values_in(self.results[each]), strict=False) for each in self.uses(node))
-        return {torch_aot.memory_of(fake): value for pair in pairs for fake, value in pair if value.layout == "strided"}
+        return {
+            aot_autograd.memory_of(fake): value for pair in pairs for fake, value in pair if value.layout == "strided"
+        }
 
     def _argument(self, item: Any) -> Any:
         if isinstance(item, fx.Node):
@@ -184,13 +187,13 @@ class Nodes:
             return self.sizes.number(item)
         if type(item) in CONSTANTS:
             return Constant(CONSTANTS[type(item)], short_name(item))
-        return Constant("object", str(item) if isinstance(item, torch_aot.Operator) else type(item).__name__)
+        return Constant("object", str(item) if isinstance(item, aot_autograd.Operator) else type(item).__name__)
 
     def _value(self, tensor: torch.Tensor, memory: dict[int, Storage], external: bool) -> Value:
         strided, shape = tensor.layout is torch.strided, self.sizes.numbers(tensor.shape)
         strides = self.sizes.numbers(tensor.stride()) if strided else (0,) * len(shape)
         offset = self.sizes.number(tensor.storage_offset()) if strided else 0
-        key = torch_aot.memory_of(tensor) if strided else id(tensor)
+        key = aot_autograd.memory_of(tensor) if strided else id(tensor)
         if key not in memory:
             memory[key] = Storage(next(self._storages), 0, str(tensor.device), external)
         storage = memory[key]

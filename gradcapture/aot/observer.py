@@ -13,13 +13,13 @@ import torch
 from torch import fx
 
 from gradcapture import marker, signals
-from gradcapture.aot import torch_aot
 from gradcapture.aot.provenance import CALLS, Call, Place, Provenance
-from gradcapture.aot.torch_aot import node_of
-from gradcapture.record import torch_private
-from gradcapture.record.patches import Patches
-from gradcapture.record.sources import encodable
-from gradcapture.record.torch_functions import watch_functions
+from gradcapture.record.tape.sources import encodable
+from gradcapture.torchapi import private
+from gradcapture.torchapi.compiler import aot_autograd
+from gradcapture.torchapi.compiler.aot_autograd import node_of
+from gradcapture.torchapi.functions import watch_functions
+from gradcapture.torchapi.patches import Patches
 
 
 @dataclass
@@ -75,7 +75,7 @@ class Observer:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         patches = Patches()
-        patches.wrap(*torch_aot.CREATE_NODE, self._watch_nodes)
+        patches.wrap(*aot_autograd.CREATE_NODE, self._watch_nodes)
         watch_functions(patches, self._around_forward)
         patches.wrap(torch.autograd.function.FunctionCtx, "save_for_backward", self._watch_save)
         for name in ("apply", "apply_boxed"):
@@ -91,7 +91,7 @@ class Observer:
             self._by_number.clear()
 
     def _graph(self) -> fx.Graph | None:
-        return torch_aot.graph_being_traced() if threading.get_ident() == self._thread else None
+        return aot_autograd.graph_being_traced() if threading.get_ident() == self._thread else None
 
     def _guarded(self, action: Callable[..., None], *args: Any) -> None:
         """A fault of ours spoils the graph that we write, and not the job's compilation."""
@@ -110,11 +110,11 @@ class Observer:
 
         return create_node
 
-    @torch_private.passes_through
+    @private.passes_through
     def _around_forward(self, cls: type, args: tuple[Any, ...], run: Callable[[], Any], ctx: Any) -> Any:
         graph = self._graph()
         # Dynamo runs the user's Function through one of torch's own.
-        stands_in = cls.__name__ == "ApplyTemplate" and CALLS in (torch_aot.interpreted_meta() or ())
+        stands_in = cls.__name__ == "ApplyTemplate" and CALLS in (aot_autograd.interpreted_meta() or ())
         if graph is None or (cls.__module__.startswith("torch.") and not stands_in):
             return run()
         inputs, place = list(map(node_of, args)), self.provenance.now(graph)
@@ -122,7 +122,7 @@ class Observer:
         call.tensors["inputs"] = inputs
         differentiable = torch.is_grad_enabled() and any(getattr(a, "requires_grad", None) is True for a in args)
         running = _Running(call, args, differentiable, ctx)
-        number = torch_private.next_sequence_nr() if ctx is None else torch_private.sequence_nr(ctx)
+        number = private.next_sequence_nr() if ctx is None else private.sequence_nr(ctx)
         self._forwards.append(running)
         self.provenance.open.append(call)
         try:
@@ -153,7 +153,7 @@ class Observer:
             returned = next((each for each in reversed(self._by_number.values()) if each.ctx is ctx), None)
             if returned is not None:  # in a `setup_context` that came after our wrapper
                 returned.call.tensors["saved"] = list(map(node_of, tensors))
-            elif not torch_private.function_class(ctx).__module__.startswith("torch."):
+            elif not private.function_class(ctx).__module__.startswith("torch."):
                 self.saved(tensors)
             return original(ctx, *tensors)
 
@@ -161,7 +161,7 @@ class Observer:
 
     def _watch_backward(self, original: Any) -> Any:
         def apply(ctx: Any, *grads: Any) -> Any:
-            running = None if self._graph() is None else self._by_number.get(torch_private.sequence_nr(ctx))
+            running = None if self._graph() is None else self._by_number.get(private.sequence_nr(ctx))
             if running is None:
                 return original(ctx, *grads)
             given = grads[0] if grads and isinstance(grads[0], list) else grads

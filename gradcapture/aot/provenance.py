@@ -19,11 +19,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from gradcapture.aot import torch_aot
 from gradcapture.ir import Source
-from gradcapture.record import torch_private
-from gradcapture.record.sources import encodable, is_users
-from gradcapture.record.torch_compiled import source_lines
+from gradcapture.record.tape.sources import encodable, is_users
+from gradcapture.torchapi import private
+from gradcapture.torchapi.compiler import aot_autograd
+from gradcapture.torchapi.compiler.inductor import source_lines
 
 CALLS = "gradcapture_calls"
 """In the metadata of Dynamo's nodes: (name, key) for each custom Function that they are in, outermost first."""
@@ -61,7 +61,7 @@ class Entered:
     """A module whose forward has begun. Unflattening an exported program moves annotations to the module's call."""
 
     def __init__(self, path: str) -> None:
-        self.path, self.annotations = path, dict(torch_private.current_annotations() or {})
+        self.path, self.annotations = path, dict(private.current_annotations() or {})
 
 
 class Provenance:
@@ -87,21 +87,21 @@ class Provenance:
 
     def created(self, node: fx.Node) -> None:
         self.arguments[node] = node.args, node.kwargs
-        original = self.places.get(torch_aot.regenerated_view())  # type: ignore[arg-type]
+        original = self.places.get(aot_autograd.regenerated_view())  # type: ignore[arg-type]
         place = self.now(node.graph)
         if original is not None and not place.backward:
             place = replace(original, order=place.order)
         elif node.op == "call_function" and not place.backward:
-            self._forward[node.graph].append((torch_private.next_sequence_nr(), node))
+            self._forward[node.graph].append((private.next_sequence_nr(), node))
         self.places[node] = place
 
     def last_forward(self, graph: fx.Graph) -> fx.Node | None:
         return self._forward[graph][-1][1] if self._forward[graph] else None
 
     def now(self, graph: fx.Graph) -> Place:
-        meta, running = torch_aot.interpreted_meta(), torch_private.current_autograd_node()
+        meta, running = aot_autograd.interpreted_meta(), private.current_autograd_node()
         given = {key: item for each in self.modules for key, item in each.annotations.items()}
-        given |= torch_private.current_annotations() or {}
+        given |= private.current_annotations() or {}
         custom = {key: item for key, item in given.items() if not str(key).startswith("_torchdynamo")}  # torch's own
         paths = *(each.path for each in self.modules[-1:]), self._module_of(meta) if meta else ""
         place = Place(
@@ -118,7 +118,7 @@ class Provenance:
         if self.modules or (torch.is_grad_enabled() and not self._compiled):
             return replace(place, recompute=True, module=place.module if self.modules else origin.module)
         name = running.name().removeprefix("torch::autograd::")
-        if meta is None and torch_aot.is_adding_gradients():
+        if meta is None and aot_autograd.is_adding_gradients():
             return replace(place, module=origin.module, annotations={})
         return replace(
             place,
@@ -130,7 +130,7 @@ class Provenance:
 
     def _origin(self, running: Any, graph: fx.Graph) -> Place:
         """An op's autograd node is made just before the op, except CopySlices, which follows a write to a view."""
-        number = torch_private.sequence_nr(running)
+        number = private.sequence_nr(running)
         if number in self.origins:
             return self.origins[number]
         ops = self._forward[graph]
@@ -162,7 +162,7 @@ class Provenance:
 
     def _line_on_stack(self) -> Source | None:
         frame: FrameType | None = sys._getframe()
-        while frame is not None and frame.f_code is not torch_aot.ENGINE_CODE:
+        while frame is not None and frame.f_code is not aot_autograd.ENGINE_CODE:
             if is_users(frame.f_code.co_filename):
                 return self._source(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
             frame = frame.f_back

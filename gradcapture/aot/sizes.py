@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gradcapture.aot.torch_aot import size_terms
+from gradcapture.torchapi.compiler.aot_autograd import size_terms
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 STAND_IN = 2

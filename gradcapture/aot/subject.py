@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from gradcapture.aot import torch_aot
 from gradcapture.aot.importer import Given
 from gradcapture.aot.provenance import Entered
 from gradcapture.aot.trees import Layout, put_together, take_apart
 from gradcapture.errors import ConfigError
+from gradcapture.frameworks.sharded import unwrap
 from gradcapture.record.models import join, walk
-from gradcapture.record.torch_private import own_state
-from gradcapture.record.torch_sharded import unwrap
+from gradcapture.torchapi.compiler import aot_autograd
+from gradcapture.torchapi.private import own_state
 
 _CONTAINERS = (list, dict, set, collections.OrderedDict, collections.defaultdict, collections.deque)
 
@@ -78,7 +78,7 @@ class Subject:
 
     def module_of(self, meta: dict[str, Any]) -> str:
         """A GraphModule's nodes come from submodules that no longer run."""
-        return torch_aot.exported_path(meta) if self.running and self.running[-1].path in self._graphs else ""
+        return aot_autograd.exported_path(meta) if self.running and self.running[-1].path in self._graphs else ""
 
     @contextlib.contextmanager
     def as_function(self) -> Iterator[nn.Module]:
@@ -97,7 +97,7 @@ class Subject:
         flat = nn.Module()
         flat.forward = run
         try:
-            with torch_aot.without_checkpoints(lambda: setattr(self, "checkpoints", True)):
+            with aot_autograd.without_checkpoints(lambda: setattr(self, "checkpoints", True)):
                 yield flat
         finally:
             restore()
@@ -114,9 +114,9 @@ class Subject:
             module.register_forward_pre_hook(lambda *_, path=path: entered.append(Entered(path)), prepend=True)
             module.register_forward_hook(leave, always_call=True)
             children = own_state(module)[2]
-            children.update({name: torch_aot.uncompiled(child) for name, child in children.items()})
+            children.update({name: aot_autograd.uncompiled(child) for name, child in children.items()})
             if isinstance(module, fx.GraphModule):
-                vars(module)["forward"] = torch_aot.interpreted(module, inspect.signature(module.forward))
+                vars(module)["forward"] = aot_autograd.interpreted(module, inspect.signature(module.forward))
 
     def _run(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         for slots, tensor in zip(self.slots, tensors, strict=False):
@@ -127,7 +127,7 @@ class Subject:
         }
         named = put_together(self.layout, inputs)
         args = [named.pop(name) for name in self.positional[: self._count]]
-        result = torch_aot.uncompiled(self.model)(*args, **named)
+        result = aot_autograd.uncompiled(self.model)(*args, **named)
         outputs: dict[str, torch.Tensor] = {}
         self.output_layout, self.outputs = take_apart(result, "output", outputs), list(outputs)
         results = _apart(list(outputs.values()), tensors)
@@ -146,8 +146,8 @@ class Subject:
 
 def _apart(outputs: list[torch.Tensor], inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
     """Copy the outputs that share memory with an input or each other. AOTAutograd would give them no tangent."""
-    uses = collections.Counter(id(torch_aot.base_of(tensor)) for tensor in (*outputs, *inputs))
-    shared = (output.requires_grad and uses[id(torch_aot.base_of(output))] > 1 for output in outputs)
+    uses = collections.Counter(id(aot_autograd.base_of(tensor)) for tensor in (*outputs, *inputs))
+    shared = (output.requires_grad and uses[id(aot_autograd.base_of(output))] > 1 for output in outputs)
     return tuple(output.clone() if copy else output for output, copy in zip(outputs, shared, strict=True))
 
 

@@ -25,7 +25,7 @@ from torch._logging import _internal as logs
 
 from gradcapture.aot.observer import mark, note_saved
 from gradcapture.aot.provenance import CALLS
-from gradcapture.record.patches import Patches
+from gradcapture.torchapi.patches import Patches
 
 # Dynamo removes nodes whose result nothing uses, unless it is told that they matter.
 fx.node.has_side_effect(mark)

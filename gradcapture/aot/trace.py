@@ -12,23 +12,23 @@ from typing import Any
 import torch
 
 from gradcapture import signals
-from gradcapture.aot import torch_aot
 from gradcapture.aot.importer import Importer
 from gradcapture.aot.joint import Joint, JointModule
 from gradcapture.aot.observer import Observer
 from gradcapture.aot.provenance import Provenance
 from gradcapture.aot.subject import Subject
-from gradcapture.aot.torch_collectives import functional_collectives
 from gradcapture.errors import ConfigError, GradcaptureError
-from gradcapture.execute.fx_decompose import Table
-from gradcapture.execute.fx_internals import decomposition_table
+from gradcapture.execute.fx.decompose import Table
 from gradcapture.ir import Gap
 from gradcapture.passes.select import select
-from gradcapture.passes.targets import Names, no_match, patterns_of, resolve
-from gradcapture.record import identity
+from gradcapture.passes.select.targets import Names, no_match, patterns_of, resolve
+from gradcapture.record.job.session import describe_error
 from gradcapture.record.models import unwrapped
-from gradcapture.record.session import describe_error
-from gradcapture.record.sources import is_users
+from gradcapture.record.tape.sources import is_users
+from gradcapture.torchapi import identity
+from gradcapture.torchapi.compiler import aot_autograd
+from gradcapture.torchapi.compiler.collectives import functional_collectives
+from gradcapture.torchapi.compiler.fx import decomposition_table
 
 _DATA_DEPENDENT = re.compile("DataDependent|DynamicOutputShape")
 
@@ -60,20 +60,22 @@ def trace(
     observer = Observer(provenance)
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.set_grad_enabled(bool(patterns) or torch.is_grad_enabled()))
-        stack.enter_context(torch_aot.backward_outside_autocast())
+        stack.enter_context(aot_autograd.backward_outside_autocast())
         if any(isinstance(module, torch.nn.LSTM) for _, module in subject.modules):
-            stack.enter_context(torch_aot.without_onednn())
-        fakes = stack.enter_context(torch_aot.stand_ins(subject.tensors, [each.needs_grad for each in subject.given]))
+            stack.enter_context(aot_autograd.without_onednn())
+        fakes = stack.enter_context(
+            aot_autograd.stand_ins(subject.tensors, [each.needs_grad for each in subject.given])
+        )
         try:
             with subject.as_function() as function, observer.watching(), functional_collectives():
-                exported = torch_aot.export_joint(stack, function, fakes, table)
+                exported = aot_autograd.export_joint(stack, function, fakes, table)
         except Exception as error:
             signals.pass_on(error)
             raise _cannot_trace(subject, error, provenance) from error
         importer = Importer(exported.graph_module, observer, dict(enumerate(subject.given)), subject.outputs)
         function_or_error: Callable[..., Any] | Exception
         try:  # only possible while the stack is open, and the graph is of use even if this fails
-            function_or_error = torch_aot.differentiable(exported)
+            function_or_error = aot_autograd.differentiable(exported)
         except Exception as error:
             signals.pass_on(error)
             function_or_error = error
@@ -97,7 +99,7 @@ def _checked(model: Any, args: Any, kwargs: Any) -> tuple[Callable[..., Any], Se
     args = (args,) if isinstance(args, torch.Tensor) else args
     if not isinstance(args, tuple | list) or not isinstance(kwargs or {}, Mapping):
         raise ConfigError("trace takes the model's arguments as a tuple and a dict: trace(model, (x,), {'mask': mask})")
-    while isinstance(model, torch.nn.parallel.DistributedDataParallel) or torch_aot.is_compiled(model):
+    while isinstance(model, torch.nn.parallel.DistributedDataParallel) or aot_autograd.is_compiled(model):
         model = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else unwrapped(model)
     return model, args, dict(kwargs or {})
 
@@ -143,7 +145,7 @@ def _cannot_trace(subject: Subject, error: Exception, provenance: Provenance) ->
     if frames:
         where = f" at {frames[-1].filename}:{frames[-1].lineno} ({frames[-1].line})"
     else:
-        source = provenance.line_in(torch_aot.failed_node_meta(error))
+        source = provenance.line_in(aot_autograd.failed_node_meta(error))
         where = f" at {source} ({source.text})" if source else ""
     if _DATA_DEPENDENT.search(type(error).__name__):
         why = f"what it does depends on the values in a tensor ({getattr(error, 'func', 'a shape')})"

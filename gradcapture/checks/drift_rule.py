@@ -7,8 +7,8 @@ from functools import lru_cache
 
 from msgspec import structs
 
-from gradcapture.checks.flow import Flow
-from gradcapture.checks.replicas import Drift, Replicas
+from gradcapture.analysis.flow import Flow
+from gradcapture.analysis.replicas import Drift, Replicas
 from gradcapture.checks.rule import NAMES, Draft, Rule
 from gradcapture.checks.step import Step
 from gradcapture.ir import Node, Run

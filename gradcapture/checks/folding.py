@@ -12,8 +12,8 @@ from msgspec import structs
 
 from gradcapture.checks.finding import SEVERITIES, Finding
 from gradcapture.checks.rule import HERE, NAMES, Draft, Rule
-from gradcapture.checks.wording import modules_text, names_text, some, where
 from gradcapture.errors import ConfigError, nearest
+from gradcapture.text.wording import modules_text, names_text, some, where
 
 Key = tuple[str, str, object]
 

@@ -11,7 +11,7 @@ from gradcapture.checks.finding import Severity
 from gradcapture.ir import Graph, Run, Source
 
 if TYPE_CHECKING:
-    from gradcapture.checks.flow import Flow
+    from gradcapture.analysis.flow import Flow
     from gradcapture.checks.step import Step
 
 # Stand-ins in a draft's text, filled in once equal drafts have been merged.

@@ -10,15 +10,15 @@ from weakref import WeakKeyDictionary
 
 from msgspec import structs
 
+from gradcapture.analysis.flow import Flow
+from gradcapture.analysis.groups import Groups, trace
+from gradcapture.analysis.replicas import Replicas
+from gradcapture.analysis.summary import Structure, Summary, find_structure, structure_key, summarise
 from gradcapture.checks.finding import Finding
-from gradcapture.checks.flow import Flow
 from gradcapture.checks.folding import Silencer, fold
-from gradcapture.checks.groups import Groups, trace
-from gradcapture.checks.replicas import Replicas
 from gradcapture.checks.rule import Draft
 from gradcapture.checks.rules import RULES
 from gradcapture.checks.step import Step
-from gradcapture.checks.summary import Structure, Summary, find_structure, structure_key, summarise
 from gradcapture.checks.twins import Twins
 from gradcapture.errors import ConfigError, nearest
 from gradcapture.ir import Graph, Run

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
 
-from gradcapture.checks.flow import Flow
-from gradcapture.checks.replicas import Drift, Replicas
-from gradcapture.checks.summary import Structure, Summary
-from gradcapture.checks.traffic import Traffic
+from gradcapture.analysis.flow import Flow
+from gradcapture.analysis.replicas import Drift, Replicas
+from gradcapture.analysis.summary import Structure, Summary
+from gradcapture.analysis.traffic import Traffic
 from gradcapture.ir import Run
 
 

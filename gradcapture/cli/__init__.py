@@ -4,7 +4,7 @@ import sys
 
 from gradcapture.cli import info, run
 from gradcapture.errors import GradcaptureError
-from gradcapture.terminal import say
+from gradcapture.text.terminal import say
 
 __all__ = ["main"]
 

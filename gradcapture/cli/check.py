@@ -26,8 +26,8 @@ def check(
     import json
     import sys
 
+    from gradcapture.checks.printing import findings_text
     from gradcapture.checks.runner import Checker
-    from gradcapture.checks.text import findings_text
     from gradcapture.render.terminal import print_text
 
     checker = Checker(dir, ignore or (), replicated or (), reference)

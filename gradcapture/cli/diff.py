@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gradcapture.terminal import say
+from gradcapture.text.terminal import say
 
 if TYPE_CHECKING:
     from gradcapture.checks.diff import Diff
@@ -39,7 +39,7 @@ def diff(
     runs = load(reference), load(dir)
     result = comparing.diff(*runs, ranks=ranks, steps=steps)
     if html is not None:
-        from gradcapture.render.report import write_diff_report
+        from gradcapture.report import write_diff_report
 
         write_diff_report(*runs, result, html)
     if as_json:
@@ -53,7 +53,7 @@ def diff(
 
 
 def _lines(result: "Diff") -> Iterator[str]:
-    from gradcapture.render.notation import counted, printable
+    from gradcapture.text.notation import counted, printable
 
     def wrapped(text: str, first: str) -> list[str]:
         options = {"break_long_words": False, "break_on_hyphens": False}

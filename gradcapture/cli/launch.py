@@ -28,6 +28,6 @@ def launch(
     model:    transformer or moe
     fault:    unreduced, copy, clip, hang or nonfinite
     """
-    from gradcapture.integrations.hydra_app import drive
+    from gradcapture.integrations.launch.hydra_app import drive
 
     raise typer.Exit(drive(settings or [], multirun=multirun))

@@ -10,7 +10,7 @@ import typer
 from gradcapture.errors import ConfigError
 
 if TYPE_CHECKING:
-    from gradcapture.execute.replay import Replay
+    from gradcapture.execute.replay.one_rank import Replay
     from gradcapture.ir import Graph, Run
 
 
@@ -28,8 +28,8 @@ def replay(
 ) -> None:
     """Run the captured graphs without the user's code, and compare the results with the recording."""
     from gradcapture.passes.select import select
-    from gradcapture.render.notation import printable
     from gradcapture.store.folder import load
+    from gradcapture.text.notation import printable
 
     run = load(dir)
     if not run.steps:
@@ -50,8 +50,8 @@ def replay(
 
 def _replays(run: "Run", rank: int | None, step: int, together: bool) -> Iterator[tuple["Graph", "Replay"]]:
     """A slice crosses ranks, so all of them run. `rank` then hides the others' results unless they are wrong."""
-    from gradcapture.execute.replay import replay_graph
-    from gradcapture.execute.together import replay_together
+    from gradcapture.execute.replay.all_ranks import replay_together
+    from gradcapture.execute.replay.one_rank import replay_graph
 
     asked = run.graphs(step) if rank is None else [run.graph(rank, step)]
     if together:

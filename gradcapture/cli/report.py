@@ -18,8 +18,8 @@ def report(
     from rich.console import Console
     from rich.progress import Progress
 
-    from gradcapture.render.report import write_report
     from gradcapture.render.terminal import print_text
+    from gradcapture.report import write_report
     from gradcapture.store.folder import load
 
     run = load(dir)

@@ -31,7 +31,7 @@ def run(arguments: list[str]) -> int:
         if RUN_ID not in os.environ:
             return simulate(config, command)
 
-    from gradcapture.record.script import run_script
+    from gradcapture.record.job.script import run_script
 
     return run_script(config, target, args, module=module)
 

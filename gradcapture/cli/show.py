@@ -40,9 +40,9 @@ def show(
     """Print one rank's graph of one step, or a part of it."""
     from gradcapture.render.excerpt import Excerpt, gap_lines
     from gradcapture.render.files import FORMATS, write_atomically
-    from gradcapture.render.notation import printable
     from gradcapture.render.terminal import print_text
     from gradcapture.store.folder import load
+    from gradcapture.text.notation import printable
 
     by_extension = {known.extension: name for name, known in FORMATS.items()}
     format = (format or by_extension.get(output.suffix.lower() if output else "", "code")).lower()
@@ -54,7 +54,7 @@ def show(
     graph, notes = _selected(graph, wrt, local) if wrt else (graph, [])
     excerpt = Excerpt(graph, phase.lower(), module, notes=notes)
     if format == RUNNABLE:
-        from gradcapture.execute.export_script import render_script
+        from gradcapture.execute.fx.export_script import render_script
 
         text = render_script(excerpt)
     else:
@@ -70,9 +70,9 @@ def show(
 
 def _selected(graph: "Graph", wrt: list[str], local: bool) -> tuple["Graph", list[str]]:
     """The selection, and lines that say what it saves."""
-    from gradcapture.passes.cost import cost
+    from gradcapture.analysis.cost import cost
     from gradcapture.passes.select import select
-    from gradcapture.render.notation import saving_lines
+    from gradcapture.text.notation import saving_lines
 
     selection = select(graph, wrt, local=local)
     return selection, saving_lines(cost(graph), cost(selection))

@@ -18,8 +18,8 @@ def upload(
     gradcapture upload out wandb.project=debugging wandb.tensors=true
     """
     from gradcapture.errors import ConfigError, FormatError, GradcaptureError
-    from gradcapture.integrations import upload
-    from gradcapture.render.notation import printable
+    from gradcapture.integrations.wandb import upload
+    from gradcapture.text.notation import printable
 
     try:
         for where in upload.upload(dir, settings or []):

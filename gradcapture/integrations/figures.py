@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from gradcapture.analysis.cost import cost
 from gradcapture.checks.finding import Finding
 from gradcapture.ir import Graph, Run
-from gradcapture.passes.cost import cost
 
 COSTS = ("ops", "flops", "communication_bytes", "peak_bytes")
 NAMES = ("step", *COSTS, "errors", "warnings")

@@ -9,8 +9,8 @@ from msgspec import Struct
 from gradcapture.checks.runner import check
 from gradcapture.errors import FormatError, GradcaptureError
 from gradcapture.integrations.figures import NAMES, figures
-from gradcapture.render.notation import counted, printable, size_text
 from gradcapture.store.folder import load
+from gradcapture.text.notation import counted, printable, size_text
 
 FILE = "sweep.json"
 

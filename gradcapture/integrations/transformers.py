@@ -6,7 +6,7 @@ import torch
 from transformers import TrainerCallback
 
 from gradcapture.config import resolve
-from gradcapture.record.entry import Hook, attach
+from gradcapture.record.job.entry import Hook, attach
 
 __all__ = ["CaptureCallback"]
 

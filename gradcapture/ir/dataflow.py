@@ -7,9 +7,9 @@ from functools import cached_property
 from operator import attrgetter
 
 from gradcapture.ir.collector import collector_paused
+from gradcapture.ir.memory import RangeMap, byte_ranges, is_one_run
 from gradcapture.ir.named import Snapshot
 from gradcapture.ir.node import Node
-from gradcapture.ir.ranges import RangeMap, byte_ranges, is_one_run
 from gradcapture.ir.value import Storage, Value, collect_values
 
 

@@ -14,9 +14,9 @@ from msgspec import structs
 from gradcapture.ir import Graph, Node, Snapshot, State, Storage, Value
 from gradcapture.ir.dataflow import Memory
 from gradcapture.ir.matching import match_collectives
-from gradcapture.passes.liveness import Goal
+from gradcapture.ir.windows import UNNUMBERED, Bytes, window
 from gradcapture.passes.relink import TABLES, all_values, relink, with_values
-from gradcapture.passes.windows import UNNUMBERED, Bytes, window
+from gradcapture.passes.select.liveness import Goal
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

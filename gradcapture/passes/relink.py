@@ -11,7 +11,7 @@ from msgspec import structs
 
 from gradcapture.ir import FunctionCall, Graph, Node, Snapshot, State, Storage, Value
 from gradcapture.ir.value import map_values
-from gradcapture.passes.windows import UNNUMBERED
+from gradcapture.ir.windows import UNNUMBERED
 
 G = TypeVar("G", bound=Graph)
 S = TypeVar("S", bound=Snapshot)

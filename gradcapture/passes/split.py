@@ -9,13 +9,13 @@ from msgspec import Struct
 from gradcapture.errors import ConfigError
 from gradcapture.ir import Graph, Snapshot
 from gradcapture.ir.dataflow import Dataflow
-from gradcapture.passes.goals import goal_of
-from gradcapture.passes.liveness import trace
+from gradcapture.ir.windows import Bytes
 from gradcapture.passes.part import Part, cut_out, outside_backward
-from gradcapture.passes.prune import prune
 from gradcapture.passes.select import keep_only
-from gradcapture.passes.targets import Targets
-from gradcapture.passes.windows import Bytes
+from gradcapture.passes.select.goals import goal_of
+from gradcapture.passes.select.liveness import trace
+from gradcapture.passes.select.prune import prune
+from gradcapture.passes.select.targets import Targets
 
 
 class Split(Struct, frozen=True):

@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 
+from gradcapture.analysis.parcels import Key, parcels
 from gradcapture.errors import GradcaptureError
 from gradcapture.ir import Graph, Node, Storage, Value
 from gradcapture.ir.matching import match_collectives
-from gradcapture.ir.ranges import hull
-from gradcapture.passes.parcels import Key, parcels
+from gradcapture.ir.memory import hull
 from gradcapture.passes.relink import all_values
 
 

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from gradcapture.errors import ConfigError
-from gradcapture.record.sources import variables
-from gradcapture.record.torch_private import own_state
+from gradcapture.record.tape.sources import variables
+from gradcapture.torchapi.private import own_state
 
 _WRAPPED = {"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"}
 _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)

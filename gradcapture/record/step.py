@@ -11,27 +11,27 @@ from msgspec import structs
 from torch import nn
 
 from gradcapture import marker
-from gradcapture.record import torch_private
-from gradcapture.record.backlog import Backlog
-from gradcapture.record.collectives import Collectives
-from gradcapture.record.fingerprint import forget_tables
-from gradcapture.record.formulas import watch_formulas
-from gradcapture.record.functions import Functions
-from gradcapture.record.gradients import Gradients
-from gradcapture.record.ledger import Ledger, optimizer_parameters
-from gradcapture.record.markers import Markers
-from gradcapture.record.mode import RecordingMode, tensors_in
+from gradcapture.frameworks.sharded import forget_meshes
 from gradcapture.record.models import Models, unwrapped
-from gradcapture.record.ops import Ops
-from gradcapture.record.patches import Patches
-from gradcapture.record.place import Backward, Origin, Scope
-from gradcapture.record.regions import Regions
-from gradcapture.record.tape import Tape
-from gradcapture.record.torch_private import never_compiled
-from gradcapture.record.torch_sharded import forget_meshes
-from gradcapture.record.unseen import Unseen
-from gradcapture.record.waits import Waits
+from gradcapture.record.observers.collectives import Collectives
+from gradcapture.record.observers.formulas import watch_formulas
+from gradcapture.record.observers.functions import Functions
+from gradcapture.record.observers.gradients import Gradients
+from gradcapture.record.observers.ledger import Ledger, optimizer_parameters
+from gradcapture.record.observers.markers import Markers
+from gradcapture.record.observers.regions import Regions
+from gradcapture.record.observers.unseen import Unseen
+from gradcapture.record.observers.waits import Waits
+from gradcapture.record.tape.backlog import Backlog
+from gradcapture.record.tape.mode import RecordingMode, tensors_in
+from gradcapture.record.tape.ops import Ops
+from gradcapture.record.tape.place import Backward, Origin, Scope
+from gradcapture.record.tape.tape import Tape
 from gradcapture.store import records
+from gradcapture.torchapi import private
+from gradcapture.torchapi.fingerprint.device import forget_tables
+from gradcapture.torchapi.patches import Patches
+from gradcapture.torchapi.private import never_compiled
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -61,10 +61,10 @@ class Step:
         self._ddp = False
         self._first_of_backward = 0
         self._updated: set[Any] = set()
-        patches.wrap(*torch_private.MAKE_GRADS, self._watch_seed)
+        patches.wrap(*private.MAKE_GRADS, self._watch_seed)
         for name in ("then", "add_done_callback"):
-            patches.wrap(torch_private.Future, name, self._watch_callbacks)
-        patches.when_imported(torch_private.PIPELINE_STAGES, lambda module: self._watch_pipeline(module.PipelineStage))
+            patches.wrap(private.Future, name, self._watch_callbacks)
+        patches.when_imported(private.PIPELINE_STAGES, lambda module: self._watch_pipeline(module.PipelineStage))
         patches.add(marker.listeners, self._markers.log_tensor)
 
     def start(self, module: nn.Module | None, optimizers: Sequence[Any]) -> None:
@@ -76,7 +76,7 @@ class Step:
         self._ledger.update()
         self._ledger.held.update(map(id, held))
         self.tape.flush()
-        torch_private.set_mode(self.mode, on=True)
+        private.set_mode(self.mode, on=True)
 
     def subclass_op(self, func: Any, args: tuple[Any, ...]) -> None:
         tensors = tensors_in(args)
@@ -108,7 +108,7 @@ class Step:
             place.push(forward=True, model=path[0], module=path[1])
         if is_root:
             place.phase = "forward"
-            if torch.is_grad_enabled() or torch_private.in_function_forward():
+            if torch.is_grad_enabled() or private.in_function_forward():
                 place.microbatch = self._calls[id(module)] if self._chunk is None else self._chunk
                 self._calls[id(module)] += 1
             self._markers.inputs(path and path[0], unwrapped(module), args, kwargs)
@@ -235,7 +235,7 @@ class Step:
                 if not tape.guarded(enter, origin):
                     return callback(done)
                 try:
-                    with torch_private.switched(self.mode, on=True):
+                    with private.switched(self.mode, on=True):
                         return callback(done)
                 finally:
                     tape.guarded(tape.place.pop)
@@ -271,7 +271,7 @@ class Step:
         with self.tape.lock:
             self.tape.stop()
             self.mode.step = None
-        torch_private.set_mode(self.mode, on=False)
+        private.set_mode(self.mode, on=False)
         self._patches.restore()
         self._ledger.close()
         self.tape.values.close()

@@ -9,10 +9,10 @@ from typing import Any
 
 from msgspec import structs
 
+from gradcapture.analysis.breakdown import breakdown
+from gradcapture.analysis.cost import Cost, total
 from gradcapture.ir import Graph
-from gradcapture.passes.breakdown import breakdown
-from gradcapture.passes.cost import Cost, total
-from gradcapture.render.notation import numbers_text, size_text
+from gradcapture.text.notation import numbers_text, size_text
 
 _MODULE_ROWS = 12
 _HEADINGS = ["ops", "FLOPs", "saved activations", "peak memory", "communication"]

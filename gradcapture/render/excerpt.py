@@ -11,8 +11,8 @@ from pathlib import PurePosixPath
 
 from gradcapture.errors import ConfigError, nearest
 from gradcapture.ir import PHASES, Graph, Node, Snapshot, Source, Value
-from gradcapture.render.notation import counted, size_text
 from gradcapture.render.subject import Share, Subject, Use
+from gradcapture.text.notation import counted, size_text
 
 JOINT = "joint"
 

@@ -12,11 +12,11 @@ from gradcapture.errors import ConfigError
 from gradcapture.ir import Graph
 from gradcapture.ir.collector import collector_paused
 from gradcapture.render.code import Listing, render_code
+from gradcapture.render.diagram.dot import render_dot
+from gradcapture.render.diagram.svg import render_svg
 from gradcapture.render.document import render_json
-from gradcapture.render.dot import render_dot
 from gradcapture.render.excerpt import JOINT, Excerpt
 from gradcapture.render.subject import Subject
-from gradcapture.render.svg import render_svg
 from gradcapture.render.table import render_table
 
 

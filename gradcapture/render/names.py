@@ -12,8 +12,8 @@ from collections.abc import Hashable, Iterator
 from itertools import chain, filterfalse
 
 from gradcapture.ir import Graph, Node, Snapshot, State, Storage, Value
-from gradcapture.ir.ranges import hull
-from gradcapture.render.notation import identifier, op_stem
+from gradcapture.ir.memory import hull
+from gradcapture.text.notation import identifier, op_stem
 
 LONG_LIST = 5
 """From this length on, a list of tensors is one variable."""

@@ -8,10 +8,10 @@ from typing import Any
 
 from msgspec import structs
 
-from gradcapture.checks.groups import Groups
+from gradcapture.analysis.groups import Groups
 from gradcapture.ir import PHASES, Graph, RankInfo, Run
 from gradcapture.render.costs import cost_data, cost_lines
-from gradcapture.render.notation import counted, listed, numbers_text, printable, size_text
+from gradcapture.text.notation import counted, listed, numbers_text, printable, size_text
 
 Data = dict[str, Any]
 _OUTCOMES = {"running": "still running, or killed"}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gradcapture.ir import PHASES, Collective, Graph, Node, Snapshot, Storage, Value
 from gradcapture.render.names import Names
-from gradcapture.render.notation import collective_text, counted, listed, sharding_text, wait_text
+from gradcapture.text.notation import collective_text, counted, listed, sharding_text, wait_text
 
 _NEVER_HIDDEN = ("parameter", "buffer", "input", "optimizer state")
 _NUMBERS = (bool, int, float, complex)

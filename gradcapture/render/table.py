@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from gradcapture.ir import Node, Snapshot, Value
 from gradcapture.render.blocks import timeline
+from gradcapture.render.code.statements import literal, worth_showing
 from gradcapture.render.excerpt import Excerpt
 from gradcapture.render.names import LONG_LIST, Names
-from gradcapture.render.notation import listed, op_text, printable, quoted, stats_text, type_text
-from gradcapture.render.statements import literal, worth_showing
+from gradcapture.text.notation import listed, op_text, printable, quoted, stats_text, type_text
 
 _COLUMNS = ("node", "phase", "module", "source", "op", "result", "arguments", "notes")
 _WIDEST = 48

@@ -14,10 +14,10 @@ from msgspec import structs
 from gradcapture.errors import FormatError
 from gradcapture.ir import Fingerprint, FunctionCall, Gap, Graph, Node, Region, Snapshot, Source, State
 from gradcapture.ir.collector import collector_paused
-from gradcapture.ir.ranges import hull
+from gradcapture.ir.memory import hull
 from gradcapture.ir.value import Storage, Value
-from gradcapture.passes.excerpts import Excerpts
 from gradcapture.store import records
+from gradcapture.store.excerpts import Excerpts
 from gradcapture.store.records import NEXT, NamedRecord, NodeRecord, StorageRecord, TypeRecord, ValueRecord
 from gradcapture.store.stream import CutShort, read_batches
 from gradcapture.store.templates import Template, prepare

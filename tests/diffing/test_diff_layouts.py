@@ -5,10 +5,10 @@ import itertools
 import pytest
 import torch
 
-from gradcapture.checks.diff.layouts import arrangements, best_fit, by_placements, poolings
-from gradcapture.checks.diff.tensors import Tensor
+from gradcapture.checks.diff.values.layouts import arrangements, best_fit, by_placements, poolings
+from gradcapture.checks.diff.values.tensors import Tensor
 from gradcapture.ir import Sharding
-from gradcapture.record.fingerprint import fingerprint
+from gradcapture.torchapi.fingerprint.device import fingerprint
 
 WHOLE = torch.randn(8, 6, 4, generator=torch.Generator().manual_seed(0))
 

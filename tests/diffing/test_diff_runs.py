@@ -12,7 +12,7 @@ from torch.nn import functional as F
 import gradcapture
 from gradcapture import log_tensor
 from gradcapture.checks.diff import align
-from gradcapture.checks.diff.sequences import common
+from gradcapture.checks.diff.structure.sequences import common
 from gradcapture.cli import main
 
 FOLDERS = itertools.count()

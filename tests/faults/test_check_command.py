@@ -14,7 +14,8 @@ import torch
 from launching import cli, python, start, torchrun, torchrun_args
 
 import gradcapture
-from gradcapture.checks import groups, runner, twins
+from gradcapture.analysis import groups
+from gradcapture.checks import runner, twins
 from gradcapture.checks.rules import RULES
 from gradcapture.cli import main
 from gradcapture.demo import choices

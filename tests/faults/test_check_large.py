@@ -7,7 +7,7 @@ import pytest
 from msgspec import structs
 
 import gradcapture
-from gradcapture.checks.flow import Index, overlap
+from gradcapture.analysis.flow import Index, overlap
 from gradcapture.checks.twins import Twins
 from gradcapture.ir import Storage, Value
 from gradcapture.store import records

@@ -11,8 +11,8 @@ from msgspec import Struct, structs
 
 import gradcapture
 from gradcapture.ir import Storage, Value
-from gradcapture.record.backlog import Backlog
-from gradcapture.record.ops import Ops
+from gradcapture.record.tape.backlog import Backlog
+from gradcapture.record.tape.ops import Ops
 
 
 def plain(item):

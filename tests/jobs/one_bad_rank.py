@@ -17,7 +17,7 @@ from parts import Net, batch, loss_of
 from torch.nn.parallel import DistributedDataParallel
 
 import gradcapture
-from gradcapture.record.values import ValueTable
+from gradcapture.record.tape.values import ValueTable
 
 
 def full_disk(folder, undo):

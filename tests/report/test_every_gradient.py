@@ -6,9 +6,9 @@ import pytest
 from matrix_runs import CASES
 
 import gradcapture
-from gradcapture.passes.cost import cost
-from gradcapture.passes.every_gradient import Price, every_gradient
-from gradcapture.passes.masks import classes, intersection, members, union, without
+from gradcapture.analysis.cost import cost
+from gradcapture.analysis.masks import classes, intersection, members, union, without
+from gradcapture.passes.select.every_gradient import Price, every_gradient
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -13,8 +13,8 @@ import gradcapture
 from gradcapture.cli import main
 from gradcapture.ir import Node
 from gradcapture.render.excerpt import Excerpt
-from gradcapture.render.report.assembly import Page
-from gradcapture.render.report.items import Items
+from gradcapture.report.assembly import Page
+from gradcapture.report.items import Items
 
 ROOT = Path(gradcapture.__file__).parents[1]
 
@@ -57,5 +57,5 @@ def test_equal_data_is_stored_once():
 def test_the_wheel_carries_the_page(tmp_path):
     python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
     (wheel,) = tmp_path.glob("*.whl")
-    assets = {path.relative_to(ROOT).as_posix() for path in (ROOT / "gradcapture/render/report/page").iterdir()}
+    assets = {path.relative_to(ROOT).as_posix() for path in (ROOT / "gradcapture/report/page").rglob("*.*")}
     assert len(assets) > 3 and assets <= set(zipfile.ZipFile(wheel).namelist())

@@ -11,11 +11,11 @@ from report_browser import Report, chromium, visit, watched  # noqa: F401
 from report_models import HOSTILE, captured
 
 import gradcapture
+from gradcapture.analysis.cost import cost
 from gradcapture.cli import main
-from gradcapture.passes.cost import cost
 from gradcapture.render.names import Names
-from gradcapture.render.notation import size_text, type_text
-from gradcapture.render.report import contents, write_report
+from gradcapture.report import contents, write_report
+from gradcapture.text.notation import size_text, type_text
 
 # ruff: noqa: F811
 

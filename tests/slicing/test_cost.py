@@ -6,9 +6,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
 import gradcapture
+from gradcapture.analysis.flops import FORMULAS, flops
 from gradcapture.errors import ConfigError
 from gradcapture.ir import Node, Storage, Value
-from gradcapture.passes.flops import FORMULAS, flops
 
 
 class Products(nn.Linear):

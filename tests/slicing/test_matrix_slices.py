@@ -5,7 +5,7 @@ from matrix_runs import CASES
 from slices import replay
 
 import gradcapture
-from gradcapture.execute.together import replay_together
+from gradcapture.execute.replay.all_ranks import replay_together
 from gradcapture.passes.validate import validate
 
 

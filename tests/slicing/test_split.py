@@ -5,7 +5,7 @@ from torch import nn
 
 import gradcapture
 from gradcapture.errors import ConfigError
-from gradcapture.execute.together import replay_together
+from gradcapture.execute.replay.all_ranks import replay_together
 from gradcapture.passes.validate import validate
 
 

@@ -10,7 +10,7 @@ from slices import HERE, collectives, ops, replay, select, with_saved_bytes_chan
 
 import gradcapture
 from gradcapture.errors import GradcaptureWarning
-from gradcapture.execute.together import replay_together
+from gradcapture.execute.replay.all_ranks import replay_together
 from gradcapture.ir import Run
 from gradcapture.passes.validate import InvalidGraph, validate
 

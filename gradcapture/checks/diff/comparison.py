@@ -5,25 +5,25 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from gradcapture.checks.diff import notes
-from gradcapture.checks.diff.alignment import Alignment, align
 from gradcapture.checks.diff.flow import unfinished, upstream
 from gradcapture.checks.diff.ledger import Ledger
-from gradcapture.checks.diff.names import Renaming
-from gradcapture.checks.diff.outline import outline_edits, parameter_edits
-from gradcapture.checks.diff.pairing import Pairing
-from gradcapture.checks.diff.report_gradients import gradient_differences, update_differences
-from gradcapture.checks.diff.report_places import first_place
+from gradcapture.checks.diff.messages import notes
+from gradcapture.checks.diff.messages.gradients import gradient_differences, update_differences
+from gradcapture.checks.diff.messages.places import first_place
+from gradcapture.checks.diff.messages.wording import some, where
 from gradcapture.checks.diff.result import Diff, Difference
 from gradcapture.checks.diff.sides import Plan
-from gradcapture.checks.diff.structure import Edit, edits
-from gradcapture.checks.diff.tolerance import Tolerance
-from gradcapture.checks.diff.values import Values
-from gradcapture.checks.diff.wording import some, where
+from gradcapture.checks.diff.structure.alignment import Alignment, align
+from gradcapture.checks.diff.structure.edits import Edit, edits
+from gradcapture.checks.diff.structure.outline import outline_edits, parameter_edits
+from gradcapture.checks.diff.values.group import Values
+from gradcapture.checks.diff.values.names import Renaming
+from gradcapture.checks.diff.values.pairing import Pairing
+from gradcapture.checks.diff.values.tolerance import Tolerance
 from gradcapture.errors import GradcaptureError
 from gradcapture.ir import Graph, Node, Run
 from gradcapture.ir.collector import collector_paused
-from gradcapture.render.notation import op_text
+from gradcapture.text.notation import op_text
 
 _ROUNDING = 1e-6
 """Weights that are further apart than this after a difference are taken to be its consequence."""

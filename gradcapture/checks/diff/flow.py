@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable
 from weakref import WeakKeyDictionary
 
 from gradcapture.ir import Graph, Node, Snapshot
-from gradcapture.render.notation import op_stem
+from gradcapture.text.notation import op_stem
 
 _RANDOM = {
     *("bernoulli", "native_dropout", "fused_dropout", "rand", "rand_like", "randn", "randn_like", "randint"),

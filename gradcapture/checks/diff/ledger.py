@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
+from gradcapture.checks.diff.messages.wording import some, where
 from gradcapture.checks.diff.result import Difference, place
-from gradcapture.checks.diff.structure import Edit
-from gradcapture.checks.diff.wording import some, where
+from gradcapture.checks.diff.structure.edits import Edit
 from gradcapture.ir import Graph
-from gradcapture.render.notation import listed
+from gradcapture.text.notation import listed
 
 _DURING = {"backward": " during backward", "optimizer": " during the update"}
 

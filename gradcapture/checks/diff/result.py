@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from gradcapture.checks.diff.alignment import Alignment, align
 from gradcapture.checks.diff.sides import Plan
+from gradcapture.checks.diff.structure.alignment import Alignment, align
 from gradcapture.ir import Graph, Node, Source
 
 Kind = Literal["incomparable", "structure", "op", "marker", "gradient", "update"]

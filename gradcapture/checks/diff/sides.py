@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from gradcapture.checks.diff.flow import passes, unfinished
 from gradcapture.errors import ConfigError
 from gradcapture.ir import Graph, Run
-from gradcapture.render.notation import numbers_text
+from gradcapture.text.notation import numbers_text
 
 
 @dataclass(eq=False)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from gradcapture.checks.pairing import Break, breaks
+from gradcapture.analysis.pairing import Break, breaks
+from gradcapture.analysis.traffic import describe_calls
 from gradcapture.checks.rule import Draft, Rule, by_value
 from gradcapture.checks.rules.skipped_collective import absent_draft
 from gradcapture.checks.step import Step
-from gradcapture.checks.traffic import describe_calls
-from gradcapture.checks.wording import ranks_do
+from gradcapture.text.wording import ranks_do
 
 _FIXES = {
     "size": "Pad to a common size, or exchange the sizes first.",

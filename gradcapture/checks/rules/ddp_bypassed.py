@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import structs
 
+from gradcapture.analysis.flow import Flow
+from gradcapture.analysis.replicas import Drift
 from gradcapture.checks.drift_rule import DriftRule
-from gradcapture.checks.flow import Flow
-from gradcapture.checks.replicas import Drift
 from gradcapture.checks.rule import HERE, NAMES, Draft, Place
 from gradcapture.checks.step import Step
-from gradcapture.checks.wording import names_text
+from gradcapture.text.wording import names_text
 
 _FORWARD = "DistributedDataParallel.forward"
 

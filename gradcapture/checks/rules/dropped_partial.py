@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from gradcapture.analysis.flow import Flow, place_of, stem
+from gradcapture.analysis.replicas import Drift
 from gradcapture.checks.drift_rule import DriftRule
-from gradcapture.checks.flow import Flow, place_of, stem
-from gradcapture.checks.replicas import Drift
 from gradcapture.checks.rule import HERE, NAMES, Draft
 from gradcapture.checks.step import Step
 from gradcapture.ir import Node

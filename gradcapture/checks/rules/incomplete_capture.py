@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from gradcapture.checks.advice import more_ranks
 from gradcapture.checks.rule import Draft, Place, Rule
 from gradcapture.checks.step import Step
-from gradcapture.checks.wording import some
 from gradcapture.ir import Graph, Run
-from gradcapture.render.notation import clipped
+from gradcapture.text.notation import clipped
+from gradcapture.text.wording import some
 
 _KEEP = "capture.steps=all capture.keep=2"
 

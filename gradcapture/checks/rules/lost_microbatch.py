@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from gradcapture.checks.flow import Flow, is_fsdp, overlap, pieces, place_of, span, stem
+from gradcapture.analysis.flow import Flow, is_fsdp, overlap, pieces, place_of, span, stem
+from gradcapture.analysis.summary import has_ended
 from gradcapture.checks.rule import HERE, NAMES, Draft, Place, Rule
-from gradcapture.checks.summary import has_ended
 from gradcapture.ir import Node, Snapshot, Storage, Value
+from gradcapture.ir.memory import RangeMap
 from gradcapture.ir.node import UNINITIALISED
-from gradcapture.ir.ranges import RangeMap
-from gradcapture.render.notation import numbers_text, op_text
+from gradcapture.text.notation import numbers_text, op_text
 
 
 class LostMicrobatch(Rule):

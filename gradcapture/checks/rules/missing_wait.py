@@ -6,11 +6,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from gradcapture.checks.flow import Flow, overlap, pieces, place_of
+from gradcapture.analysis.flow import Flow, overlap, pieces, place_of
+from gradcapture.analysis.summary import has_ended
 from gradcapture.checks.rule import HERE, NAMES, Draft, Rule
-from gradcapture.checks.summary import has_ended
-from gradcapture.checks.wording import op_at, where
 from gradcapture.ir import Node, Storage, Value
+from gradcapture.text.wording import op_at, where
 
 _BARE_CALL = re.compile(r"[\w.]+\.(i?send|irecv|all_\w+|reduce\w*|broadcast|gather|scatter|barrier)\(.*\)\s*(#.*)?")
 """A statement that is only the call, and so throws its handle away."""

@@ -7,15 +7,15 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import structs
 
+from gradcapture.analysis.flow import UNSCALE, Flow, overlap, place_of, stem
+from gradcapture.analysis.summary import has_ended
 from gradcapture.checks.advice import lacks_fingerprints
-from gradcapture.checks.flow import UNSCALE, Flow, overlap, place_of, stem
 from gradcapture.checks.rule import HERE, NAMES, Draft, Place, Rule
 from gradcapture.checks.step import Step
-from gradcapture.checks.summary import has_ended
-from gradcapture.checks.wording import op_at, some, where
 from gradcapture.ir import Fingerprint, Graph, Node, Run, Snapshot
 from gradcapture.ir.node import REGION_OUTPUT, UNINITIALISED
-from gradcapture.render.notation import op_text
+from gradcapture.text.notation import op_text
+from gradcapture.text.wording import op_at, some, where
 
 _MORE = "Capture with capture.stats=ops to see the first op."
 _RECEIVED, _UNPLACED, _OLD = "received", "unplaced", "old"

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import structs
 
-from gradcapture.checks.flow import Flow
+from gradcapture.analysis.flow import Flow
+from gradcapture.analysis.summary import has_ended
 from gradcapture.checks.rule import HERE, NAMES, Draft, Rule
 from gradcapture.checks.step import Step
-from gradcapture.checks.summary import has_ended
 from gradcapture.ir import Run
 
 _FIX = "Add it to an optimizer, built after the model has its final parameters; or freeze it."

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from weakref import WeakKeyDictionary
 
-from gradcapture.checks.flow import Flow, is_fsdp, numbers_in, place_of, stem
-from gradcapture.checks.groups import trace
+from gradcapture.analysis.flow import Flow, is_fsdp, numbers_in, place_of, stem
+from gradcapture.analysis.groups import trace
+from gradcapture.analysis.summary import has_ended, structure_key
 from gradcapture.checks.rule import HERE, Draft, Place, Rule
-from gradcapture.checks.summary import has_ended, structure_key
 from gradcapture.ir import Fingerprint, Graph, Node, Storage
-from gradcapture.render.notation import op_text, type_text
+from gradcapture.text.notation import op_text, type_text
 
 _KERNEL_CHOICES = ("mm", "clone", "_to_copy", "copy", "attention", "rnn", "softmax", "empty", "zeros", "ones", "fill")
 """Parts of the names of ops that torch picks, or adds, by whether gradients are on or a cast is cached."""

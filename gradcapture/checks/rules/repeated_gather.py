@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from gradcapture.checks.flow import Flow, is_fsdp, place_of
+from gradcapture.analysis.flow import Flow, is_fsdp, place_of
 from gradcapture.checks.rule import HERE, Draft, Rule
-from gradcapture.checks.wording import names_text, where
 from gradcapture.ir import Node
-from gradcapture.render.notation import counted, size_text, type_text
+from gradcapture.text.notation import counted, size_text, type_text
+from gradcapture.text.wording import names_text, where
 
 
 class RepeatedGather(Rule):

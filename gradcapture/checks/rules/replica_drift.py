@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from gradcapture.analysis.flow import owner
+from gradcapture.analysis.replicas import Drift
 from gradcapture.checks.advice import lacks_fingerprints
 from gradcapture.checks.drift_rule import CAUSES, DRIFTS, DriftRule
-from gradcapture.checks.flow import owner
-from gradcapture.checks.replicas import Drift
 from gradcapture.checks.rule import NAMES, Draft, Place
 from gradcapture.checks.step import Step
 from gradcapture.ir import Run

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import structs
 
-from gradcapture.checks.pairing import Break, breaks
+from gradcapture.analysis.pairing import Break, breaks
+from gradcapture.analysis.traffic import describe_calls
 from gradcapture.checks.rule import Draft, Rule, by_value
 from gradcapture.checks.step import Step
-from gradcapture.checks.traffic import describe_calls
-from gradcapture.checks.wording import ranks_do, some
 from gradcapture.ir import Run
+from gradcapture.text.wording import ranks_do, some
 
 _FIX = "Make the same calls in the same order on all ranks: run the branch everywhere, if need be on no data."
 

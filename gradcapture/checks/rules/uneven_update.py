@@ -7,14 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import structs
 
+from gradcapture.analysis.flow import Flow, action, numbers_in, place_of, stem
+from gradcapture.analysis.replicas import Drift
 from gradcapture.checks.drift_rule import CAUSES, DriftRule, after_sync
-from gradcapture.checks.flow import Flow, action, numbers_in, place_of, stem
-from gradcapture.checks.replicas import Drift
 from gradcapture.checks.rule import HERE, NAMES, Draft
 from gradcapture.checks.step import Step
-from gradcapture.checks.wording import ranks_do, some
 from gradcapture.ir import Node
-from gradcapture.render.notation import op_text
+from gradcapture.text.notation import op_text
+from gradcapture.text.wording import ranks_do, some
 
 _EDITS = {"mul", "div", "clamp", "clamp_min", "clamp_max"}
 _FIX = "Clip and scale on every rank, by the same amount."

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from gradcapture.checks.rule import HERE, Draft, Rule
 from gradcapture.checks.step import Step
-from gradcapture.render.notation import clipped, op_text
+from gradcapture.text.notation import clipped, op_text
 
 _EXPLAINED_BY = ("recompute-differs", "skipped-collective", "collective-mismatch", "non-finite", "missing-wait")
 

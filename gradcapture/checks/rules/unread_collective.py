@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from gradcapture.checks.flow import Flow, is_float, overlap, place_of
+from gradcapture.analysis.flow import Flow, is_float, overlap, place_of
+from gradcapture.analysis.summary import has_ended
 from gradcapture.checks.rule import HERE, NAMES, Draft, Rule
 from gradcapture.checks.step import Step
-from gradcapture.checks.summary import has_ended
-from gradcapture.checks.wording import op_at
 from gradcapture.ir import Node, Value
-from gradcapture.render.notation import op_text, type_text
+from gradcapture.text.notation import op_text, type_text
+from gradcapture.text.wording import op_at
 
 _IN_PLACE = {"all_reduce", "reduce", "broadcast"}
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from gradcapture.analysis.replicas import Drift
 from gradcapture.checks.advice import more_ranks
 from gradcapture.checks.drift_rule import DriftRule, added_after_sync, reduces_over
-from gradcapture.checks.replicas import Drift
 from gradcapture.checks.rule import HERE, NAMES, Draft
 from gradcapture.checks.step import Step
-from gradcapture.checks.wording import op_at, some, where
 from gradcapture.ir import Run
+from gradcapture.text.wording import op_at, some, where
 
 
 class UnreducedGradient(DriftRule):

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from gradcapture.checks.flow import Flow, place_of
+from gradcapture.analysis.flops import flops
+from gradcapture.analysis.flow import Flow, place_of
+from gradcapture.analysis.summary import has_ended
 from gradcapture.checks.rule import HERE, Draft, Rule
-from gradcapture.checks.summary import has_ended
 from gradcapture.ir import Node
-from gradcapture.passes.flops import flops
-from gradcapture.render.notation import counted, size_text
+from gradcapture.text.notation import counted, size_text
 
 
 class UnusedGradient(Rule):

@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
 
-from gradcapture.record.collectives import FORMS
-from gradcapture.record.effects import effects_of
-from gradcapture.record.mode import PassiveMode, tensors_in
-from gradcapture.record.patches import Patches
-from gradcapture.record.torch_private import has_own_dispatch, never_compiled, set_mode, work_from_future
+from gradcapture.record.observers.collectives import FORMS
+from gradcapture.record.tape.mode import PassiveMode, tensors_in
+from gradcapture.torchapi.effects import effects_of
+from gradcapture.torchapi.patches import Patches
+from gradcapture.torchapi.private import has_own_dispatch, never_compiled, set_mode, work_from_future
 
 
 class FakeDeliveries(PassiveMode):

@@ -1,0 +1,90 @@
+"""Sorts ranks into groups that ran the same ops, and says where the groups part."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gradcapture.analysis.flow import place_of
+from gradcapture.checks.rule import Place
+from gradcapture.ir import Graph, Node
+from gradcapture.text.notation import type_text
+from gradcapture.text.wording import op_at, ranks_do, some
+
+_SHOWN = 4
+
+
+def _identity(node: Node) -> int:
+    """Numbers among the arguments are left out: they hold the rank's offsets, and the results of `.item()`."""
+    source = node.source
+    values = (node.reads or node.writes) if node.collective else (*node.reads, *node.writes)
+    types = [(value.dtype, value.shape) for value in values]
+    return hash((node.op, node.module, node.phase, source and source.line, *types))
+
+
+def trace(graph: Graph) -> bytes:
+    """One number for each op. Equal traces mean the same ops, on the same shapes, from the same lines."""
+    return array("q", map(_identity, graph.nodes)).tobytes()
+
+
+@dataclass
+class Group:
+    ranks: list[int]
+    parting: Place | None = None
+    """Its first op that the step's first group does not run at that point; None if it only ends sooner."""
+    types: str = ""
+
+
+class Groups:
+    """Takes the graphs one at a time, and keeps eight bytes an op for each group."""
+
+    def __init__(self) -> None:
+        self._steps: dict[int, dict[bytes, Group]] = {}
+        self._of_rank: dict[tuple[int, int], Group] = {}
+
+    def add(self, graph: Graph, ops: bytes | None = None) -> None:
+        ops = trace(graph) if ops is None else ops
+        groups = self._steps.setdefault(graph.step, {})
+        if ops not in groups:
+            group = Group([])
+            pairs = zip(memoryview(next(iter(groups), ops)).cast("q"), memoryview(ops).cast("q"), strict=False)
+            index = next((i for i, (a, b) in enumerate(pairs) if a != b), len(next(iter(groups), ops)) // 8)
+            if index < len(graph.nodes):
+                node = graph.nodes[index]
+                group.parting = place_of(node)
+                group.types = ", ".join(map(type_text, (node.reads or node.outputs)[:3]))
+            groups[ops] = group
+        groups[ops].ranks.append(graph.rank)
+        self._of_rank[graph.step, graph.rank] = groups[ops]
+
+    def of_rank(self, step: int, rank: int) -> Group:
+        return self._of_rank[step, rank]
+
+    def of_step(self, step: int) -> list[Group]:
+        """The first is the group of the lowest rank, with which the others are compared."""
+        return list(self._steps.get(step, {}).values())
+
+    def lines(self) -> Iterator[str]:
+        """ "step 0: ranks 0-6 agree; rank 7 differs at ...", for the steps that have several ranks."""
+        steps: dict[str, list[int]] = {}
+        for step in sorted(self._steps):
+            first, *others = self.of_step(step)
+            if others or len(first.ranks) > 1:
+                steps.setdefault(_describe(first, others), []).append(step)
+        return (f"{some('step', own)}: {text}" for text, own in steps.items())
+
+
+def _describe(first: Group, others: list[Group]) -> str:
+    parts = [f"{some('rank', first.ranks)} agree"] if len(first.ranks) > 1 else []
+    for group in others[:_SHOWN]:
+        against = "" if len(first.ranks) > 1 and len(others) == 1 else f" from rank {first.ranks[0]}"
+        if group.parting is None:
+            parts.append(f"{ranks_do(group.ranks, 'end')} sooner than rank {first.ranks[0]}")
+        else:
+            types = f" on {group.types}" if group.types else ""
+            node = f"node {group.parting.node}, {op_at(group.parting)}{types}"
+            parts.append(f"{ranks_do(group.ranks, 'differ')}{against} at {node}")
+    if rest := others[_SHOWN:]:
+        parts.append(f"{ranks_do((rank for group in rest for rank in group.ranks), 'differ')} in other ways")
+    return "; ".join(parts)

@@ -1,0 +1,244 @@
+"""Which ranks hold copies of the same parameter, how that is known, and whether the copies agree."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from msgspec import Struct
+
+from gradcapture.analysis.flow import owner
+from gradcapture.analysis.masks import members
+from gradcapture.analysis.summary import Holding, Print, Summary
+from gradcapture.checks.finding import Severity
+from gradcapture.checks.rule import by_value
+
+Basis = Literal["declared", "ddp", "dtensor", "megatron", "reference", "values", "model", "sequence", "guess", "none"]
+_REASONS: dict[Basis, str] = {
+    "declared": "you named them as replicas",
+    "ddp": "DDP replicates them",
+    "dtensor": "their placement is Replicate",
+    "megatron": "their Megatron attributes mark them as replicated",
+    "reference": "each has the shape of the whole parameter in the reference run",
+    "values": "they held the same values",
+    "model": "they started equal, as did the weights around them",
+    "sequence": "they started equal, and normalise slices that are gathered or scattered",
+    "guess": "they started equal and no shard feeds them; that is thin evidence, and shards may be meant to differ",
+    "none": "",
+}
+
+
+class Copies(Struct, frozen=True):
+    ranks: tuple[int, ...]
+    basis: Basis
+
+
+class Drift(Struct):
+    """Copies of one parameter that disagree."""
+
+    name: str
+    ranks: tuple[int, ...]
+    basis: Basis
+    stage: Literal["before", "gradient", "update"]
+    """The gradients differ; or they agree, and the update parts the weights; or only the weights differed already."""
+    pair: tuple[int, int]
+    """Two ranks that disagree."""
+    prints: tuple[Print, Print]
+    updated: bool
+
+    @property
+    def severity(self) -> Severity:
+        return "error" if self.updated and self.basis != "guess" else "warning"
+
+    @property
+    def reason(self) -> str:
+        return f"The copies count as replicas because {_REASONS[self.basis]}."
+
+    @property
+    def evidence(self) -> str:
+        (a, b), (first, second) = self.pair, self.prints
+        norms = [f"{each.norm:.4g}" for each in self.prints]
+        if norms[0] == norms[1]:
+            apart = max(abs(first.sketch - second.sketch), abs(first.norm - second.norm))
+            return f"{self.name}: about {apart:.2g} apart on ranks {a} and {b}, at norm {norms[0]}"
+        return f"{self.name}: norm {norms[0]} on rank {a}, {norms[1]} on rank {b}"
+
+
+class Replicas:
+    """Remembers what earlier steps showed, because copies that have drifted no longer look alike."""
+
+    def __init__(self, declared: Sequence[str], whole_shapes: Mapping[str, tuple[int, ...]]) -> None:
+        self._declared, self._whole_shapes = declared, whole_shapes
+        self._inferred: dict[str, dict[tuple[int, ...], Copies]] = defaultdict(dict)
+        self._drifted: dict[str, set[tuple[int, ...]]] = defaultdict(set)
+        self.rejoined: set[str] = set()
+        """Parameters whose copies drifted, and were equal again in a later step: something averages them."""
+
+    def compare(self, step: int, summaries: Mapping[int, Summary]) -> list[Drift]:
+        view = _View(step, summaries)
+        holders: dict[str, dict[int, Holding]] = defaultdict(dict)
+        for rank, summary in summaries.items():
+            for name, holding in summary.holdings.items() if summary.structure.ended else ():
+                if holding.before:
+                    holders[name][rank] = holding
+        drifts = []
+        for name, held in holders.items():
+            if self._drifted.get(name) and all(
+                len({held[rank].before if rank in held else rank for rank in ranks}) == 1
+                for ranks in self._drifted[name]
+            ):
+                self.rejoined.add(name)
+            first = next(iter(held.values()))
+            if len(first.ddp) == len(held) and all(each is first for each in held.values()):
+                continue
+            reported: set[int] = set()
+            for copies in self._copies(view, name, held):
+                ranks = tuple(rank for rank in copies.ranks if rank in held)
+                if len(ranks) > 1 and reported.isdisjoint(ranks):
+                    drift = _compare(view, name, ranks, copies.basis, held)
+                    if drift is not None:
+                        drifts.append(drift)
+                        reported.update(ranks)
+                        self._drifted[name].add(ranks)
+        return drifts
+
+    def _copies(self, view: _View, name: str, held: dict[int, Holding]) -> Iterator[Copies]:
+        """The sets of ranks that should agree, the best evidence first. They may overlap."""
+        traits = {rank: view.summaries[rank].structure.traits[name] for rank in held}
+        if any(fnmatchcase(name, pattern) for pattern in self._declared):
+            for ranks in by_value({rank: (traits[rank].shape, held[rank].part) for rank in held}):
+                yield Copies(tuple(ranks), "declared")
+        # By identity: equal groups are one object, and hashing a large one for each rank would be quadratic.
+        yield from (Copies(ranks, "ddp") for ranks in {id(each.ddp): each.ddp for each in held.values()}.values())
+        axes = {id(ranks): ranks for each in held.values() for ranks in each.copies}
+        yield from (Copies(ranks, "dtensor") for ranks in axes.values())
+        seats = {rank: (view.stage(rank), traits[rank].shape, held[rank].part) for rank in held}
+        flagged = {rank: seats[rank] for rank in held if _megatron_replicates(traits[rank].flags)}
+        yield from (Copies(tuple(ranks), "megatron") for ranks in by_value(flagged))
+        known = self._inferred[name]
+        for ranks in by_value({rank: (seats[rank], held[rank].before) for rank in held}):
+            if len(ranks) > 1 and tuple(ranks) not in known:
+                for copies in self._infer(view, name, ranks, held[ranks[0]]):
+                    known.setdefault(copies.ranks, copies)
+        yield from sorted(known.values(), key=lambda copies: copies.basis == "none")
+
+    def _infer(self, view: _View, name: str, ranks: list[int], holding: Holding) -> Iterator[Copies]:
+        """These ranks hold equal values under the same name. Shards and experts can start so, too."""
+        structure = view.summaries[ranks[0]].structure
+        trait, everyone = structure.traits[name], tuple(ranks)
+        assert holding.before is not None
+        if self._whole_shapes.get(name) == trait.shape:
+            yield Copies(everyone, "reference")
+        elif (
+            name in self._whole_shapes
+            or trait.flags.get("tensor_model_parallel")
+            or not trait.flags.get("allreduce", 1)
+        ):
+            if view.step and not holding.before.constant:
+                yield Copies(everyone, "values")
+        elif not holding.before.constant and (view.step or not (trait.role.routed or trait.role.split)):
+            yield Copies(everyone, "values")
+        elif trait.role.routed or trait.role.split:
+            if not holding.before.constant:
+                yield Copies(everyone, "none")
+        elif view.same_model(everyone):
+            yield Copies(everyone, "model")
+        else:
+            near = [structure.names[number] for number in members(trait.role.upstream)]
+            near += structure.siblings(name) if owner(name) else ()
+            for party in by_value({rank: view.starts(rank, near) for rank in ranks}):
+                if len(party) > 1:
+                    yield Copies(tuple(party), view.basis_of_constant(name, tuple(party)))
+
+
+def _megatron_replicates(flags: Mapping[str, int]) -> bool:
+    whole = flags.get("sequence_parallel") or flags.get("tensor_model_parallel") == 0
+    return bool(whole and not flags.get("tensor_model_parallel") and flags.get("allreduce", 1))
+
+
+class _View:
+    """One step's summaries, with answers that hold for every parameter."""
+
+    def __init__(self, step: int, summaries: Mapping[int, Summary]) -> None:
+        self.step, self.summaries = step, summaries
+        self._stages: dict[int, object] = {}
+        self._same: dict[tuple[int, ...], bool] = {}
+
+    def stage(self, rank: int) -> object:
+        """How many pipeline stages come before this rank's."""
+        if rank not in self._stages:
+            chain = [rank]
+            while chain[-1] in self.summaries and (feeder := self.summaries[chain[-1]].fed_by) is not None:
+                if feeder in chain:
+                    self._stages[rank] = "loop", rank
+                    break
+                chain.append(feeder)
+            self._stages.setdefault(rank, len(chain) - 1)
+        return self._stages[rank]
+
+    def starts(self, rank: int, names: Sequence[str]) -> tuple[Print | None, ...]:
+        holdings = self.summaries[rank].holdings
+        return tuple(holdings[name].before if name in holdings else None for name in names)
+
+    def same_model(self, ranks: tuple[int, ...]) -> bool:
+        """All the parameters of these ranks start equal, and not all are constants."""
+        if ranks not in self._same:
+            names = list(self.summaries[ranks[0]].holdings)
+            first = self.starts(ranks[0], names)
+            varied = any(each and not each.constant for each in first)
+            self._same[ranks] = varied and all(self.starts(rank, names) == first for rank in ranks[1:])
+        return self._same[ranks]
+
+    def basis_of_constant(self, name: str, ranks: tuple[int, ...]) -> Basis:
+        """For a parameter that is one number throughout, and that no rank-specific weight feeds."""
+        summary = self.summaries[ranks[0]]
+        traits = summary.structure.traits
+        siblings = summary.structure.siblings(name) if owner(name) else [name]
+        if any(each and not each.constant for each in self.starts(ranks[0], siblings)):
+            return "model"
+        if any(len(traits[other].shape) > 1 for other in siblings):
+            return "none"
+        joint = {
+            collective.kind
+            for call, collective in zip(summary.structure.calls, summary.collectives, strict=True)
+            if call.phase in ("forward", "backward") and not call.by and ranks[1] in collective.ranks
+        }
+        if traits[name].role.norm and joint & {"all_gather", "reduce_scatter"}:
+            return "sequence"
+        return "guess" if joint - {"send", "recv", "barrier"} else "none"
+
+
+def _apart(prints: Mapping[int, Print | None], dtype: str | None = None) -> tuple[int, int] | None:
+    """Two ranks whose tensors differ; given a dtype, by more than rounding."""
+    (rank, first), *others = prints.items()
+    for other, second in others:
+        if first is not second and first != second and not (dtype and first and second and first.near(second, dtype)):
+            return rank, other
+    return None
+
+
+def _compare(view: _View, name: str, ranks: tuple[int, ...], basis: Basis, held: dict[int, Holding]) -> Drift | None:
+    first = held[ranks[0]]
+    if all(held[rank] is first for rank in ranks):
+        return None
+    structures = [view.summaries[rank].structure for rank in ranks]
+    trait, updated = structures[0].traits[name], any(structure.updated for structure in structures)
+    before, gradient, after = (
+        {rank: getattr(held[rank], moment) for rank in ranks} for moment in ("before", "gradient", "after")
+    )
+    if updated and not _apart(after) and (after != before or any(each.skipped for each in structures)):
+        return None  # however the gradients differ, as under ZeRO, the update brings all copies to the same place
+    nothing = Print(0, 0.0, 0j, True)
+    gradient = {rank: each or nothing for rank, each in gradient.items()}
+    stage: Literal["before", "gradient", "update"]
+    if not trait.pending and (pair := _apart(gradient, trait.dtype)):
+        stage, prints = "gradient", gradient
+    elif pair := _apart(before, trait.dtype):
+        stage, prints = "before", before
+    elif not _apart(before) and (trait.pending or not _apart(gradient)) and (pair := _apart(after)):
+        stage, prints = "update", after
+    else:
+        return None
+    return Drift(name, ranks, basis, stage, pair, (prints[pair[0]] or nothing, prints[pair[1]] or nothing), updated)

@@ -1,0 +1,1 @@
+"""Puts differences into words."""

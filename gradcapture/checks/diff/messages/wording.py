@@ -1,0 +1,47 @@
+"""The phrases that `diff`'s messages share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from gradcapture.checks.diff.values.layouts import Fit
+from gradcapture.ir import Node, Snapshot
+from gradcapture.text.notation import numbers_text
+
+
+def some(noun: str, numbers: Sequence[int]) -> str:
+    return f"{noun}{'s' * (len(numbers) > 1)} {numbers_text(sorted(numbers))}"
+
+
+def where(item: Node | Snapshot, forward: bool = False) -> str:
+    """ " in the backward of Gather, in blocks.0, at train.py:12"."""
+    backward = item.phase == "backward" and not item.recompute and not forward
+    function = f"in the {'backward' if backward else 'forward'} of {item.function}" if item.function else ""
+    parts = function, item.module and f"in {item.module}", f"at {item.source}" if item.source else ""
+    return " ".join(["", ", ".join(filter(None, parts))]).rstrip()
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.2g}%" if share < 0.1 else f"{100 * share:,.0f}%"
+
+
+def rounded(ratio: float | None) -> float | None:
+    return ratio and float(f"{ratio:.5g}")
+
+
+def number(ratio: float) -> str:
+    """Enough digits to tell it from 0 and from 1."""
+    if abs(ratio - 1) < 0.05:
+        return f"{ratio:.4f}"
+    return f"{ratio:.2f}" if 0.2 <= abs(ratio) < 1e6 else f"{ratio:.3g}"
+
+
+def how_far(fit: Fit) -> str:
+    """Completes "the tensor ..."."""
+    if fit.ratio is not None:
+        return f"is the reference's times {number(fit.ratio)}"
+    if math.isinf(fit.error):
+        return "is zero, NaN or infinite on one side only"
+    size = f"is off by {'' if fit.worst_element else 'about '}{percent(fit.error)} of its norm"
+    return f"{size} ({fit.worst_element})" if fit.worst_element else size

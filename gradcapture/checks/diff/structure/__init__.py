@@ -1,0 +1,1 @@
+"""How two graphs differ in the ops that they ran."""

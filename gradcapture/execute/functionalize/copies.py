@@ -1,0 +1,71 @@
+"""A functional graph with a copy in place of every view."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from msgspec import structs
+
+from gradcapture.execute.functionalize.out_of_place import CannotTransform, layouts
+from gradcapture.execute.functionalize.rewriter import Rewriter, is_view
+from gradcapture.ir import Graph, Node, Value
+from gradcapture.ir.value import map_values
+from gradcapture.passes.relink import with_values
+from gradcapture.torchapi.operators import UnsafeOperator, find_operator
+
+_COPIES = {
+    "aten._unsafe_view.default": "aten.view_copy.default",
+    "aten.view.dtype": "aten.view_copy.dtype",
+    "aten.unsafe_split.Tensor": "aten.split_copy.Tensor",
+    "aten.unsafe_split_with_sizes.default": "aten.split_with_sizes_copy.default",
+    "aten.lift_fresh.default": "aten.lift_fresh_copy.default",
+}
+_RESHAPES = ("reshape", "reshape_as", "view_as", "flatten", "unflatten", "ravel")
+
+
+def without_views(graph: Graph) -> Graph:
+    """Other strides can change the last bits of a result, which the environment tells replay."""
+    return dataclasses.replace(_Copier(graph).run(), environment=graph.environment | {"views": "removed"})
+
+
+class _Copier(Rewriter):
+    """Copies are contiguous, and that changes the strides of what is computed from them."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self._new: dict[Value, Value] = {}
+
+    def value(self, value: Value) -> Value:
+        return self._new.get(value, value)
+
+    def node(self, node: Node) -> None:
+        if is_view(node) and node.args[0].layout == "strided":
+            self._copy(node)
+            return
+        changed = any(self.value(value).strides != value.strides for value in node.inputs)
+        if changed and node.op.startswith("aten.") and not any(value.parts for value in (*node.inputs, *node.outputs)):
+            shown = layouts(node.op, map_values(node.args, self.value), map_values(node.kwargs, self.value)) or []
+            for value, tensor in zip(node.outputs, shown, strict=False) if len(shown) == len(node.outputs) else ():
+                if tuple(tensor.shape) == value.shape and tensor.stride() != value.strides:
+                    self._replace(value, self.fresh(value, strides=tensor.stride()))
+        self.append(structs.replace(with_values(node, self.value), stats=(), sent=()))
+
+    def _copy(self, node: Node) -> None:
+        namespace, name, overload = node.op.split(".")
+        op = _COPIES.get(node.op, f"{namespace}.{name}_copy.{overload}")
+        args, kwargs = map_values(node.args, self.value), node.kwargs
+        try:
+            find_operator(op)
+        except UnsafeOperator:
+            # Under inference_mode, ops such as `flatten` and `to` are recorded whole, and may have returned a view.
+            if name not in _RESHAPES and node.result is not node.args[0]:
+                raise CannotTransform(
+                    f"torch has no copying form of {node.describe()}; leave out remove_views"
+                ) from None
+            op, args, kwargs = "aten.view_copy.default", (args[0], list(node.result.shape)), {}
+        for value in node.outputs:
+            self._replace(value, self.fresh(value, value.shape, sharding=value.sharding))
+        self.emit(op, args, map_values(node.result, self.value), kwargs)
+
+    def _replace(self, old: Value, new: Value) -> None:
+        self._new[old] = structs.replace(new, id=old.id) if old not in self.origin.inputs else new

@@ -1,0 +1,46 @@
+"""A graph as a `torch.fx.GraphModule`."""
+
+from __future__ import annotations
+
+import warnings
+
+from torch import fx
+
+from gradcapture.errors import GradcaptureWarning
+from gradcapture.execute.functionalize import require_graph
+from gradcapture.execute.fx.builder import Builder
+from gradcapture.execute.fx.decompose import Table, check_decompositions, decompose
+from gradcapture.execute.fx.module import StepModule
+from gradcapture.execute.fx.program import Program, program_of
+from gradcapture.ir import Graph
+from gradcapture.text.notation import printable
+
+
+def to_fx(graph: Graph, decompositions: str | Table | None = None, *, guards: bool = True) -> fx.GraphModule:
+    """A module that runs the graph on new tensors of the same shapes, and updates those that the step updated.
+
+    It returns the model's output, or a dict of results by name. `decompositions` is "core_aten", "prims" or a table.
+    What Python read from tensors is checked on each call; with `guards=False` it is only listed, in
+    `module.meta["assumptions"]`.
+
+    >>> module = gradcapture.to_fx(gradcapture.select(graph, "head.weight"))
+    >>> gradient = module(x, **model.state_dict())["head.weight.grad"]
+    """
+    require_graph(graph, "to_fx")
+    check_decompositions(decompositions)
+    program = program_of(graph, functional=decompositions is not None, guards=guards)
+    builder = Builder(program)
+    if decompositions is not None:
+        decompose(builder.graph, decompositions, builder.fake_mode)
+    module = StepModule(builder.constants, builder.graph, "Step")
+    module.meta["assumptions"] = [*program.unguarded, *program.notes]
+    warn_of_assumptions(program)
+    return module
+
+
+def warn_of_assumptions(program: Program) -> None:
+    lines = list(dict.fromkeys(program.unguarded))
+    if lines:
+        more = f"; and {len(lines) - 3} more" if len(lines) > 3 else ""
+        message = f"the graph may not do what the job would do with other inputs: {'; '.join(lines[:3])}{more}"
+        warnings.warn(printable(message), GradcaptureWarning, stacklevel=3)

@@ -1,0 +1,98 @@
+"""When a replayed tensor counts as the recorded one."""
+
+from __future__ import annotations
+
+import cmath
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from gradcapture.ir import Fingerprint, Graph
+from gradcapture.torchapi.environment import environment
+
+TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 1e-4, "float64": 1e-10}
+"""The allowed difference, as a share of a tensor's norm, by the least precise dtype that the graph computes in."""
+_TF32 = 1e-2
+
+
+@dataclass(frozen=True)
+class Standard:
+    tolerance: float = 0.0
+    """0 asks for the same bits."""
+    reason: str | None = None
+    """Why the same bits cannot be expected."""
+
+    def difference(self, recorded: Fingerprint, replayed: Fingerprint, scale: float = 0.0) -> str | None:
+        """How the two differ, or None if they agree. `scale` is the norm of its like, for a tensor that is noise."""
+        if recorded.hash == replayed.hash:
+            return None
+        if recorded.nonfinite != replayed.nonfinite:
+            return f"{replayed.nonfinite} elements are NaN or infinite, and {recorded.nonfinite} were"
+        distance = recorded.distance(replayed)
+        if self.tolerance and distance <= self.tolerance * max(recorded.norm, scale):
+            return None
+        return f"it is off by about {distance:.3g} (norm {replayed.norm:.6g}, recorded {recorded.norm:.6g})"
+
+    def same_number(self, recorded: complex, replayed: complex) -> bool:
+        both_nan = cmath.isnan(recorded) and cmath.isnan(replayed)
+        return both_nan or recorded == replayed or abs(recorded - replayed) <= self.tolerance * abs(recorded)
+
+
+def devices_of(graph: Graph) -> set[str]:
+    return {value.device for node in graph.nodes for value in (*node.reads, *node.writes)} - {"meta"}
+
+
+def replacement_device(graph: Graph) -> str | None:
+    """The CPU, if this machine lacks a device that the graph ran on."""
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    here = {"cpu", *(f"{accelerator}:{index}" for index in range(torch.accelerator.device_count()) if accelerator)}
+    return None if devices_of(graph) <= here else "cpu"
+
+
+def standard_for(graph: Graph) -> Standard:
+    """Call it inside `as_recorded`."""
+    here = environment()
+    other = [f"{key} {value!r}" for key, value in graph.environment.items() if here.get(key, value) != value]
+    accelerated = devices_of(graph) - {"cpu"}
+    if accelerated:
+        reason = f"it ran on {min(accelerated)}"
+    elif other:
+        reason = f"it was recorded with {', '.join(other)}"
+    elif any(node.region and node.region.kind == "compiled" for node in graph.nodes):
+        reason = "fused kernels ran in place of its compiled regions"
+    elif graph.environment.get("views") == "removed":
+        reason = "its views were replaced by copies"
+    else:
+        return Standard()
+    return Standard(max(tolerance_for(graph), _TF32 if accelerated else 0), reason)
+
+
+def tolerance_for(graph: Graph) -> float:
+    dtypes = {value.dtype for node in graph.nodes for value in node.writes}
+    return max((TOLERANCES[dtype] for dtype in dtypes & TOLERANCES.keys()), default=TOLERANCES["float32"])
+
+
+@contextlib.contextmanager
+def as_recorded(graph: Graph) -> Iterator[None]:
+    """Set what the job had set, and give the caller back its own settings and random state."""
+    settings = graph.environment
+    accelerators = [device for device in map(torch.device, devices_of(graph)) if device.type != "cpu"]
+    forked = [] if replacement_device(graph) else [device.index for device in accelerators]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(forked, device_type=accelerators[0].type if forked else "cuda"))
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(min(max(graph.threads, 1), 1024))
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        if settings.get("default_dtype") in TOLERANCES:
+            torch.set_default_dtype(getattr(torch, settings["default_dtype"]))
+        stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+        torch.backends.mkldnn.enabled = settings.get("mkldnn") != "False"  # type: ignore[assignment]
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        if deterministic != (settings.get("deterministic") == "True"):
+            warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+            stack.callback(torch.use_deterministic_algorithms, deterministic, warn_only=warn_only)
+            torch.use_deterministic_algorithms(not deterministic, warn_only=True)
+        yield

@@ -1,0 +1,213 @@
+"""Runs a graph's nodes on real memory. Like the job, it has storages, and every value is a window on one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from gradcapture.errors import FormatError, GradcaptureError
+from gradcapture.ir import Constant, Graph, Node, Storage, Value
+from gradcapture.ir.memory import hull
+from gradcapture.ir.node import REGION_OUTPUT
+from gradcapture.torchapi.operators import find_operator, to_torch
+from gradcapture.torchapi.tensors import SPARSE_PARTS, assemble, short_name, sparse_parts, view_of
+
+_MAX_ZEROED = 1 << 30
+"""A larger external storage is likely a data set, of which only the saved slice is ever touched."""
+
+
+class Diverged(GradcaptureError):
+    """The graph cannot go on as recorded: a tensor that no node made, another shape, an op that raises."""
+
+
+class Machine:
+    """`device` replaces the recorded devices; None keeps them."""
+
+    def __init__(self, graph: Graph, device: str | None = None) -> None:
+        self.graph, self.device = graph, device
+        self._memory: dict[Storage, torch.UntypedStorage] = {}
+        self._unstrided: dict[Value, torch.Tensor] = {}
+        self.fed_back: list[Node] = []
+        """The nodes whose results were read from the capture. What collectives delivered is not counted."""
+        self._opaque_regions = {node.region for node in graph.nodes if node.op == REGION_OUTPUT and node.opaque}
+
+    def _device(self, storage: Storage) -> torch.device:
+        return to_torch(Constant("device", storage.device), self.device)
+
+    def allocate(self, value: Value) -> None:
+        """Give a value memory, if it has none. An external storage gets its saved contents."""
+        storage = value.storage
+        if storage in self._memory:
+            return
+        pieces = [(offset, self._saved(key)) for offset, key in storage.saved]
+        size = max([storage.nbytes, *(offset + len(piece) for offset, piece in pieces)])
+        data = torch.empty(size, dtype=torch.uint8, device=self._device(storage))
+        if size <= _MAX_ZEROED:
+            data.zero_()
+        for offset, piece in pieces:
+            data[offset : offset + len(piece)] = piece
+        self._memory[storage] = data.untyped_storage()
+
+    def _saved(self, key: str) -> torch.Tensor:
+        try:
+            data = bytearray(self.graph.saved[key])
+        except KeyError:
+            raise FormatError(f"the capture refers to a saved tensor {key!r} that it does not have") from None
+        return torch.frombuffer(data, dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8)
+
+    def tensor(self, value: Value) -> torch.Tensor:
+        """The live tensor. It is a new object each time, so an op that changes its shape harms no other use."""
+        if value in self._unstrided:
+            return self._unstrided[value]
+        if value.parts:
+            return assemble(value, [self.tensor(part) for part in value.parts])
+        if value.storage.external and value.layout == "strided":
+            self.allocate(value)
+        memory = self._memory.get(value.storage)
+        if memory is None:
+            raise Diverged(f"no node makes {value!r}")
+        needed = hull(value.shape, value.strides, value.offset, value.itemsize)[1]
+        if value.numel and memory.nbytes() < needed:  # FSDP frees and regrows storages out of sight
+            memory.resize_(needed)
+        tensor = view_of(memory, value)
+        if tensor is None:
+            raise GradcaptureError(f"tensors of dtype {value.dtype} cannot be replayed")
+        return tensor
+
+    def feed(self, value: Value, key: str) -> None:
+        """Set a value's elements to saved ones."""
+        self.allocate(value)
+        target, data = self.tensor(value), self._saved(key)
+        if len(data) != value.nbytes:
+            raise FormatError(f"saved tensor {key} has {len(data)} bytes, and {value!r} needs {value.nbytes}")
+        if value.numel:
+            _copy(target, data.view(target.dtype).view(value.shape))
+
+    def skips(self, node: Node) -> bool:
+        """The inner graph of a region whose outputs are fed back is not run, and nor is an op that raised."""
+        return not node.finished or (node.region in self._opaque_regions and node.op != REGION_OUTPUT)
+
+    def run(self, node: Node) -> list[tuple[Any, Any]]:
+        """Execute one node. Returns the plain numbers among its results, each as (recorded, replayed)."""
+        if self.skips(node):
+            return []
+        if node.collective:
+            for value in (*node.writes, *node.outputs):
+                self.allocate(value)
+        elif node.wait:
+            self._feed_all(node, "what it delivered was not saved")
+        elif node.opaque or (node.saved and self.device is not None):
+            self._feed_all(node, "only the user's code can compute it, and its result was not saved")
+            self.fed_back.append(node)
+        elif node.op == REGION_OUTPUT:
+            if node.outputs[0] is not node.args[0]:
+                self._bind(node, node.outputs[0], self.tensor(node.args[0]).clone())
+        else:
+            return self._compute(node)
+        return []
+
+    def _feed_all(self, node: Node, otherwise: str) -> None:
+        if len(node.saved) != len(node.writes):
+            raise GradcaptureError(f"cannot replay {node.describe()}: {otherwise}")
+        for value, key in zip(node.writes, node.saved, strict=False):
+            if key is not None:  # otherwise the job had already freed it
+                self.feed(value, key)
+
+    def _compute(self, node: Node) -> list[tuple[Any, Any]]:
+        operator = find_operator(node.op)
+        args = [self._argument(item) for item in node.args]
+        kwargs = {name: self._argument(item) for name, item in node.kwargs.items()}
+        if node.op.startswith("aten.set_.source_Storage"):
+            args[1] = args[1].untyped_storage()
+        if self.device is not None and "pin_memory" in kwargs:
+            kwargs["pin_memory"] = False
+        if node.rng is not None:
+            self._restore_generator(node, self._saved(node.rng).clone())
+        try:
+            # Nothing here requires a gradient; some kernels keep a workspace for backward only in grad mode.
+            with torch.set_grad_enabled(node.grad_enabled):
+                result = operator(*args, **kwargs)
+        except NotImplementedError as error:
+            where = self.device or "this machine"
+            raise GradcaptureError(f"cannot replay {node.describe()}: the op does not exist on {where}") from error
+        except (RuntimeError, IndexError, ValueError, TypeError) as error:
+            raise Diverged(f"it raised {type(error).__name__}: {str(error).strip().splitlines()[0]}") from error
+        numbers = []
+        for recorded, actual in _paired(node.result, result):
+            if isinstance(recorded, Value):
+                self._bind(node, recorded, actual)
+            elif isinstance(recorded, int | float | complex):
+                numbers.append((recorded, actual))
+        return numbers
+
+    def _argument(self, item: Any) -> Any:
+        if isinstance(item, Value):
+            return self.tensor(item)
+        if isinstance(item, list | tuple):
+            return [self._argument(each) for each in item]
+        return to_torch(item, self.device) if isinstance(item, Constant) else item
+
+    def _restore_generator(self, node: Node, state: torch.Tensor) -> None:
+        device = self._device(node.writes[0].storage) if node.writes else torch.device("cpu")
+        if device.type == "cpu":
+            torch.set_rng_state(state)
+        else:
+            torch.get_device_module(device).set_rng_state(state, device)
+
+    def _bind(self, node: Node, value: Value, tensor: Any) -> None:
+        if not isinstance(tensor, torch.Tensor):
+            raise Diverged(f"it returned no tensor for {value!r}")
+        if value.layout != "strided":
+            self._unstrided[value] = tensor
+            if tensor.layout in SPARSE_PARTS:
+                for part, actual in zip(value.parts, sparse_parts(tensor), strict=True):
+                    self._bind(node, part, actual)
+            return
+        same_type = tuple(tensor.shape) == value.shape and short_name(tensor.dtype) == value.dtype
+        if not same_type:
+            if self.device is not None and not (tensor.numel() and value.numel):
+                return self.allocate(value)  # a by-product that only one of the two devices' kernels makes
+            raise Diverged(f"it returned {short_name(tensor.dtype)}{list(tensor.shape)}, not {value!r}")
+        memory = tensor.untyped_storage()
+        in_place = _lies_as(tensor, value)
+        if self._memory.get(value.storage) is memory:
+            if not in_place:
+                raise Diverged(f"it returned another view than {value!r}")
+        elif value.storage not in self._memory and in_place and not self._is_argument(memory, node):
+            self._memory[value.storage] = memory
+        else:  # another device or compiler chose another layout
+            self.allocate(value)
+            _copy(self.tensor(value), tensor)
+
+    def _is_argument(self, memory: torch.UntypedStorage, node: Node) -> bool:
+        return any(self._memory.get(value.storage) is memory for value in node.inputs)
+
+    def release(self, storage: Storage) -> None:
+        self._memory.pop(storage, None)
+
+
+def _lies_as(tensor: torch.Tensor, value: Value) -> bool:
+    if (tensor.is_conj(), tensor.is_neg()) != (value.conj, value.neg):
+        return False
+    strides = zip(value.shape, value.strides, tensor.stride(), strict=True)
+    return not value.numel or (tensor.storage_offset() == value.offset and all(n == 1 or a == b for n, a, b in strides))
+
+
+def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    """`copy_`, also into a target that repeats its elements, as an expanded tensor does."""
+    for dim, stride in enumerate(target.stride()):
+        if stride == 0 and target.shape[dim] > 1:
+            target, source = target.narrow(dim, 0, 1), source.narrow(dim, 0, 1)
+    target.copy_(source)
+
+
+def _paired(recorded: Any, actual: Any) -> Iterator[tuple[Any, Any]]:
+    if not isinstance(recorded, list | tuple):
+        yield recorded, actual
+    elif isinstance(actual, list | tuple) and len(actual) == len(recorded):
+        for pair in zip(recorded, actual, strict=True):
+            yield from _paired(*pair)
+    else:
+        raise Diverged("it returned another number of results")

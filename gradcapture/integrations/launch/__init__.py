@@ -1,0 +1,1 @@
+"""`gradcapture launch`: a Hydra app that starts each job under torchrun."""

@@ -1,0 +1,183 @@
+"""One job of `gradcapture launch`: what to start, starting it, and what to look at next."""
+
+import dataclasses
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from gradcapture.config.checking import build
+from gradcapture.config.overrides import arguments_for
+from gradcapture.config.schema import Config, LaunchConfig
+from gradcapture.demo import choices
+from gradcapture.errors import ConfigError, GradcaptureError
+from gradcapture.integrations.wandb.process import JOB_SETTINGS
+from gradcapture.text.terminal import say
+
+
+class Job:
+    """Making one checks its settings, and raises ConfigError if they do not fit together."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self.is_demo = settings.get("script") is None
+        self._environment = {"OMP_NUM_THREADS": "1", **os.environ} if self.is_demo else dict(os.environ)
+        if settings.get("fault") == "nonfinite" and settings.get("capture.stats", "params") == "params":
+            settings = {**settings, "capture.stats": "ops"}  # which finding the first op needs
+        self.config = config = build(LaunchConfig, {"wandb.mode": "offline", **settings} if self.is_demo else settings)
+        if config.nproc is not None and config.nproc < 1:
+            raise ConfigError(f"nproc must be 1 or more, not {config.nproc}.")
+        if config.simulate.world_size is not None:
+            if config.nproc is not None:
+                raise ConfigError("in a simulation, simulate.world_size is the number of ranks. Leave out nproc.")
+            config.nproc = config.simulate.world_size
+        self.nproc, self.target = _demo(config) if config.script is None else _script(config, config.script)
+        if config.capture.ranks != "all" and max(config.capture.ranks) >= self.nproc:
+            raise ConfigError(
+                f"capture.ranks has rank {max(config.capture.ranks)}, but with nproc={self.nproc} "
+                f"the last rank is {self.nproc - 1}."
+            )
+
+    def join_sweep(self, group: str, label: str, varied: dict[str, str]) -> None:
+        """Put the job's wandb run, whether ours or the script's, in the sweep's group."""
+        wandb = self.config.wandb
+        wandb.group = wandb.group or os.environ.get("WANDB_RUN_GROUP") or group
+        wandb.name = f"{wandb.name} {label}" if wandb.name else label
+        self._environment |= {"WANDB_RUN_GROUP": wandb.group, JOB_SETTINGS: json.dumps(varied)}
+
+    def run(self, folder: Path) -> int:
+        """Run the job with its capture in `folder`, and return torchrun's exit status."""
+        config = Config(
+            dataclasses.replace(self.config.capture, dir=str(folder)), self.config.wandb, self.config.simulate
+        )
+        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        # After `--`, torchrun no longer takes a script's flag for an abbreviation of its own.
+        worker = ["-m", "--", "gradcapture", "run", *arguments_for(config), *self.target]
+        command = [sys.executable, *torchrun, f"--nproc-per-node={self.nproc}", *worker]
+        if config.simulate.world_size is not None:
+            command = [sys.executable, "-m", *worker[2:]]
+        return _wait(subprocess.Popen(command, env=self._environment))
+
+    def report(self, folder: Path, status: int, *, briefly: bool) -> None:
+        """Say how the job ended, and which commands to try on it."""
+        from gradcapture.store.folder import load
+
+        shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+        ending = f"failed with exit status {status}" if status else "finished"
+        try:
+            has_steps = bool(load(folder).steps)
+        except GradcaptureError:
+            has_steps = False
+        if not has_steps:
+            say(f"the job {ending}, and no step was captured.")
+            return
+        if self.config.fault:
+            _diagnose(folder, f"{_program()} check {shlex.quote(str(shown))}", ending)
+            _write_report(folder, shown)
+            return
+        if briefly:
+            if status:
+                say(f"the job {ending}.")
+            return
+        hints = [
+            ("info", "", "ranks, steps, collectives and gaps"),
+            ("check", "", "what is wrong, if anything"),
+            ("show", "--phase backward", "the backward pass, as code"),
+        ]
+        if self.is_demo:
+            # Rank 0 holds the first block under every plan.
+            hints += [("show", "--wrt blocks.0.attn.query.weight", "what one gradient needs")]
+        else:
+            hints += [("report", "", "all of it as one HTML page")]
+        if self.config.capture.tensors:
+            hints += [("replay", "", "run the graphs again, and compare")]
+        commands = [f"{_program()} {name} {shlex.quote(str(shown))} {flags}" for name, flags, _ in hints]
+        print(f"\nThe job {ending}. To look at its capture:")
+        for command, (_, _, purpose) in zip(commands, hints, strict=True):
+            print(f"  {command.ljust(max(map(len, commands)))}  # {purpose}")
+        for readable in sorted(shown.glob("rank*/step*/backward.py"))[:1]:
+            print(f"or open {readable} and the files beside it.")
+        if self.is_demo:
+            _write_report(folder, shown)
+
+
+def _write_report(folder: Path, shown: Path) -> None:
+    from gradcapture.report import write_report
+    from gradcapture.store.folder import load
+
+    write_report(load(folder), folder / "report.html")
+    print(f"\nThe report, for your browser: {shown / 'report.html'}")
+
+
+def _diagnose(folder: Path, command: str, ending: str) -> None:
+    from gradcapture.checks.printing import findings_text
+    from gradcapture.checks.runner import Checker
+    from gradcapture.render.terminal import print_text
+
+    checker = Checker(folder)
+    diagnosis = findings_text(checker.run, checker.findings(), checker.groups)
+    print_text(f"\nThe job {ending}. This is what `{command}` says:\n\n{diagnosis}")
+
+
+def _demo(config: LaunchConfig) -> tuple[int, list[str]]:
+    if config.args:
+        raise ConfigError("args are for a script of your own. Add script=FILE, or leave them out.")
+    model, parallel, nproc = choices.choose(config.model, config.parallel, config.nproc, config.fault)
+    steps = max(choices.STEPS, 0 if config.capture.steps == "all" else max(config.capture.steps) + 2)
+    options = [f"--model={model}", f"--parallel={parallel}", f"--steps={steps}"]
+    return nproc, ["-m", "gradcapture.demo", *options, *[f"--fault={config.fault}"] * bool(config.fault)]
+
+
+def _script(config: LaunchConfig, script: str) -> tuple[int, list[str]]:
+    if config.model or config.parallel:
+        raise ConfigError("model and parallel choose the built-in demo, so they cannot go with script.")
+    if config.fault:
+        raise ConfigError("fault plants a mistake in the built-in demo, so it cannot go with script.")
+    path = os.path.expanduser(script)
+    if not os.path.exists(path):
+        raise ConfigError(f"there is no script {script!r} in {os.getcwd()}.")
+    return config.nproc or 2, [os.path.join(".", path) if path.startswith("-") else path, *config.args]
+
+
+def _wait(torchrun: "subprocess.Popen[bytes]") -> int:
+    """Wait for torchrun. A signal that stops us is passed on, and ends a sweep once the workers are gone."""
+    received: list[int] = []
+
+    def pass_on(number: int, frame: object) -> None:
+        received.append(number)
+        # Ctrl-C reaches torchrun by itself, and a second signal would cut its clean-up short.
+        if number != signal.SIGINT or not _in_foreground():
+            torchrun.send_signal(number)
+
+    before = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        status = torchrun.wait()
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    if received:
+        raise SystemExit(128 + received[0])
+    return status if status >= 0 else 128 - status
+
+
+def _in_foreground() -> bool:
+    try:
+        with open("/dev/tty") as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def _program() -> str:
+    """How this user can call us: the environment need not be active."""
+    script = Path(sys.executable).with_name("gradcapture")
+    if shutil.which("gradcapture") == str(script):
+        return "gradcapture"
+    if not script.exists():
+        return f"{shlex.quote(sys.executable)} -m gradcapture"
+    return shlex.quote(str(script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script))

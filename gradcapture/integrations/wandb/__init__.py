@@ -1,0 +1,1 @@
+"""Sends captures and sweeps to wandb."""

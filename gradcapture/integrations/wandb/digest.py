@@ -1,0 +1,119 @@
+"""Works out what wandb shows of a capture: tables, numbers and the report. It is never run in the job's process."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from gradcapture.analysis.cost import cost
+from gradcapture.checks.finding import Finding
+from gradcapture.checks.runner import check
+from gradcapture.errors import ConfigError, FormatError
+from gradcapture.integrations.figures import figures
+from gradcapture.integrations.wandb.artifact import CONFIG, DIGEST, REPORT
+from gradcapture.ir import Graph, Run
+from gradcapture.store.folder import load
+from gradcapture.text.notation import numbers_text
+
+MAX_ROWS = 10_000
+"""wandb shows no more."""
+_COLUMNS = {
+    "summary": "rank step global_step ops forward_ops backward_ops optimizer_ops selected_ops flops peak_bytes "
+    "collectives collective_bytes gradients complete gaps",
+    "collectives": "rank step phase kind group axis count bytes",
+    "markers": "rank step name occurrence shape dtype norm nonfinite",
+    "findings": "severity rule message ranks step parameters module source",
+}
+Row = dict[str, Any]
+
+
+def write_digest(folder: Path, ranks: list[int], into: Path) -> None:
+    """Write the files that `log_capture` takes. A part that cannot be made is named, and the rest still goes up."""
+    whole = load(folder)
+    run = Run({rank: whole.info[rank] for rank in ranks}, lambda r, s, cut: whole.graph(r, s, selected=cut), whole.path)
+    rows: dict[str, list[Row]] = {name: [] for name in _COLUMNS}
+    for rank, step in ((rank, step) for step in run.steps for rank in ranks if step in run.info[rank].steps):
+        for name, row in _rows(run, rank, step):
+            if len(rows[name]) < MAX_ROWS:
+                rows[name].append({"rank": rank, "step": step, **row})
+    rows["summary"].sort(key=lambda row: row["rank"])
+
+    left_out, findings, numbers = [], None, {}
+    try:
+        findings = check(run)
+        rows["findings"] = [_finding(each) for each in findings[:MAX_ROWS]]
+        numbers = figures(run, findings)
+    except Exception as error:
+        left_out.append(f"the findings and numbers ({error})")
+    if findings is None:
+        del rows["findings"]  # an empty table would say that all is well
+    try:
+        from gradcapture.report import write_report
+
+        write_report(run, into / REPORT)
+    except Exception as error:
+        left_out.append(f"the report ({error})")
+
+    columns = {name: _COLUMNS[name].split() for name in rows}
+    tables = {
+        name: {"columns": columns[name], "data": [[row.get(key) for key in columns[name]] for row in rows[name]]}
+        for name in rows
+    }
+    (into / DIGEST).write_text(json.dumps({"tables": tables, "numbers": numbers, "left_out": left_out}))
+    (into / CONFIG).write_text(yaml.safe_dump(run.config, sort_keys=False))
+
+
+def _rows(run: Run, rank: int, step: int) -> Iterator[tuple[str, Row]]:
+    try:
+        graph = run.graph(rank, step)
+    except FormatError as error:
+        yield "summary", {"complete": False, "gaps": str(error)}
+        return
+    try:
+        selected = len(run.graph(rank, step, selected=True).nodes)
+    except (ConfigError, FormatError):
+        selected = None
+    yield "summary", {**_summary(graph), "selected_ops": selected}
+    yield from (("collectives", row) for row in _collectives(graph))
+    yield from (("markers", row) for row in _markers(graph))
+
+
+def _summary(graph: Graph) -> Row:
+    phases, total = Counter(node.phase for node in graph.nodes), cost(graph)
+    return {
+        "global_step": graph.global_step,
+        "ops": total.ops,
+        **{f"{phase}_ops": phases[phase] for phase in ("forward", "backward", "optimizer")},
+        "flops": total.flops,
+        "peak_bytes": total.peak_bytes,
+        "collectives": sum(node.collective is not None for node in graph.nodes),
+        "collective_bytes": total.communication_bytes,
+        "gradients": len(graph.gradients),
+        "complete": graph.complete,
+        "gaps": ", ".join(sorted({gap.kind for gap in graph.gaps})),
+    }
+
+
+def _collectives(graph: Graph) -> Iterator[Row]:
+    sizes = defaultdict(list)
+    for node in graph.nodes:
+        if call := node.collective:
+            sizes[node.phase, call.kind, call.ranks, call.axis].append(call.bytes)
+    for (phase, kind, ranks, axis), each in sizes.items():
+        group = numbers_text(ranks)
+        yield {"phase": phase, "kind": kind, "group": group, "axis": axis, "count": len(each), "bytes": sum(each)}
+
+
+def _markers(graph: Graph) -> Iterator[Row]:
+    for name, occurrences in graph.markers.items():
+        for marker in occurrences:
+            row: Row = {"name": name, "occurrence": marker.occurrence, "shape": str(list(marker.shape))}
+            stats = {"norm": marker.stats.norm, "nonfinite": marker.stats.nonfinite} if marker.stats else {}
+            yield {**row, "dtype": marker.dtype, **stats}
+
+
+def _finding(finding: Finding) -> Row:
+    return {**finding.to_json(), "ranks": numbers_text(finding.ranks), "parameters": ", ".join(finding.parameters)}

@@ -1,0 +1,264 @@
+"""Tells a listener when the job calls a module, runs backward, steps an optimizer or talks to a pipeline neighbour.
+
+These wrappers are all that is in place outside the captured steps. They are inert while Dynamo traces. Global module
+hooks would not do: `torch.compile` warns about them, and they end before a module's own hooks, where tensor
+parallelism and FSDP communicate.
+"""
+
+from __future__ import annotations
+
+import threading
+from types import CodeType
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from gradcapture.record.job.session import Session
+from gradcapture.record.step import Step
+from gradcapture.torchapi import private
+from gradcapture.torchapi.compiler.inductor import updates_parameters, watch_compiled_calls
+from gradcapture.torchapi.patches import Patches
+from gradcapture.torchapi.private import is_tracing, never_compiled, passes_through
+
+_is_compiling = torch.compiler.is_dynamo_compiling
+
+
+class Listener(Protocol):
+    """Hears of the outermost calls only, on the thread that trains."""
+
+    def is_model(self, module: nn.Module) -> bool: ...
+    def forward(self, module: nn.Module | None) -> None: ...
+    def backward(self) -> None: ...
+    def exchange(self) -> None: ...
+    def optimizer_made(self, optimizer: Any) -> None: ...
+    def before_update(self, optimizer: Any) -> None: ...
+    def after_update(self, may_end: bool) -> None: ...
+
+
+class Events:
+    def __init__(self, session: Session, listener: Listener) -> None:
+        self._session, self._listener = session, listener
+        self._patches = Patches()
+        self._thread: int | None = None
+        self.inside = 0
+        """How many model calls and backward passes the training thread is in."""
+        self._scaling = False
+        self._in_update = False
+        self.engine_code: CodeType = self._install()
+
+    def _install(self) -> CodeType:
+        patches = self._patches
+        patches.wrap(nn.Module, "__call__", self._watch_module)
+        patches.wrap(torch.optim.Optimizer, "__init__", self._watch_optimizer_init)
+        patches.wrap(torch.amp.GradScaler, "step", self._watch_scaler_step)
+        patches.wrap(torch.amp.GradScaler, "update", self._watch_scaler_update)
+        patches.wrap(torch.inference_mode, "__exit__", _watch_inference_exit)
+        for name in ("send", "recv", "recv_anysource") if dist.is_available() else ():
+            patches.wrap(dist.ProcessGroup, name, self._watch_exchange)
+        watch_compiled_calls(patches, self._watch_compiled)
+        patches.on_restore(register_optimizer_step_pre_hook(self._before_step).remove)
+        self._post_hook = register_optimizer_step_post_hook(self._after_step)
+        patches.on_restore(self._post_hook.remove)
+        engine = self._engine(getattr(*private.ENGINE))
+        patches.set(*private.ENGINE, engine)
+        return type(engine).run_backward.__code__
+
+    def remove(self) -> None:
+        self._patches.restore()
+
+    @never_compiled
+    def _tell(self, event: str, *args: Any) -> None:
+        if self.is_training_thread():
+            try:
+                getattr(self._listener, event)(*args)
+            except Exception as error:
+                self._session.fail(error)
+
+    def is_training_thread(self) -> bool:
+        return self._thread in (None, threading.get_ident()) and not self._session.closed and not is_tracing()
+
+    @property
+    def is_computing(self) -> bool:
+        return self.inside > 0 or self._in_update
+
+    def bind_thread(self) -> None:
+        self._thread = threading.get_ident()
+
+    @never_compiled
+    def _step(self, module: nn.Module | None = None) -> Step | None:
+        """The step that is being recorded, if this thread is being recorded."""
+        step = self._session.step
+        if step is None or is_tracing():
+            return None
+        if private.mode_is_on(step.mode):
+            return step
+        if module is not None and self._thread != threading.get_ident():
+            step.tape.guarded(step.module_elsewhere, module)
+        return None
+
+    @never_compiled
+    def _enter_root(self, module: nn.Module) -> bool:
+        if not self.is_training_thread() or not self._listener.is_model(module):
+            return False
+        if not self._in_update:  # a closure's forward passes belong to the update
+            self._tell("forward", module)
+        self.inside += 1
+        return True
+
+    def _watch_module(self, original: Any) -> Any:
+        session, stand_in = self._session, private.only_picks_a_call(original)
+
+        def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if _is_compiling():
+                return original(module, *args, **kwargs)
+            if self.inside and session.step is None:
+                if stand_in:  # in place of torch's own frame, so that a step that is not captured pays for none
+                    compiled = module._compiled_call_impl
+                    return (module._call_impl if compiled is None else compiled)(*args, **kwargs)
+                return original(module, *args, **kwargs)
+            is_root = not self.inside and self._enter_root(module)
+            entered = result = scopes = None
+            try:
+                step = self._step(module)
+                scopes = None if step is None or is_root else step.enter_submodule(module)
+                if step and not scopes and step.tape.guarded(step.enter_module, module, args, kwargs, is_root):
+                    entered = step
+                result = original(module, *args, **kwargs)
+                return result
+            finally:
+                self.inside -= is_root
+                if scopes:
+                    scopes.pop()
+                if entered is not None:
+                    entered.tape.guarded(entered.exit_module, result, is_root)
+
+        return __call__
+
+    def _engine(self, original: Any) -> Any:
+        events = self
+
+        class Engine(private.Engine):
+            @passes_through
+            def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+                names = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs")
+                named = {**dict(zip(names, args, strict=False)), **kwargs}
+                counted = events.is_training_thread()
+                if counted and not events.inside:
+                    events._tell("backward")
+                step = events._step()
+                if step and not step.tape.guarded(step.enter_backward, named["tensors"], named["create_graph"]):
+                    step = None
+                events.inside += counted
+                result, raised = None, True
+                try:
+                    result = original.run_backward(*args, **kwargs)
+                    raised = False
+                    return result
+                finally:
+                    events.inside -= counted
+                    if step is not None:
+                        step.tape.guarded(step.exit_backward, named.get("inputs") or (), result, raised)
+
+        return Engine()
+
+    def _watch_compiled(self, original: Any) -> Any:
+        def __call__(region: Any, inputs: list[Any]) -> Any:
+            if not self.inside and not self._in_update and private.in_function_forward():
+                self._tell("forward", None)  # a compiled function, whose module calls were traced away
+            # A compiled optimizer step has had its hooks traced away too.
+            updates = not self.inside and not self._in_update and updates_parameters(region, inputs)
+            step = self._step()
+            if step is not None and updates:
+                step.tape.guarded(step.enter_compiled_update)
+            outputs = original(region, inputs) if step is None else step.regions.compiled(region, inputs, original)
+            if updates:
+                if step is not None:
+                    step.tape.guarded(step.exit_compiled_update)
+                self._tell("after_update", False)
+            return outputs
+
+        return __call__
+
+    def _watch_exchange(self, original: Any) -> Any:
+        def exchange(*args: Any, **kwargs: Any) -> Any:
+            if not _is_compiling() and not self.inside and not self._in_update and torch.is_grad_enabled():
+                self._tell("exchange")
+            return original(*args, **kwargs)
+
+        return exchange
+
+    def _watch_optimizer_init(self, original: Any) -> Any:
+        def __init__(optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+            original(optimizer, *args, **kwargs)
+            if not _is_compiling():
+                self._tell("optimizer_made", optimizer)
+
+        return __init__
+
+    @passes_through
+    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not _is_compiling():
+            self._enter_optimizer(optimizer)
+
+    @passes_through
+    def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not _is_compiling():
+            self._exit_optimizer(optimizer)
+
+    @never_compiled
+    def _enter_optimizer(self, optimizer: Any) -> None:
+        if private.optimizers_running() > 1:  # ZeRO, or a subclass that calls `super().step()`
+            return
+        private.keep_last(self._post_hook)
+        if self.is_training_thread():
+            self._in_update = True
+            self._tell("before_update", optimizer)
+        if step := self._step():
+            step.tape.guarded(step.enter_optimizer, optimizer)
+
+    @never_compiled
+    def _exit_optimizer(self, optimizer: Any) -> None:
+        if private.optimizers_running() > 1:
+            return
+        if step := self._step():
+            step.tape.guarded(step.exit_optimizer, optimizer)
+        if self.is_training_thread():
+            self._in_update = False
+        self._tell("after_update", not self.inside and not self._scaling)
+
+    def _watch_scaler_step(self, original: Any) -> Any:
+        """After an overflow the scaler skips the optimizer, and the user still counts a step."""
+
+        def step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            if _is_compiling() or not scaler.is_enabled():
+                return original(scaler, optimizer, *args, **kwargs)
+            self._scaling = True
+            result = original(scaler, optimizer, *args, **kwargs)
+            if recording := self._step():
+                recording.tape.guarded(recording.skipped_update, optimizer)
+            self._tell("after_update", False)
+            return result
+
+        return step
+
+    def _watch_scaler_update(self, original: Any) -> Any:
+        def update(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            if not _is_compiling() and self._scaling:
+                self._scaling = False
+                self._tell("after_update", not self.inside)
+            return result
+
+        return update
+
+
+def _watch_inference_exit(original: Any) -> Any:
+    def __exit__(*args: Any) -> None:
+        original(*args)
+        if not _is_compiling():
+            private.repair_dispatch_keys()
+
+    return __exit__

@@ -1,0 +1,149 @@
+"""One process's capture of a training loop. A process that no launcher started may learn its rank only later."""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+import os
+import shlex
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradcapture.config import Config
+from gradcapture.errors import GradcaptureError
+from gradcapture.record.job import workers
+from gradcapture.record.job.session import Session
+from gradcapture.record.job.watcher import Watcher
+from gradcapture.record.models import Models
+from gradcapture.text.terminal import say
+from gradcapture.torchapi import identity, private
+from gradcapture.torchapi.patches import Patches
+
+
+class Follower:
+    """Holds the session and its watcher. Until training begins, it can trade them for ones with the right rank.
+
+    `whole_job` is for `run`, where the script has no part in the capture. `prepare` sees each new pair.
+    `roll` is given to a worker; see `workers.Roll`.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        models: Models,
+        optimizers: list[Any] | None,
+        *,
+        whole_job: bool,
+        prepare: Callable[[Session, Watcher], None] = lambda session, watcher: None,
+        roll: workers.Roll | None = None,
+    ) -> None:
+        self.config, self.whole_job = config, whole_job
+        self._models, self._prepare = models, prepare
+        self._optimizers = None if optimizers is None else weakref.WeakKeyDictionary(dict.fromkeys(optimizers))
+        self._roll = roll or workers.Roll.inherited()
+        self._pid = os.getpid()
+        self._patches = Patches()
+        self._workers: workers.Workers | None = None
+        self._closed = False
+        self.session: Session | None = None
+        self.watcher: Watcher | None = None
+        self.before_recording: Callable[[], None] = lambda: None
+
+        waits = dist.is_available() and not dist.is_initialized() and (self._roll or identity.rank_is_withheld())
+        if not waits:
+            self.start()
+        if waits or identity.may_change():
+            if config.capture.dir is not None:  # the script may change its folder before we start again
+                capture = dataclasses.replace(config.capture, dir=os.path.abspath(config.capture.dir))
+                self.config = dataclasses.replace(config, capture=capture)
+            self._patches.wrap(*private.default_group_setter(), self._watch_group)
+            if self._roll is None:
+                self._workers = workers.Workers(self, self._patches)
+
+    @property
+    def dir(self) -> Path:
+        if self.session is not None:
+            return self.session.dir
+        if self.config.capture.dir is None:
+            raise GradcaptureError("the ranks choose the folder once they have a process group; or set capture.dir")
+        return Path(self.config.capture.dir)
+
+    def start(self, late: bool = False) -> None:
+        """`late` says that the job may have made its optimizers while we were not watching."""
+        session = self.session = Session(self.config, self._models, background=True)
+        if self._roll is not None:
+            self._roll.answer()
+        if session.stopped:
+            return
+        optimizers = None if self._optimizers is None else list(self._optimizers)
+        watcher = self.watcher = Watcher(session, optimizers, count_to_the_end=self.whole_job)
+        watcher.before_recording = self._before_recording
+        self._prepare(session, watcher)
+        for item in gc.get_objects() if late and self.whole_job else ():
+            if issubclass(type(item), torch.optim.Optimizer) and hasattr(item, "param_groups"):
+                watcher.optimizer_made(item)
+
+    def _before_recording(self) -> None:
+        self.before_recording()
+        if not self.whole_job and self.watcher and not self.config.capture.wants_after(self.watcher.index):
+            self._patches.restore()
+
+    @property
+    def is_here(self) -> bool:
+        """Whether this is still the process, and the time, that we were asked to capture."""
+        return not self._closed and os.getpid() == self._pid
+
+    def withdraw(self) -> bool:
+        """Give the folder back, as if we had never started. False if it is too late, because training has begun."""
+        if self.watcher is not None and not self.watcher.withdraw():
+            return False
+        if self.session is not None:
+            identity.forget(self.session.config.capture.dir)
+        self.session = self.watcher = None
+        return True
+
+    def _watch_group(self, original: Any) -> Any:
+        def set_default_group(group: Any) -> None:
+            original(group)
+            if group is not None and self.is_here:
+                self._group_made(group.rank(), group.size())
+
+        return set_default_group
+
+    def _group_made(self, rank: int, world_size: int) -> None:
+        session = self.session
+        if session is not None and (session.rank, session.world_size) == (rank, world_size):
+            return
+        if self.withdraw():
+            self.start(late=True)
+        elif session is not None:
+            session.warn(
+                f"the job became rank {rank} of {world_size} after training had begun, and the capture still "
+                f"calls it rank {session.rank} of {session.world_size}; start the job with torchrun"
+            )
+
+    def close(self, error: BaseException | None) -> None:
+        if not self.is_here:
+            return
+        self._closed = True
+        self._patches.restore()
+        session, watcher = self.session, self.watcher
+        delegated = self._workers is not None and self._workers.close()
+        if session is None and not delegated and self._roll is None and error is None:
+            say(f"nothing was captured, because {workers.NO_GROUP}")
+        if session is None or watcher is None or session.closed:
+            return
+        watcher.close(error)
+        if self.whole_job and session.captured and session.rank == session.ranks[0] and session.dir.exists():
+            inside = session.dir.is_relative_to(os.getcwd())
+            where = shlex.quote(os.path.relpath(session.dir) if inside else str(session.dir))
+            say(f"the capture is in {where}; start with: gradcapture info {where}")
+
+
+def is_clean_exit(error: BaseException | None) -> bool:
+    return error is None or (isinstance(error, SystemExit) and not error.code)

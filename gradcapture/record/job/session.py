@@ -1,0 +1,309 @@
+"""One rank's capture from start to finish: its folder, its steps' files, and what the user is told."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import datetime
+import functools
+import importlib.metadata
+import os
+import platform
+import shutil
+import sys
+import threading
+import warnings
+import weakref
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import torch
+
+from gradcapture import signals
+from gradcapture.config import Config
+from gradcapture.errors import ConfigError, GradcaptureError, GradcaptureWarning
+from gradcapture.ir import RankInfo
+from gradcapture.record.job.background import BackgroundFinisher
+from gradcapture.record.models import Models
+from gradcapture.record.simulation.driver import RUN_ID as SIMULATED_RUN
+from gradcapture.record.step import Step
+from gradcapture.record.tape.interest import Interest
+from gradcapture.record.tape.place import Place
+from gradcapture.record.tape.saving import Allowance, Saver
+from gradcapture.record.tape.sources import Sources, encodable
+from gradcapture.record.tape.tape import Tape
+from gradcapture.record.tape.values import ValueTable
+from gradcapture.render.finisher import Finisher
+from gradcapture.store.folder import GRAPH, RankFolder, Unwritable, step_folder
+from gradcapture.store.records import Header
+from gradcapture.store.writer import GraphWriter
+from gradcapture.text.terminal import say
+from gradcapture.torchapi import identity
+from gradcapture.torchapi.environment import environment
+from gradcapture.torchapi.patches import Patches
+from gradcapture.torchapi.private import hidden
+from gradcapture.version import __version__
+
+_GOES_ON = "Training goes on; capture.strict=true raises the error instead"
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def _disown() -> None:
+    """A forked child, such as a DataLoader worker, must not write to its parent's files."""
+    for session in _sessions:
+        session.stopped = session.closed = True
+        if session.step is not None:
+            session.step.tape.stop()
+            session.step.tape.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)
+
+
+def versions() -> dict[str, str]:
+    own = {"gradcapture": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    return own | _installed()
+
+
+@functools.cache
+def _installed() -> dict[str, str]:
+    found = {}
+    for name in ("accelerate", "transformers", "hydra-core", "wandb"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found
+
+
+def describe_error(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return encodable(type(error).__name__ + (f": {lines[0][:300]}" if lines else ""))
+
+
+class Session:
+    """Making one claims the folder, or raises ConfigError. On a rank that is not captured it is `stopped` at once."""
+
+    def __init__(self, config: Config, models: Models, background: bool) -> None:
+        self.config, self._models = config, models
+        capture = config.capture
+        if config.simulate.world_size is not None and SIMULATED_RUN not in os.environ:
+            raise ConfigError(
+                "a simulation starts the script itself; use `gradcapture run simulate.world_size=N SCRIPT`"
+            )
+        self.rank, world_size = identity.rank_and_world() or (0, 1)
+        self.world_size = world_size
+        self.ranks = list(range(world_size)) if capture.ranks == "all" else sorted(capture.ranks)
+        if self.ranks[-1] >= world_size:
+            raise ConfigError(f"capture.ranks has rank {self.ranks[-1]}, but this job's last is {world_size - 1}")
+        run_id = identity.run_id(capture.dir, world_size)
+        self.dir = Path(capture.dir or f"gradcapture-runs/{run_id}").expanduser().absolute()
+        self.step: Step | None = None
+        self.captured: list[int] = []
+        self.failure: str | None = None
+        """Why the capture stopped early. The user is told once, and not of what follows from it."""
+        self.settle: Callable[[], bool] = lambda: False
+        """Ends a step that only waits for the next to begin, and says whether it was the last chosen one."""
+        self.job_run: Callable[[], Any] = lambda: None
+        """The job's wandb run, where that need not be `wandb.run`."""
+        self.stopped = self.closed = not capture.wants_rank(self.rank)
+        if self.stopped:
+            return
+        settings = dataclasses.asdict(config)
+        settings["capture"]["dir"] = encodable(str(self.dir))
+        info = RankInfo(
+            run_id=run_id,
+            rank=self.rank,
+            world_size=world_size,
+            attempt=identity.attempt(),
+            started=datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
+            command=[encodable(word) for word in sys.argv[:1]],
+            config=settings,
+            versions=versions(),
+        )
+        try:
+            self._folder = RankFolder(self.dir, info)
+        except Unwritable as error:
+            # A wrong capture.dir is refused by the first rank. Trouble on one node must not cost the job.
+            if capture.strict or (self.rank == self.ranks[0] and not error.is_disks_fault):
+                raise
+            self.stopped = self.closed = True
+            self.failure = str(error)
+            self._announce(f"nothing is captured: {error}. {_GOES_ON}")
+            return
+        self.dir = self._folder.root
+        finisher = BackgroundFinisher if background and hasattr(os, "fork") else Finisher
+        self._finisher = finisher(str(self._folder.path), list(capture.formats), capture.wrt, capture.keep)
+        self._needs_finisher = bool(capture.formats or capture.wrt or capture.keep)
+        self._allowance = Allowance(capture.max_tensor_gb, self._folder.path, self.warn)
+        self._manifest_lock = threading.Lock()
+        self._sealing: threading.Thread | None = None
+        self._publisher: Any = None
+        nearby = [rank for rank in identity.node_ranks(self.rank, world_size) if capture.wants_rank(rank)]
+        if config.wandb.mode != "disabled" and self.rank == nearby[0]:
+            from gradcapture.integrations.wandb.publisher import Publisher
+
+            self._publisher = Publisher(
+                config, self.dir, self.ranks, lambda: self.settle(), nearby, lambda: self.job_run()
+            )
+        _sessions.add(self)
+
+    def reached(self, index: int) -> None:
+        self._folder.note_progress(index)
+
+    def begin(self, index: int, engine: CodeType, global_step: int | None = None) -> Step:
+        info, folder = self._folder.info, step_folder(self._folder.path, index)
+        shutil.rmtree(folder, ignore_errors=True)  # a pass that turned out not to be training
+        folder.mkdir()
+        with hidden():
+            settings = {**environment(), "random_state": f"{zlib.crc32(torch.get_rng_state().numpy().data):08x}"}
+        header = Header(self.rank, info.world_size, index, threads=torch.get_num_threads(), environment=settings)
+        if self.config.simulate.world_size is not None:
+            header.origin = "simulated"
+        header.global_step = global_step
+        if self._needs_finisher:
+            self._finisher.begin(index)
+        if self._publisher is not None:
+            self._publisher.watch()
+        patches, writer = Patches(), GraphWriter(folder / GRAPH, header)
+        try:
+            self.step = Step(self._tape(writer, index, engine), self._models, self.rank, patches)
+        except BaseException:
+            patches.restore()
+            writer.close()
+            raise
+        return self.step
+
+    def _tape(self, writer: GraphWriter, index: int, engine: CodeType) -> Tape:
+        capture, interest = self.config.capture, Interest()
+        values, saver = ValueTable(writer, interest), None
+        if capture.tensors:
+            self._allowance.begin(index, capture.keep)
+            folder = step_folder(self._folder.path, index) / "tensors"
+            saver = Saver(folder, writer, values, lambda nbytes: self._allowance.take(index, nbytes))
+        place = Place(Sources(writer, capture.source_text), engine)
+        return Tape(writer, values, interest, place, saver, capture, self.fail, self.warn)
+
+    def end(self, interruption: str | None = None) -> None:
+        """Close the step that is being recorded, as whole or with the reason why it is not."""
+        step, self.step = self.step, None
+        if step is not None:
+            try:
+                step.tape.guarded(*((step.seal,) if interruption is None else (step.abandon, interruption)))
+                step.close()
+            except BaseException:  # also a signal in the middle of `close`
+                step.close()
+                raise
+
+    def keep(self, index: int) -> None:
+        """The closed step is one of the capture's."""
+        (step_folder(self._folder.path, index) / GRAPH).stat()  # writes to a file that was deleted do not fail
+        self.captured.append(index)
+        if self._needs_finisher:
+            self._finisher.finish(index)
+
+    def discard(self, index: int) -> None:
+        shutil.rmtree(step_folder(self._folder.path, index), ignore_errors=True)
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        """Our own fault: stop capturing, and leave the job alone unless `capture.strict` is set.
+
+        What a signal handler raised goes on to the job. It has left our work half done, so it too stops the capture.
+        """
+        is_jobs = signals.from_handler(error)
+        if self.stopped:
+            if self.config.capture.strict or is_jobs:
+                raise error  # on its way out, through another of our frames
+            return
+        self.stopped = True
+        message = self.failure = f"the capture was stopped by {describe_error(error)}"
+        if self.step is not None:
+            self.step.tape.stop()
+            with signals.suppress(Exception):
+                self.step.abandon(message)
+        if is_jobs:
+            self.warn(f"{message}, which the job's signal handler raised")
+            raise error
+        if self.config.capture.strict:
+            self._remember(message)
+            raise GradcaptureError(f"rank {self.rank}: {message} (capture.strict is set)") from error
+        self.warn(f"{message}. {_GOES_ON}")
+
+    def _remember(self, note: str) -> bool:
+        new = note not in self._folder.info.notes
+        if new:
+            self._update(notes=[*self._folder.info.notes, note])
+        return new
+
+    def _update(self, **fields: Any) -> OSError | None:
+        with self._manifest_lock:
+            for name, value in fields.items():
+                setattr(self._folder.info, name, value)
+            try:
+                self._folder.write_manifest()
+            except OSError as error:
+                signals.pass_on(error)
+                return error
+        return None
+
+    def warn(self, message: str) -> None:
+        if self._remember(message):
+            self._announce(message)
+
+    def _announce(self, message: str) -> None:
+        try:
+            warnings.warn(f"gradcapture, rank {self.rank}: {message}", GradcaptureWarning, stacklevel=1)
+        except GradcaptureWarning:  # the job runs with warnings as errors
+            say(f"rank {self.rank}: {message}")
+
+    def note(self, message: str, every_rank: bool = False) -> None:
+        if self._remember(message) and (every_rank or self.rank == self.ranks[0]):
+            say(f"rank {self.rank}: {message}" if every_rank else message)
+
+    def seal(self) -> None:
+        """No more steps will come. The files are finished, and sent to wandb, while training goes on."""
+        self._models.release()
+        if self._sealing is None:
+            self._sealing = threading.Thread(target=self._seal, name="gradcapture", daemon=True)
+            self._sealing.start()
+
+    def _seal(self) -> None:
+        for note in self._finisher.close():
+            if self.failure is None:
+                self.note(note, every_rank=True)
+        self._update(sealed=True)
+        if self._publisher is not None:
+            self._publisher.start()
+
+    def withdraw(self) -> None:
+        """Close, and leave the folder free for another run."""
+        self.end()
+        self.stopped = self.closed = True
+        self._finisher.close()
+        self._folder.remove()
+
+    def close(self, error: str | None) -> None:
+        if self.closed:
+            return
+        self.stopped = self.closed = True
+        self._models.release()
+        unwritten = self._update(outcome="finished" if error is None else "failed", error=error)
+        if unwritten is not None and self.failure is None:
+            self.failure = f"the capture's folder could not be written at the end: {describe_error(unwritten)}"
+            self._announce(self.failure)
+        if self._sealing is None:
+            self._seal()
+        else:
+            self._sealing.join()
+        self._folder.close()
+        if self._publisher is not None:
+            self._publisher.close()

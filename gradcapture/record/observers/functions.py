@@ -1,0 +1,172 @@
+"""Follows custom `autograd.Function`s through forward and backward, with no change to them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from msgspec import structs
+
+from gradcapture.ir import Value
+from gradcapture.record.tape.place import Origin
+from gradcapture.record.tape.tape import Tape
+from gradcapture.store.records import CallRecord
+from gradcapture.torchapi import private
+from gradcapture.torchapi.functions import watch_functions
+from gradcapture.torchapi.patches import Patches
+from gradcapture.torchapi.private import passes_through
+
+
+@dataclass(eq=False)
+class Call:
+    record: CallRecord | None
+    """None for torch's own Functions, such as checkpointing's, whose names would only hide the user's."""
+    parent: Call | None
+    inputs: list[Value | None]
+    differentiable: bool
+    origin: Origin
+    first_node: int
+    in_forward: bool = True
+    on_outputs: list[Callable[[list[Any]], None]] = field(default_factory=list)
+    on_gradients: list[Callable[[list[Any]], None]] = field(default_factory=list)
+    """Called with what forward and backward return."""
+    on_grad_outputs: dict[int, list[Callable[[Any], None]]] | None = None
+    """By position, where the outputs could take no hook because only `forward` was wrapped: see `torch_functions`."""
+
+
+def _as_list(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+class Functions:
+    def __init__(self, tape: Tape, patches: Patches) -> None:
+        self._tape = tape
+        self._count = 0
+        self._calls: dict[int, Call] = {}
+        """By the identity of their origin, which autograd's sequence number leads back to."""
+        self._by_context: dict[int, Call] = {}
+        """Those whose `setup_context` comes after all that we could wrap, by sequence number."""
+        watch_functions(patches, self._around_forward)
+        patches.wrap(torch.autograd.function.FunctionCtx, "save_for_backward", self._watch_save)
+        for name in ("apply", "apply_boxed"):
+            patches.wrap(torch.autograd.function.BackwardCFunction, name, self._watch_backward)
+
+    def _values(self, items: Sequence[Any]) -> list[Value | None]:
+        return [self._tape.value_of(item) if isinstance(item, torch.Tensor) else None for item in items]
+
+    def _update(self, call: Call, **tensors: Sequence[Any]) -> None:
+        if call.record is not None:
+            ids: dict[str, Any] = {
+                key: tuple(v and v.id for v in self._values(items)) for key, items in tensors.items()
+            }
+            call.record = structs.replace(call.record, **ids)
+            self._tape.writer.add(call.record)
+
+    @passes_through
+    def _around_forward(self, cls: type, args: tuple[Any, ...], run: Callable[[], Any], ctx: Any) -> Any:
+        entered = None if private.is_tracing() else self._tape.guarded(self._enter_forward, cls, args, ctx)
+        result = None
+        try:
+            result = run()
+            return result
+        finally:
+            if entered is not None:
+                self._tape.guarded(self._exit_forward, *entered, result, ctx)
+
+    def _enter_forward(self, cls: type, args: tuple[Any, ...], ctx: Any) -> tuple[Call, int]:
+        tape, place = self._tape, self._tape.place
+        scope = place.thread.scopes[-1]
+        record = None
+        if not cls.__module__.startswith("torch."):
+            record = CallRecord(self._count, cls.__name__, scope.call_id)
+            self._count += 1
+        differentiable = torch.is_grad_enabled() and any(getattr(arg, "requires_grad", False) is True for arg in args)
+        place.claim_nodes(None, False)
+        context = place.now()[1]
+        call = Call(record, scope.call, self._values(args), differentiable, (None, context), tape.writer.next_node)
+        self._update(call, inputs=args)
+        number = place.thread.sequence_nr if ctx is None else private.sequence_nr(ctx)
+        if record is None:
+            place.push(call=call)
+        else:
+            place.push(call=call, call_id=record.id, forward=scope.forward or differentiable or not place.backwards)
+        return call, number
+
+    def _exit_forward(self, call: Call, number: int, result: Any, ctx: Any) -> None:
+        place = self._tape.place
+        place.pop()
+        call.in_forward = False
+        if ctx is not None:
+            call.on_grad_outputs, self._by_context[number] = defaultdict(list), call
+        outputs, thread = _as_list(result), place.thread
+        place.claim_nodes(None, False)
+        if call.differentiable:
+            ran = thread.last is not None and (thread.last[0] or 0) >= call.first_node
+            call.origin = (thread.last[0] if ran and thread.last else None), call.origin[1]
+            thread.origins[number] = call.origin
+            self._calls[id(call.origin)] = call
+        if call.record is not None:
+            nodes = (output.grad_fn for output in outputs if isinstance(output, torch.Tensor))
+            ctx = next((node for node in nodes if isinstance(node, torch.autograd.function.FunctionCtx)), ctx)
+            kept = vars(ctx).items() if ctx is not None and call.differentiable else ()
+            attributes = {name: self._tape.value_of(item).id for name, item in kept if isinstance(item, torch.Tensor)}
+            call.record = structs.replace(call.record, attributes=attributes)
+            self._update(call, outputs=outputs)
+        for notify in call.on_outputs:
+            notify(outputs)
+
+    def _watch_save(self, original: Any) -> Any:
+        def note(ctx: Any, tensors: tuple[Any, ...]) -> None:
+            returned = self._by_context.get(private.sequence_nr(ctx)) if self._by_context else None
+            call = returned or self._tape.place.thread.scopes[-1].call
+            if call is not None and (returned or call.in_forward):
+                self._update(call, saved=tensors)
+
+        def save_for_backward(ctx: Any, *tensors: Any) -> Any:
+            if not torch.compiler.is_dynamo_compiling() and not private.is_tracing():
+                self._tape.guarded(note, ctx, tensors)
+            return original(ctx, *tensors)
+
+        return save_for_backward
+
+    def _watch_backward(self, original: Any) -> Any:
+        def apply(ctx: Any, *grads: Any) -> Any:
+            call = None if private.is_tracing() else self._tape.guarded(self._enter_backward, ctx, grads)
+            result = None
+            try:
+                result = original(ctx, *grads)
+                return result
+            finally:
+                if call is not None:
+                    self._tape.guarded(self._exit_backward, call, result)
+
+        return apply
+
+    def _enter_backward(self, ctx: Any, grads: tuple[Any, ...]) -> Call:
+        place = self._tape.place
+        call = self._calls.get(id(place.origin_of(ctx)))
+        if call is None:  # its forward ran before the step, or on a thread that we do not watch
+            cls = private.function_class(ctx)
+            record = None if cls.__module__.startswith("torch.") else CallRecord(self._count, cls.__name__)
+            self._count += record is not None
+            call = Call(record, None, [], True, (None, place.now()[1]), 0, in_forward=False)
+        given = grads[0] if grads and isinstance(grads[0], list) else grads
+        for position, listeners in (call.on_grad_outputs or {}).items():
+            for notify in listeners:
+                notify(given[position])
+        self._update(call, grad_outputs=given)
+        if call.record is None:
+            place.push(call=call)
+        else:
+            place.push(call=call, call_id=call.record.id, origin=call.origin, forward=False)
+        return call
+
+    def _exit_backward(self, call: Call, result: Any) -> None:
+        gradients = _as_list(result)
+        self._update(call, grad_inputs=gradients)
+        for notify in call.on_gradients:
+            notify(gradients)
+        self._tape.place.pop()

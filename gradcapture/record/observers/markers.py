@@ -1,0 +1,180 @@
+"""Names the tensors that pass by: `log_tensor` markers, and the model's inputs, outputs and loss."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from msgspec import structs
+
+from gradcapture.ir import Storage, Value
+from gradcapture.ir.memory import Range, hull
+from gradcapture.record.observers.functions import Call
+from gradcapture.record.observers.waits import Waits
+from gradcapture.record.tape.ops import Op
+from gradcapture.record.tape.sources import encodable
+from gradcapture.record.tape.tape import Tape
+from gradcapture.store.records import Context, Table
+from gradcapture.torchapi import private
+from gradcapture.torchapi.patches import Patches
+from gradcapture.torchapi.private import never_compiled
+
+_MAX_SLICED = 1 << 16
+_MAX_MEASURED = 1 << 22
+
+
+class Markers:
+    def __init__(self, tape: Tape, waits: Waits, patches: Patches) -> None:
+        self._tape, self._waits, self._patches = tape, waits, patches
+        self._uses: Counter[tuple[Table, int | None, str]] = Counter()
+        self._leaves: dict[tuple[Value, str], Callable[[Any], None]] = {}
+        self._spans: dict[Storage, list[Range]] = {}
+        """The parts of each storage that have been named as externals."""
+        tape.interest.reasons.append(self._spans)
+
+    def _count(self, table: Table, model: int | None, name: str) -> int:
+        self._uses[table, model, name] += 1
+        return self._uses[table, model, name] - 1
+
+    def _name(self, table: Table, model: int | None, name: str, value: Value, context: Context, **more: Any) -> None:
+        self._waits.when_delivered(value, lambda: self._tape.name(table, model, name, value, context, **more))
+
+    def _on_gradient(self, tensor: torch.Tensor, name: str, notify: Callable[[Any], None]) -> None:
+        """Report the tensor's total gradient, once for each backward pass that computes it."""
+        if not tensor.requires_grad or private.outside_transforms(tensor) is not tensor:
+            return
+        if tensor.is_leaf:  # its hooks outlive the micro-batch, so one serves all uses of the name
+            key = self._tape.value_of(tensor), name
+            hooked, self._leaves[key] = key in self._leaves, notify
+            if hooked:
+                return
+
+            def notify(grad: Any) -> None:
+                self._leaves[key](grad)
+
+        @never_compiled
+        def hook(grad: Any) -> None:
+            self._tape.guarded(notify, grad)
+
+        self._patches.on_restore(tensor.register_hook(hook).remove)
+
+    @never_compiled
+    def log_tensor(self, tensor: Any, name: str) -> None:
+        if isinstance(tensor, torch.Tensor) and not private.is_tracing():
+            self._tape.guarded(self._mark, tensor, encodable(str(name)))
+
+    def _mark(self, tensor: torch.Tensor, name: str) -> None:
+        tape = self._tape
+        value, context, occurrence = tape.value_of(tensor), tape.place.now()[1], self._count("markers", None, name)
+        self._name("markers", None, name, value, context, save=True, occurrence=occurrence)
+
+        def name_gradient(grad: Any) -> None:
+            if isinstance(grad, torch.Tensor):
+                there = structs.replace(context, phase="backward")
+                self._name(
+                    "markers", None, f"{name}.grad", tape.value_of(grad), there, save=True, occurrence=occurrence
+                )
+
+        call: Call | None = tape.place.thread.scopes[-1].call
+        if call is None or (torch.is_grad_enabled() and value not in call.inputs):
+            return self._on_gradient(tensor, name, name_gradient)
+        while call is not None and call.in_forward and not call.differentiable:
+            call = call.parent  # a Function called inside another one's forward has no backward of its own
+        if call is None or not call.in_forward or call.record is None:
+            return
+        if value in call.inputs:
+            position = call.inputs.index(value)
+            call.on_gradients.append(lambda grads: name_gradient(grads[position] if position < len(grads) else None))
+            return
+
+        def follow_if_returned(outputs: list[Any]) -> None:
+            for position, output in enumerate(outputs):
+                if not isinstance(output, torch.Tensor) or tape.value_of(output) is not value:
+                    continue
+                if call.on_grad_outputs is None:
+                    self._on_gradient(output, name, name_gradient)
+                elif output.is_floating_point() or output.is_complex():
+                    call.on_grad_outputs[position].append(name_gradient)
+
+        call.on_outputs.append(follow_if_returned)
+
+    def _numbered(self, table: Table, model: int | None, name: str) -> str:
+        use = self._count(table, model, name)
+        return f"{name}@{use}" if use else name
+
+    def inputs(self, model: int | None, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        for path, tensor in _tensors("", {**dict(zip(_argument_names(module), args, strict=False)), **kwargs}):
+            self._input(model, self._numbered("inputs", model, path), tensor)
+
+    def _input(self, model: int | None, name: str, tensor: torch.Tensor) -> None:
+        tape = self._tape
+        context = tape.place.now()[1]
+        self._name("inputs", model, name, tape.value_of(tensor), context)
+
+        def name_gradient(grad: Any) -> None:
+            if grad is not None:
+                self._name(
+                    "input_gradients", model, name, tape.value_of(grad), structs.replace(context, phase="backward")
+                )
+
+        if torch.is_grad_enabled():
+            self._on_gradient(tensor, f"input:{name}", name_gradient)
+
+    def outputs(self, model: int | None, name: str, result: Any) -> None:
+        context = self._tape.place.now()[1]
+        for path, tensor in _tensors(name, result):
+            value = self._tape.value_of(tensor)
+            self._name("outputs", model, self._numbered("outputs", model, path), value, context, stats=value.numel == 1)
+
+    def before_op(self, op: Op) -> None:
+        """Name what the forward pass takes from outside the step, if nothing else has."""
+        context, tape = op.where[1], self._tape
+        if context.phase != "forward":
+            return
+        for position, value in enumerate(op.values):
+            storage = value.storage
+            if (
+                not storage.external
+                or storage in tape.written
+                or (storage in tape.named and storage not in self._spans)
+            ):
+                continue
+            spans = self._spans.setdefault(storage, [])
+            tape.interest.storages.add(storage)
+            start, stop = hull(value.shape, value.strides, value.offset, value.itemsize)
+            overwritten = position in op.signature.writes and position not in op.signature.reads
+            data_set = op.effects.view and value.numel > _MAX_SLICED  # its slices are named instead
+            if not (overwritten or data_set or any(low <= start and stop <= high for low, high in spans)):
+                spans.append((start, stop))
+                name = f"tensor{self._count('externals', None, '')}"
+                tape.name("externals", None, name, value, context, contents=value.numel <= _MAX_MEASURED)
+
+
+def _argument_names(module: torch.nn.Module) -> Iterator[str]:
+    try:
+        parameters = list(inspect.signature(module.forward).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    yield from named
+    yield from (f"arg{index}" for index in range(len(named), 1 << 20))
+
+
+def _tensors(path: str, item: Any, depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(item, torch.Tensor):
+        yield path, item
+        return
+    if isinstance(item, Mapping):
+        children = list(item.items())
+    elif isinstance(item, list | tuple):
+        children = list(zip(getattr(item, "_fields", range(len(item))), item, strict=False))
+    elif dataclasses.is_dataclass(item) and not isinstance(item, type):
+        children = [(field.name, getattr(item, field.name, None)) for field in dataclasses.fields(item)]
+    else:
+        return
+    for key, child in children if depth < 8 else ():
+        yield from _tensors(f"{path}.{key}" if path else str(key), child, depth + 1)

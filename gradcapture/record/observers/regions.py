@@ -1,0 +1,221 @@
+"""Compiled regions and higher-order ops, whose inner graphs go in line among the step's other nodes.
+
+A compiled region keeps running compiled. Just before it does, its graph is run on fake tensors under the recorder;
+afterwards, `region_output` nodes tie the fake results to the real ones.
+"""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from msgspec import structs
+
+from gradcapture import signals
+from gradcapture.ir import Value
+from gradcapture.ir.node import REGION_OUTPUT
+from gradcapture.record.models import join
+from gradcapture.record.observers.ledger import Ledger
+from gradcapture.record.tape import opaque
+from gradcapture.record.tape.mode import RecordingMode
+from gradcapture.record.tape.ops import Op, Ops
+from gradcapture.record.tape.place import Origin
+from gradcapture.record.tape.sources import is_users
+from gradcapture.record.tape.tape import Tape
+from gradcapture.store.records import Context, RegionRecord
+from gradcapture.torchapi.compiler import inductor
+from gradcapture.torchapi.private import hidden, never_compiled, passes_through, switched
+
+
+@dataclass
+class Body:
+    """A compiled region whose inner graph has been recorded, and whose kernels are about to run."""
+
+    where: Origin
+    first_virtual: int
+    """Storages from this id on exist only in the inner graph."""
+    outputs: list[Value | None] = field(default_factory=list)
+    mutated: dict[Value, None] = field(default_factory=dict)
+    recomputable: bool = True
+    """Inductor draws random numbers its own way, and what a collective delivers inside a region cannot be saved."""
+    by_sequence_nr: dict[int | None, int] = field(default_factory=dict)
+
+
+class Regions:
+    def __init__(self, tape: Tape, mode: RecordingMode, ops: Ops, ledger: Ledger) -> None:
+        self._tape, self._mode, self._ledger = tape, mode, ledger
+        self._count = 0
+        self._body: Body | None = None
+        self._thread: int | None = None
+        self._forwards: dict[int, dict[int | None, int]] = {}
+        """For the last node of each forward region, the region's nodes by the compiler's sequence numbers."""
+        ops.observers.append(self._inner_op)
+
+    def is_tracing(self) -> bool:
+        """Whether the fake tensors that this thread is computing with are ours."""
+        return self._thread == threading.get_ident()
+
+    def _new_region(self, kind: str, name: str) -> int:
+        self._count += 1
+        self._tape.writer.add(RegionRecord(self._count - 1, kind, name))
+        return self._count - 1
+
+    @passes_through
+    def higher_order(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tape = self._tape
+        with inductor.python_kernel(func) as kernel:
+            if kernel is None:
+                if self.is_tracing():
+                    raise NotImplementedError(f"{func.name()} has no eager kernel")
+                call = tape.guarded(opaque.begin, tape, f"higher_order.{func.name()}", [*args, *kwargs.values()], [])
+                result = func(*args, **kwargs)
+                if call is not None:
+                    tape.guarded(opaque.finish, tape, call, result)
+                return result
+            entered = tape.guarded(self._enter_higher_order, func.name())
+            try:
+                with switched(self._mode, on=True):
+                    return kernel(*args, **kwargs)
+            finally:
+                if entered:
+                    tape.guarded(tape.place.pop)
+
+    def _enter_higher_order(self, name: str) -> bool:
+        place = self._tape.place
+        region = place.thread.scopes[-1].region
+        place.push(region=self._new_region("higher_order", name) if region is None else region)
+        return True
+
+    @passes_through
+    def compiled(self, region: Any, inputs: list[Any], run: Callable[[Any, list[Any]], Any]) -> Any:
+        tape = self._tape
+        entered = tape.guarded(self._enter_compiled, region, inputs)
+        with switched(self._mode, on=False):
+            outputs = run(region, inputs)
+        if isinstance(entered, Body):
+            tape.guarded(self._exit_compiled, entered, outputs)
+        elif entered is not None:
+            tape.guarded(self._exit_unknown, entered, outputs)
+        return outputs
+
+    def _enter_compiled(self, region: Any, inputs: list[Any]) -> Body | opaque.OpaqueCall:
+        tape, graph = self._tape, inductor.inner_graph(region)
+        if graph is None or not self._runs_on_fakes(graph, inputs):
+            return opaque.begin(tape, "compiled.region", inputs, inductor.mutated_inputs(region, inputs))
+        fake_mode, fakes = inductor.stand_ins(inputs)
+        for fake, real in zip(fakes, inputs, strict=True):
+            if isinstance(real, torch.Tensor):
+                tape.values.same_as(fake, real)
+        tape.place.claim_nodes(None, False)
+        forward, context = tape.place.now()
+        context = structs.replace(context, region=self._new_region("compiled", f"compiled {context.phase}"))
+        body = self._body = Body((forward, context), tape.values.storages)
+        op_stats, tape.op_stats, self._thread = tape.op_stats, False, threading.get_ident()
+        tape.place.push(fixed=body.where)
+        try:
+            with fake_mode, torch.no_grad(), torch.autocast("cpu", enabled=False):
+                traced = isinstance(graph, torch.fx.GraphModule)
+                results = _Interpreter(graph, self._run_node).run(*fakes) if traced else graph(*fakes)
+            body.outputs = [tape.values.find(each) if isinstance(each, torch.Tensor) else None for each in results]
+        finally:
+            tape.place.pop()
+            tape.op_stats, self._thread, self._body = op_stats, None, None
+        tape.flush()  # the region may hang in one of its collectives
+        return body
+
+    def _runs_on_fakes(self, graph: Callable[..., Any], inputs: list[Any]) -> bool:
+        """Data-dependent shapes and the user's Triton kernels do not. A dry run, since nodes cannot be taken back."""
+        nodes = graph.graph.nodes if isinstance(graph, torch.fx.GraphModule) else ()
+        if any("triton_kernel_wrapper" in str(node.target) for node in nodes):
+            return False
+        try:
+            fake_mode, fakes = inductor.stand_ins(inputs)
+            with switched(self._mode, on=False), fake_mode, torch.no_grad(), torch.autocast("cpu", enabled=False):
+                getattr(graph, "forward", graph)(*fakes)
+        except Exception as error:
+            signals.pass_on(error)
+            return False
+        return True
+
+    def _inner_op(self, op: Op) -> None:
+        body = self._body
+        if body is not None:
+            body.recomputable &= not (op.effects.random or op.effects.opaque or "inductor_" in op.effects.name)
+            body.mutated.update({value: None for value in op.writes if value.storage.id < body.first_virtual})
+
+    def _run_node(self, node: torch.fx.Node, run: Callable[[], Any]) -> Any:
+        assert self._body is not None
+        body, place = self._body, self._tape.place
+        forward, context = body.where
+        number, recompute = node.meta.get("seq_nr"), context.recompute
+        if context.phase == "backward":
+            recompute = recompute or inductor.is_recomputed(node)
+            # The Function that holds the forward region may end with a few ops of its own.
+            region = max((last for last in self._forwards if last <= (forward or 0)), default=None)
+            known = {} if region is None else self._forwards[region]
+            forward = None if recompute else known.get(number, forward)
+        lines = [line for line in inductor.source_lines(node) if is_users(line[0])]
+        model, module = self._module(context, inductor.module_path(node))
+        custom = node.meta.get("custom")
+        context = structs.replace(
+            context,
+            model=model,
+            module=module,
+            source=place.sources.number(*lines[-1]) if lines else context.source,
+            recompute=recompute,
+            annotations=json.dumps(custom, default=str, skipkeys=True) if custom else context.annotations,
+        )
+        first = self._tape.writer.next_node
+        place.push(fixed=(forward, context))
+        try:
+            return run()
+        finally:
+            place.pop()
+            if number is not None and self._tape.writer.next_node > first:
+                body.by_sequence_nr[number] = self._tape.writer.next_node - 1
+
+    def _module(self, context: Context, path: str | None) -> tuple[int | None, str]:
+        """Dynamo's path starts at some variable: most often the module being called, or else a whole model."""
+        known = self._ledger.known_paths
+        words = path.split(".") if path else []
+        for rest in (".".join(words[start:]) for start in range(len(words))):
+            for candidate in [(context.model, join(context.module, rest)), *((model, rest) for model in known)]:
+                if candidate[1] in known.get(candidate[0], ()):
+                    return candidate
+        return context.model, context.module
+
+    def _exit_compiled(self, body: Body, outputs: Any) -> None:
+        tape = self._tape
+        pairs = [(value, value) for value in body.mutated]
+        for inner, real in zip(body.outputs, outputs, strict=True):
+            if inner is not None and isinstance(real, torch.Tensor):
+                with hidden():
+                    if tape.values.storage_of(real) is not inner.storage:  # else a view of an input, as traced
+                        pairs.append((inner, tape.values.find(real, made=True)))
+        for inner, value in pairs:
+            detail, fed_back = tape.results([value], save=not body.recomputable), not body.recomputable
+            id = tape.append_plain(
+                REGION_OUTPUT, [inner], [inner], [value], body.where, detail, result=value, opaque=fed_back
+            )
+            tape.place.recorded(None, id, structs.replace(body.where[1], region=None))
+        self._forwards[tape.writer.next_node - 1] = body.by_sequence_nr
+
+    def _exit_unknown(self, call: opaque.OpaqueCall, outputs: Any) -> None:
+        id = opaque.finish(self._tape, call, outputs)
+        message = "a compiled region is one opaque node: its graph has data-dependent shapes or kernels of its own"
+        self._tape.gap("compiled_region", message, id)
+
+
+class _Interpreter(torch.fx.Interpreter):
+    def __init__(self, module: Any, around: Callable[[torch.fx.Node, Callable[[], Any]], Any]) -> None:
+        super().__init__(module)
+        self._around = around
+
+    @never_compiled
+    def run_node(self, n: torch.fx.Node) -> Any:
+        run = super().run_node
+        return self._around(n, lambda: run(n)) if n.op == "call_function" else run(n)

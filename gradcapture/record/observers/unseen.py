@@ -1,0 +1,199 @@
+"""Writes that never reach the dispatcher: Triton kernels become nodes, and the rest become gaps where they show."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from gradcapture.ir import Storage, Value
+from gradcapture.ir.node import UNINITIALISED, UNSEEN_WRITE
+from gradcapture.record.observers.triton_kernels import written_arguments
+from gradcapture.record.tape import opaque
+from gradcapture.record.tape.mode import RecordingMode
+from gradcapture.record.tape.ops import Op, Ops
+from gradcapture.record.tape.sources import caller_file, is_users
+from gradcapture.record.tape.tape import Tape
+from gradcapture.torchapi.patches import Patches
+from gradcapture.torchapi.private import has_own_dispatch, hidden, is_tracing, mode_is_on, switched
+
+_MAX_WATCHED = 64 << 20
+"""Watched memory is checksummed at each use, so larger storages are left alone."""
+_COPIES = {"_to_copy", "clone", "_pin_memory", "repeat", "cat", "stack"}
+_FILLS_IN = ("scatter", "index_put", "index_copy", "index_fill", "masked_fill", "where", "fill", "chunk_cat")
+"""Parts of the names of ops that jobs apply to a fresh `empty` tensor on purpose."""
+
+
+class Unseen:
+    def __init__(self, tape: Tape, mode: RecordingMode, ops: Ops, patches: Patches) -> None:
+        self._tape, self._mode = tape, mode
+        self._blank: dict[Storage, bool] = {}
+        """From `empty`, or copies of such. If an op computes with one that no op wrote, something else did,
+        unless torch itself made it (True)."""
+        self._watched: dict[Storage, tuple[int | None, int | None]] = {}
+        """Memory that numpy or a raw pointer can reach: its last writer and its checksum, when last looked at."""
+        tape.interest.reasons += self._blank, self._watched
+        ops.observers.append(self._before_op)
+        ops.followers.append(self._after_op)
+        for name in ("numpy", "data_ptr", "__dlpack__"):
+            patches.wrap(torch.Tensor, name, self._watch_export)
+        patches.when_imported("triton.runtime.jit", lambda m: patches.wrap(m.JITFunction, "run", self._watch_kernel))
+        patches.when_imported(
+            "triton.runtime.interpreter", lambda m: patches.wrap(m.GridExecutor, "__call__", self._watch_kernel)
+        )
+        patches.wrap(torch.UntypedStorage, "resize_", self._watch_resize)
+        for name in ("capture_begin", "capture_end", "replay"):
+            patches.wrap(torch.cuda.CUDAGraph, name, functools.partial(self._watch_cuda_graph, name=name))
+
+    def _checksum(self, storage: Storage) -> int | None:
+        memory = self._tape.values.memory(storage)
+        if memory is None or storage.device != "cpu" or not 0 < memory.nbytes() <= _MAX_WATCHED:
+            return None
+        return zlib.crc32((ctypes.c_char * memory.nbytes()).from_address(memory.data_ptr()))
+
+    def _watch(self, value: Value) -> None:
+        if self._tape.saver:
+            self._tape.saver.before_use(value)
+        if not self._tape.in_flight(value):
+            self._tape.interest.storages.add(value.storage)
+            self._watched[value.storage] = self._tape.written.get(value.storage), self._checksum(value.storage)
+
+    def _check(self, value: Value) -> None:
+        writer, checksum = self._watched[value.storage]
+        seen = writer != self._tape.written.get(value.storage) or self._tape.in_flight(value)
+        if not seen and self._checksum(value.storage) not in (checksum, None):
+            self._report(value, "through numpy or a raw pointer")
+        elif seen:
+            self._watch(value)
+
+    def _report(self, value: Value, how: str) -> None:
+        tape, storage = self._tape, value.storage
+        whole = tape.values.window(value, -value.offset, (storage.nbytes // value.itemsize,))
+        op = UNINITIALISED if self._blank.pop(storage, False) and storage not in self._watched else UNSEEN_WRITE
+        where, detail = (None, tape.place.now()[1]), tape.results([whole], save=True)
+        id = tape.append_plain(op, [whole], [], [whole], where, detail, opaque=True)
+        if op == UNSEEN_WRITE:
+            tape.gap("unseen_write", f"something other than a torch op wrote to a tensor, {how}", id)
+        if storage in self._watched:
+            self._watch(value)
+
+    def _before_op(self, op: Op) -> None:
+        if op.effects.view or not (self._watched or self._blank):
+            return
+        for value in (*op.reads, *op.writes) if self._watched else ():
+            if value.storage in self._watched:
+                self._check(value)
+        for value in op.reads:
+            if self._is_blank(value) and _computes_with(op, value, self._blank[value.storage]):
+                self._report(value, "such as a C++ or CUDA extension, or else the job read uninitialised memory")
+
+    def _is_blank(self, value: Value) -> bool:
+        return value.storage in self._blank and value.storage not in self._tape.written and value.numel > 0
+
+    def _after_op(self, op: Op) -> None:
+        if op.effects.uninitialised:
+            self._note_blank(op.values[-1].storage, not is_users(caller_file()))
+        elif op.effects.name == "lift_fresh" and op.values[0].layout == "strided":
+            memory = self._tape.values.memory(op.values[0].storage)
+            if memory is not None and not memory.resizable():  # `torch.from_numpy`
+                self._watch(op.values[0])
+        elif op.effects.name in _COPIES and self._blank and op.reads and all(map(self._is_blank, op.reads)):
+            self._note_blank(op.values[-1].storage, self._blank[op.reads[0].storage])
+            self._tape.written.pop(op.values[-1].storage, None)
+        for value in op.writes if self._watched or self._blank else ():
+            if value.storage in self._watched:
+                self._watch(value)
+            elif value.storage in self._blank and value.storage in self._tape.written:
+                del self._blank[value.storage]
+                self._tape.interest.review(value.storage)
+
+    def _note_blank(self, storage: Storage, made_by_torch: bool) -> None:
+        self._blank[storage] = made_by_torch
+        self._tape.interest.storages.add(storage)
+
+    def check_all(self, values: Iterable[Value]) -> None:
+        for value in values if self._watched else ():
+            if value.storage in self._watched:
+                self._check(value)
+
+    def _watch_export(self, original: Any) -> Any:
+        def exported(tensor: torch.Tensor) -> None:
+            with hidden():
+                if not has_own_dispatch(type(tensor)) and tensor.layout is torch.strided and tensor.is_cpu:
+                    value = self._tape.value_of(tensor)
+                    (self._check if value.storage in self._watched else self._watch)(value)
+
+        def export(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            result = original(tensor, *args, **kwargs)
+            if torch.compiler.is_dynamo_compiling() or self._tape.busy or is_tracing() or not mode_is_on(self._mode):
+                return result
+            # torch's own code asks for addresses all the time, only to compare them.
+            if not isinstance(result, int) or is_users(sys._getframe(1).f_code.co_filename):
+                self._tape.guarded(exported, tensor)
+            return result
+
+        return export
+
+    def _watch_resize(self, original: Any) -> Any:
+        def resize_(memory: torch.UntypedStorage, size: int) -> Any:
+            if torch.compiler.is_dynamo_compiling():
+                return original(memory, size)
+            before, result = memory.nbytes(), original(memory, size)
+            self._tape.guarded(self._tape.values.resized, memory, before)
+            return result
+
+        return resize_
+
+    def _watch_kernel(self, original: Any) -> Any:
+        tape = self._tape
+
+        def begin(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> opaque.OpaqueCall:
+            named = {**dict(zip(kernel.arg_names, args, strict=False)), **kwargs}
+            given = [named[name] for name in kernel.arg_names if name in named]
+            written = [named.get(name) for name in written_arguments(kernel.fn, tuple(kernel.arg_names))]
+            return opaque.begin(tape, f"triton.{kernel.fn.__name__}", given, written)
+
+        def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+            if kwargs.get("warmup") or not mode_is_on(self._mode) or is_tracing():
+                return original(kernel, *args, **kwargs)
+            call = tape.guarded(begin, kernel, args, kwargs)
+            with switched(self._mode, on=False):
+                result = original(kernel, *args, **kwargs)
+            if call is not None:
+                tape.guarded(opaque.finish, tape, call, None)
+            return result
+
+        return run
+
+    def _watch_cuda_graph(self, original: Any, name: str) -> Any:
+        tape = self._tape
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            if mode_is_on(self._mode):
+                # While a graph is being captured nothing runs, and any kernel of ours would become part of it.
+                tape.pause(False)
+                message = "a CUDA graph was replayed, and its kernels and what they wrote are not in this graph"
+                if name == "replay":
+                    tape.guarded(lambda: tape.gap("cuda_graph", message, tape.writer.next_node))
+                result = original(*args, **kwargs)
+                tape.pause(name == "capture_begin")
+                return result
+            return original(*args, **kwargs)
+
+        return method
+
+
+def _computes_with(op: Op, value: Value, made_by_torch: bool) -> bool:
+    name = op.effects.name
+    if op.effects.communicates or name == "copy_":
+        return made_by_torch or value.numel > 1  # a job may send one element only to synchronise
+    if op.effects.opaque or value in op.writes or name in _COPIES:
+        return False
+    unused_addend = op.signature.kwargs.get("beta") == 0 and value is op.values[0]
+    # Kernels pass workspaces that they may never fill from forward to backward.
+    return not (unused_addend or name.endswith("_backward") or any(part in name for part in _FILLS_IN))

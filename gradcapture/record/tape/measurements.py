@@ -1,0 +1,90 @@
+"""A step's fingerprints, from the moment that each is asked for until its record is written."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from gradcapture.ir import Fingerprint, Value
+from gradcapture.record.tape.place import Place
+from gradcapture.record.tape.values import Sight, ValueTable
+from gradcapture.store.records import StatsRecord, pack_stats
+from gradcapture.store.writer import GraphWriter
+from gradcapture.torchapi.fingerprint.device import PendingFingerprint, start_fingerprint
+from gradcapture.torchapi.fingerprint.host import DTYPES, Batches, Copy, Layout, copy_from, layout_of
+from gradcapture.torchapi.private import hidden
+from gradcapture.torchapi.tensors import short_name
+
+
+def copy_of(sight: Sight) -> Copy:
+    """A small tensor's elements, to be fingerprinted later. It needs no lock, and raises for any other tensor."""
+    known, (dtype, shape, _, _), strides, offset = sight
+    layout, memory = _layout(dtype, shape, strides), known()
+    assert memory is not None
+    if not layout.batch or known.storage.device != "cpu" or not memory.data_ptr():
+        raise ValueError("the tensor is too large to copy, or not in host memory")
+    return copy_from(memory.data_ptr() + offset * dtype.itemsize, layout)
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> Layout:
+    return layout_of(short_name(dtype), tuple(shape), strides)
+
+
+class Measurements:
+    def __init__(self, writer: GraphWriter, values: ValueTable, place: Place) -> None:
+        self._values, self._place = values, place
+
+        def write(slot: int, stats: Fingerprint) -> None:
+            writer.add(StatsRecord(slot, pack_stats(stats)))
+
+        self._write, self._host = write, Batches(write)
+        self._slots = 0
+        self._on_device: list[tuple[int, PendingFingerprint]] = []
+        self._devices: set[str] = set()
+
+    def take(self, value: Value) -> int | None:
+        """Fingerprint what a value holds now, if it can be read. Returns the slot that the result will have."""
+        slot, sharding = self._slots + 1, value.sharding
+        flat = (sharding.shape, sharding.flat[0]) if sharding and sharding.flat else None
+        on_host = value.storage.device == "cpu"
+        if on_host and value.dtype in DTYPES and value.layout == "strided" and not (flat or value.neg):
+            memory, layout = self._values.memory(value.storage), layout_of(value.dtype, value.shape, value.strides)
+            start = value.offset * value.itemsize
+            # FSDP frees a tensor by shrinking its storage, and autograd's zero tensors have no memory at all.
+            if memory is None or (layout.span and (memory.nbytes() < start + layout.span or not memory.data_ptr())):
+                return None
+            self._host.add(slot, memory.data_ptr() + start, layout)
+        else:
+            with hidden():
+                tensor = self._values.tensor(value)
+                stream = 0 if on_host else self._place.stream(value.device)
+                pending = None if tensor is None else start_fingerprint(tensor, flat, stream)
+                if pending is None:
+                    return None
+                if on_host:
+                    self._write(slot, pending.result())
+                else:
+                    self._on_device.append((slot, pending))
+                    self._devices.add(value.device)
+        self._slots = slot
+        return slot
+
+    def take_copy(self, copy: Copy) -> int:
+        self._slots += 1
+        self._host.add_copy(self._slots, copy)
+        return self._slots
+
+    def write_ready(self) -> None:
+        self._host.drain()
+
+    def write_all(self) -> None:
+        """Bring the fingerprints back from their devices: the only point at which the recorder synchronises."""
+        self.write_ready()
+        while self._devices:
+            torch.accelerator.synchronize(torch.device(self._devices.pop()))
+        with hidden():
+            for slot, pending in self._on_device:
+                self._write(slot, pending.result())
+        self._on_device.clear()

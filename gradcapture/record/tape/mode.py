@@ -1,0 +1,122 @@
+"""The dispatch mode: it runs every op exactly as asked, and tells the step about it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gradcapture import signals
+from gradcapture.record.tape.backlog import DECLINED
+from gradcapture.torchapi import private
+from gradcapture.torchapi.effects import Effects, effects_of
+from gradcapture.torchapi.private import (
+    HigherOrderOperator,
+    has_own_dispatch,
+    is_tracing,
+    modes_beneath,
+    never_compiled,
+    torch_function_mode_is_on,
+)
+
+if TYPE_CHECKING:
+    from gradcapture.record.step import Step
+
+
+class PassiveMode(TorchDispatchMode):
+    """A mode that leaves compiled code compiled. Its `__torch_dispatch__` must be `never_compiled`."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise `torch.compile` would fall back to eager while we record."""
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """`never_compiled` does the same for less."""
+        return False
+
+
+class RecordingMode(PassiveMode):
+    def __init__(self, step: Step) -> None:
+        super().__init__()
+        self.step: Step | None = step
+        """None once the step is over. A thread that we cannot reach may still have the mode on its stack."""
+        self._quick: dict[int, Effects] = {}
+        """The operators that the backlog takes, by id, because hashing an operator runs Python code."""
+
+    @never_compiled
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        step = self.step
+        if step is None or (modes_beneath() and is_tracing() and not step.regions.is_tracing()):
+            return func(*args, **kwargs)
+        try:
+            effects = self._quick.get(id(func)) or self._learn(step, func)
+            # A torch function mode would see the backlog look at the tensors.
+            if effects and step.tape.calm and not torch_function_mode_is_on():
+                result = step.backlog.run(effects, args, kwargs)
+                if result is not DECLINED:
+                    return result
+            return self._record(step, func, types, args, kwargs)
+        except BaseException as error:
+            # The job may catch it and go on, and nobody knows whether the op ran.
+            if isinstance(error, KeyboardInterrupt) or signals.from_handler(error):
+                step.tape.guarded(step.tape.gap, "interrupted", "a signal came during an op, which may be missing")
+            raise
+
+    def _record(self, step: Step, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not step.tape.active:
+            return func(*args, **kwargs)
+        guarded = step.tape.guarded
+        if isinstance(func, HigherOrderOperator):
+            return step.regions.higher_order(func, args, kwargs)
+        effects = effects_of(func)
+        if types and any(map(has_own_dispatch, types)):
+            # DTensor and its like come back here with their local ops and collectives.
+            guarded(step.subclass_op, func, args)
+            return NotImplemented
+        if effects.scope:
+            guarded(step.label, effects.name, args)
+        if effects.scope or effects.noise:
+            return func(*args, **kwargs)
+        recorder = step.collectives if effects.communicates else step.ops
+        op = guarded(recorder.before, effects, args, kwargs)
+        if op is None:
+            return func(*args, **kwargs)
+        try:
+            if step.tape.values.has_complex and any(value.dtype[:3] == "com" for value in op.values):
+                with private.lazy_bits():
+                    result = func(*args, **kwargs)
+            else:
+                result = effects.run(*args, **kwargs)
+        except BaseException:
+            guarded(recorder.raised, op)
+            raise
+        guarded(recorder.after, op, result)
+        return result
+
+    def _learn(self, step: Step, func: Any) -> Effects | None:
+        if isinstance(func, HigherOrderOperator) or not step.tape.active:
+            return None
+        try:
+            effects = effects_of(func)
+        except Exception as error:
+            signals.pass_on(error)
+            with step.tape.lock:
+                step.tape.fail(error)
+            return None
+        return self._quick.setdefault(id(func), effects) if step.backlog.takes(effects) else None
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    if isinstance(tree, torch.Tensor):
+        return [tree]
+    if isinstance(tree, list | tuple | dict):
+        return [tensor for item in (tree.values() if isinstance(tree, dict) else tree) for tensor in tensors_in(item)]
+    return []

@@ -1,0 +1,50 @@
+"""Records work that does not go through the dispatcher as one node with its tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from msgspec import Struct
+
+from gradcapture.ir import Value
+from gradcapture.record.tape.mode import tensors_in
+from gradcapture.record.tape.place import Origin
+from gradcapture.record.tape.tape import Tape
+
+
+class OpaqueCall(Struct):
+    """Made before the work runs. It holds values, not tensors, so the work can free its inputs."""
+
+    op: str
+    args: list[Any]
+    reads: list[Value]
+    writes: list[Value]
+    where: Origin
+
+
+def begin(tape: Tape, op: str, args: Sequence[Any], written: Sequence[Any]) -> OpaqueCall:
+    def convert(item: Any) -> Any:
+        if isinstance(item, list | tuple):
+            return [convert(each) for each in item]
+        return tape.value_of(item) if isinstance(item, torch.Tensor) else item
+
+    reads = convert(tensors_in(args))
+    for value in reads if tape.saver else ():
+        assert tape.saver is not None
+        tape.saver.before_use(value)
+    tape.place.claim_nodes(None, False)
+    where = tape.place.now(device=reads[0].device if reads else "cpu")
+    return OpaqueCall(op, convert(args), reads, convert(tensors_in(written)), where)
+
+
+def finish(tape: Tape, call: OpaqueCall, result: Any) -> int:
+    outputs = [tape.values.find(tensor, made=True) for tensor in tensors_in(result)]
+    writes = [*call.writes, *outputs]
+    detail = tape.results(writes, save=True)
+    id = tape.append_plain(
+        call.op, call.args, call.reads, writes, call.where, detail, result=outputs or None, opaque=True
+    )
+    tape.place.recorded(None, id, call.where[1])
+    return id

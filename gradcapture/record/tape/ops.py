@@ -1,0 +1,175 @@
+"""Records an op at once, and shows it to the observers: what it was given, what it read and wrote, and its result."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from msgspec import Struct, structs
+
+from gradcapture.ir import Value
+from gradcapture.record.tape.forms import Forms, completed
+from gradcapture.record.tape.place import Origin
+from gradcapture.record.tape.tape import Tape
+from gradcapture.store.records import ContentsRecord, Detail, Signature
+from gradcapture.store.tensors import inline_key
+from gradcapture.torchapi.arguments import template
+from gradcapture.torchapi.effects import Effects
+from gradcapture.torchapi.private import hidden, is_tracing, next_sequence_nr
+from gradcapture.torchapi.tensors import random_state
+
+_MAX_LITERAL = 64
+_MEASURED_DRAWS = 4
+
+
+class Op(Struct, gc=False):
+    """An op between its arguments being looked at and its result."""
+
+    effects: Effects
+    signature: Signature
+    values: list[Value]
+    tensors: list[torch.Tensor]
+    """The arguments behind the first `values`. An Op is dropped when its call returns."""
+    where: Origin
+    rng: str | None = None
+
+    @property
+    def reads(self) -> list[Value]:
+        return list(map(self.values.__getitem__, self.signature.reads))
+
+    @property
+    def writes(self) -> list[Value]:
+        return list(map(self.values.__getitem__, self.signature.writes))
+
+    @property
+    def differentiable(self) -> bool:
+        """Ask before the op runs."""
+        wanted = torch.is_grad_enabled() and self.effects.name != "detach"
+        return wanted and any(tensor.requires_grad for tensor in self.tensors)
+
+
+class Ops:
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+        self._draws = 0
+        self.forms = Forms()
+        self.observers: list[Callable[[Op], None]] = []
+        """Called before an op runs, in order; see `Interest`. They may add nodes and names that belong before it."""
+        self.followers: list[Callable[[Op], None]] = []
+        """Called once it is recorded."""
+        tape.interest.names.add("lift_fresh")
+
+    def describe(self, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
+        tape, place = self._tape, self._tape.place
+        tensors: list[torch.Tensor] = []
+        arguments = template(args, tensors)
+        named = {name: template(item, tensors) for name, item in kwargs.items()} if kwargs else kwargs
+        values = list(map(tape.values.find, tensors))
+        device = values[0].storage.device if values else str(kwargs.get("device") or "cpu")
+        where = place.now(effects.communicates, device)
+        op = Op(effects, self.forms.find(effects, arguments, named).signature, values, tensors, where)
+        thread, number = place.thread, next_sequence_nr()
+        made_node = number != thread.sequence_nr and thread.claim_nodes(number, effects.func, op.differentiable)
+        if made_node and where[1].phase == "other":  # a second loss, computed after the first one's backward
+            op.where = where[0], structs.replace(where[1], phase="forward")
+        return op
+
+    def before(self, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
+        op, tape = self.describe(effects, args, kwargs), self._tape
+        for observe in self.observers:
+            observe(op)
+        if tape.saver:
+            if not effects.view or effects.name == "lift_fresh":
+                self.save_inputs(op)
+        elif effects.name == "lift_fresh":
+            self._keep_literal(op.values[0])
+        if effects.random and tape.named_stats:
+            op.rng = self._generator_state(op, args, kwargs)
+        return op
+
+    def _generator_state(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        generator = next((each for each in (*args, *kwargs.values()) if isinstance(each, torch.Generator)), None)
+        device = torch.device(kwargs.get("device") or (op.values[0].device if op.values else "cpu"))
+        if device.type == "meta" or is_tracing():
+            return None
+        with hidden():
+            state = generator.get_state() if generator is not None else random_state(device)
+            if self._tape.saver:
+                return self._tape.saver.generator(state)
+            return inline_key(hashlib.blake2b(state.numpy().data, digest_size=8).digest())
+
+    def _keep_literal(self, value: Value) -> None:
+        """`torch.tensor(0.5)` is part of the program, like a number among an op's arguments."""
+        memory = self._tape.values.memory(value.storage)
+        if memory is not None and value.device == "cpu" and value.storage.external and memory.nbytes() <= _MAX_LITERAL:
+            data = ctypes.string_at(memory.data_ptr(), memory.nbytes())
+            self._tape.writer.add(ContentsRecord(value.storage.id, 0, inline_key(data)))
+
+    def save_inputs(self, op: Op) -> None:
+        saver = self._tape.saver
+        if saver:
+            for value in op.reads:
+                saver.before_use(value)
+            for value in op.writes:
+                saver.before_use(value, overwritten=True)
+
+    def take_result(self, op: Op, result: Any) -> None:
+        """Add what an op returned to its values, and give it a whole signature of its own."""
+        table, values, signature = self._tape.values, op.values, op.signature
+        inputs, first_new, new = len(values), table.storages, []
+        tensors: list[torch.Tensor] = []
+        returned = template(result, tensors)
+        given = list(map(id, op.tensors))
+        for tensor in tensors:
+            position = given.index(id(tensor)) if id(tensor) in given else None
+            if position is not None and table.is_still(values[position], tensor):
+                value = values[position]
+            else:
+                value = table.find(tensor, True)
+                if position in signature.writes:  # an `out=` argument that was resized
+                    writes = [len(values) if each == position else each for each in signature.writes]
+                    signature = structs.replace(signature, writes=writes)
+            values.append(value)
+            new.append((max(part.storage.id for part in value.parts) if value.parts else value.storage.id) >= first_new)
+        op.signature = completed(signature, op.effects, inputs, returned, new)
+        if op.effects.view and op.signature.reads:
+            self.save_inputs(op)  # `reshape` and `to` reach the mode under inference_mode, and may copy
+
+    def after(self, op: Op, result: Any) -> None:
+        tape = self._tape
+        self.take_result(op, result)
+        detail = self._detail(op) if tape.op_stats or op.effects.random else None
+        tape.place.thread.recorded(op.effects.func, tape.append(op.signature, op.values, op.where, detail), op.where[1])
+        for follow in self.followers:
+            follow(op)
+
+    def ran_unannounced(self, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        """For an op that `Backlog` ran and could not note. Such an op leaves its arguments' shapes as they were."""
+        self.after(self.describe(effects, args, kwargs), result)
+
+    def raised_unannounced(self, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.raised(self.describe(effects, args, kwargs))
+
+    def _detail(self, op: Op) -> Detail | None:
+        tape, detail = self._tape, None
+        if op.signature.writes and (tape.op_stats or self._measures_draw()):
+            # Random numbers are saved where replay on the CPU could not draw them again.
+            writes = op.writes
+            detail = tape.results(writes, save=op.effects.opaque or (op.effects.random and writes[0].device != "cpu"))
+            detail.stats = detail.stats or tuple(map(tape.stats, writes))
+        if op.rng is not None:
+            detail = detail or Detail()
+            detail.rng = op.rng
+        return detail
+
+    def _measures_draw(self) -> bool:
+        """The first few random results show whether two runs drew alike; every dropout mask would cost too much."""
+        self._draws += 1
+        return self._tape.named_stats and self._draws <= _MEASURED_DRAWS
+
+    def raised(self, op: Op) -> None:
+        self._tape.append(structs.replace(op.signature, writes=[]), op.values, op.where, Detail(finished=False))
+        self._tape.flush()

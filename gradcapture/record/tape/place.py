@@ -1,0 +1,210 @@
+"""Where in the step the job is: phase, micro-batch, module, Function, and the forward op behind a backward op."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from threading import get_ident
+from types import CodeType
+from typing import Any
+
+import torch
+from msgspec import Struct, structs
+from torch import is_grad_enabled
+
+from gradcapture.ir import Phase
+from gradcapture.record.tape.deep_graphs import SAFE_DEPTH, maybe_break
+from gradcapture.record.tape.sources import Line, Sources
+from gradcapture.store.records import Context
+from gradcapture.torchapi.private import current_annotations, current_autograd_node, next_sequence_nr, sequence_nr
+
+Origin = tuple[int | None, Context]
+"""A forward node's id and context."""
+Glance = tuple[str | None, int, int, bool, Line | None, str, int]
+"""The running autograd node's name, sequence number and leaf's id; grad mode, the user's line, annotations, stream."""
+_ACCUMULATE, _ZERO_GRAD = "torch::autograd::AccumulateGrad", "Optimizer.zero_grad"
+
+
+class Scope(Struct, frozen=True):
+    """One level of what a thread is inside."""
+
+    model: int | None = None
+    module: str = ""
+    call: Any = None
+    """The innermost `functions.Call`."""
+    call_id: int | None = None
+    """The id of the innermost call that is one of the user's Functions."""
+    forward: bool = False
+    """Inside a module's or a Function's forward."""
+    phase: Phase | None = None
+    origin: Origin | None = None
+    """Stands in for the current autograd node where there is none, as in a future's callback."""
+    region: int | None = None
+    fixed: Origin | None = None
+    """The whole answer, for a compiled region's nodes, which carry their own provenance."""
+
+
+class Backward(Struct):
+    """One run of the autograd engine."""
+
+    create_graph: bool
+    source: int | None
+
+
+class ThreadState:
+    def __init__(self) -> None:
+        self.scopes = [Scope()]
+        self.labels: list[str] = []
+        self.sequence_nr = next_sequence_nr()
+        self.origins: dict[int, Origin] = {}
+        """By the sequence number of the autograd node that a forward op made. Each thread counts its own."""
+        self.claim: tuple[int, Any] | None = None
+        """A sequence number that waits for its op to be recorded."""
+        self.last: Origin | None = None
+
+    def claim_nodes(self, number: int, func: Any, differentiable: bool) -> bool:
+        """Share out the autograd nodes made since the last op, up to sequence number `number`.
+
+        An op's own is made just before it is dispatched. Returns whether this op has one.
+        """
+        # The others came after the previous op: an in-place write to a view makes its CopySlices node so.
+        if self.last is not None and self.sequence_nr < number - differentiable:
+            self.origins.update(dict.fromkeys(range(self.sequence_nr, number - differentiable), self.last))
+        self.claim = (number - 1, func) if differentiable else None
+        self.sequence_nr = number
+        return differentiable
+
+    def recorded(self, func: Any, node: int, context: Context) -> None:
+        self.last = node, context
+        if self.claim is not None:
+            # A DTensor op may redistribute first; the local op of the same name is the one that it stands for.
+            number, claimant = self.claim
+            if func is claimant:
+                self.origins[number], self.claim = self.last, None
+            else:
+                self.origins.setdefault(number, self.last)
+
+
+class Place:
+    def __init__(self, sources: Sources, engine: CodeType) -> None:
+        self.sources = sources
+        self._engine = engine
+        self._main = ThreadState()
+        self.threads = defaultdict(ThreadState, {get_ident(): self._main})
+        """Not a `threading.local`, which would forget the threads that C++ owns each time they leave Python."""
+        self._streams: dict[Any, int] = {}
+        self._devices: dict[str, torch.device | None] = {}
+        self.phase: Phase = "forward"
+        """The phase of ops outside modules and the autograd engine."""
+        self.optimizing = False
+        self._nodes_seen = 0
+        self.microbatch = 0
+        self.backwards: list[Backward] = []
+        self.owners: dict[int, tuple[int | None, str]] = {}
+        """The model and module of each parameter, by the id of the tensor that autograd accumulates into."""
+
+    @property
+    def thread(self) -> ThreadState:
+        return self.threads[get_ident()]
+
+    def push(self, **changes: Any) -> None:
+        scopes = self.thread.scopes
+        scopes.append(structs.replace(scopes[-1], **changes))
+
+    def push_fresh(self, **fields: Any) -> None:
+        self.thread.scopes.append(Scope(**fields))
+
+    def pop(self) -> None:
+        self.thread.scopes.pop()
+
+    def now(self, with_callers: bool = False, device: str = "cpu") -> Origin:
+        """The context of an op that runs now, and the forward node that it differentiates."""
+        thread = self.thread
+        return self.resolve(thread, thread.scopes[-1], self.glance(device), with_callers)
+
+    def glance(self, device: str, ours: int = 0) -> Glance:
+        """The part of `now` that cannot wait. It needs no lock. `ours` counts our frames, with this one."""
+        node = current_autograd_node() if self.backwards else None
+        name, number, leaf = None, 0, 0
+        if node is not None:
+            name, number = node.name(), sequence_nr(node)
+            if name == _ACCUMULATE:
+                leaf = id(node.variable)
+            self._nodes_seen += 1
+            if self._nodes_seen > SAFE_DEPTH:
+                maybe_break(node, number)
+        custom = current_annotations()
+        annotations = json.dumps(custom, default=str, skipkeys=True) if custom else ""
+        line, stream = self.sources.line(self._engine, ours), 0 if device == "cpu" else self.stream(device)
+        return name, number, leaf, is_grad_enabled(), line, annotations, stream
+
+    def resolve(self, thread: ThreadState, scope: Scope, glance: Glance, with_callers: bool = False) -> Origin:
+        if scope.fixed is not None:
+            return scope.fixed
+        node, number, leaf, grad_enabled, line, annotations, stream = glance
+        label = thread.labels[-1] if thread.labels else ""
+        model, module, autograd, forward, recompute = scope.model, scope.module, None, None, False
+        source = self.sources.with_callers() if line and with_callers else self.sources.number_of(line)
+        origin = scope.origin
+        if self.backwards:
+            phase: Phase = "optimizer" if label.startswith("Optimizer.step") and not self.optimizing else "backward"
+            backward = self.backwards[-1]
+            recompute = scope.forward or (grad_enabled and not backward.create_graph and scope.origin is None)
+            if node is not None:
+                origin = origin or self._origin(number, thread)
+                autograd = None if recompute else node.removeprefix("torch::autograd::")
+                if origin is None and not scope.forward:
+                    model, module = self.owners.get(leaf, (model, module))
+            if source is None and (origin is None or origin[1].source is None):
+                source = backward.source
+        elif scope.phase or scope.forward:
+            phase = scope.phase or "forward"
+        elif label.startswith(_ZERO_GRAD):
+            phase = "other"
+        else:
+            phase = "optimizer" if self.optimizing else self.phase
+        if origin is not None:
+            made = origin[1]
+            if phase == "backward":
+                self.microbatch = made.microbatch
+            source = made.source if source is None else source
+            if not scope.forward:
+                model, module = made.model, made.module
+            if not recompute:
+                forward, annotations = origin[0], made.annotations
+        where = phase, self.microbatch, model, module, source, grad_enabled, autograd, label
+        return forward, Context(*where, scope.call_id, recompute, scope.region, stream, annotations)
+
+    @property
+    def in_main_phase(self) -> bool:
+        """Whether ops are now sure to be in the forward, backward or optimizer phase."""
+        labels = self.thread.labels
+        if labels and labels[-1].startswith(_ZERO_GRAD):
+            return False
+        return self.optimizing or self.phase != "other" or bool(self.backwards)
+
+    def stream(self, device: str) -> int:
+        if device not in self._devices:
+            accelerator = torch.accelerator.current_accelerator()
+            has_streams = accelerator is not None and device.startswith(accelerator.type)
+            self._devices[device] = torch.device(device) if has_streams else None
+        found = self._devices[device]
+        if found is None:
+            return 0
+        return self._streams.setdefault((device, torch.accelerator.current_stream(found).stream_id), len(self._streams))
+
+    def _origin(self, number: int, thread: ThreadState) -> Origin | None:
+        # On an accelerator, backward has a thread of its own, where reentrant checkpointing builds graphs too.
+        first, second = (thread, self._main) if len(self.backwards) > 1 else (self._main, thread)
+        return first.origins.get(number) or second.origins.get(number)
+
+    def origin_of(self, node: Any) -> Origin | None:
+        return self._origin(sequence_nr(node), self.thread)
+
+    def claim_nodes(self, func: Any, differentiable: bool) -> None:
+        thread, number = self.thread, next_sequence_nr()
+        if number != thread.sequence_nr:
+            thread.claim_nodes(number, func, differentiable)
+
+    def recorded(self, func: Any, node: int, context: Context) -> None:
+        self.thread.recorded(func, node, context)

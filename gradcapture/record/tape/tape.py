@@ -1,0 +1,216 @@
+"""The record of one step as it grows: nodes, named tensors, statistics and gaps."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from gradcapture import signals
+from gradcapture.config import CaptureConfig
+from gradcapture.frameworks.sharded import unwrap
+from gradcapture.ir import Gap, Storage, Value
+from gradcapture.record.tape.interest import Interest
+from gradcapture.record.tape.measurements import Measurements
+from gradcapture.record.tape.place import Origin, Place
+from gradcapture.record.tape.saving import Saver
+from gradcapture.record.tape.values import ValueTable
+from gradcapture.store import records
+from gradcapture.store.records import Context, Detail, Signature
+from gradcapture.store.writer import GraphWriter, positions
+from gradcapture.torchapi import private
+from gradcapture.torchapi.arguments import template
+from gradcapture.torchapi.private import hidden, never_compiled
+
+T = TypeVar("T")
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_RECORDS_PER_CHUNK = 4096
+MAX_NODES = 5_000_000
+
+
+class Tape:
+    """Everything here runs under `guarded`, which takes the lock: backward and callbacks have threads of their own."""
+
+    def __init__(
+        self,
+        writer: GraphWriter,
+        values: ValueTable,
+        interest: Interest,
+        place: Place,
+        saver: Saver | None,
+        config: CaptureConfig,
+        fail: Callable[[Exception], None],
+        warn: Callable[[str], None],
+    ) -> None:
+        self.writer, self.values, self.place, self.saver = writer, values, place, saver
+        self.interest, self.fail, self.warn = interest, fail, warn
+        self.lock = threading.RLock()
+        self.active = True
+        self.paused = False
+        self.busy = False
+        """The thread that holds the lock is running our code, not the job's."""
+        self.calm = False
+        """Ops may go to the backlog."""
+        self.catch_up: Callable[[], None] = lambda: None
+        """Works off the backlog."""
+        self.op_stats = config.stats == "ops" or config.tensors
+        """Replay needs every op's fingerprint to name the first one that differs."""
+        self.named_stats = config.stats != "none" or config.tensors
+        self.written: dict[Storage, int] = {}
+        """The last node that wrote to each storage."""
+        self.named: set[Storage] = set()
+        self.in_flight: Callable[[Value], bool] = lambda value: False
+        self.measurements = Measurements(writer, values, place)
+        self._gaps: set[tuple[str, str]] = set()
+
+    @never_compiled
+    def guarded(self, action: Callable[..., T], *args: Any) -> T | None:
+        """Do some recording. A fault of ours stops the capture, and reaches the job only with `capture.strict`."""
+        with self.lock:
+            if not self.active or self.paused:
+                return None
+            if self.busy:
+                return action(*args)
+            self.busy, self.calm = True, False
+            try:
+                if self.values.queue:
+                    self.catch_up()
+                    self.flush_if_full()
+                with private.no_torch_function():  # looking at a tensor must not run its subclass's code
+                    result = action(*args)
+                self.calm = self.active and not self.interest.held and self.place.in_main_phase
+                return result
+            except BaseException as error:
+                if not isinstance(error, Exception) or signals.from_handler(error):
+                    self._stop_here()
+                    raise
+                self.fail(error)
+                return None
+            finally:
+                self.busy = False
+
+    def interrupt(self) -> None:
+        """A signal came between an op and its entry in the backlog."""
+        self.guarded(self._stop_here)
+
+    def _stop_here(self) -> None:
+        """After a signal in the middle of a record, what came before it is sound, and what follows would not be."""
+        self.stop()
+        for part in (self.measurements.write_ready, self.writer.flush):
+            with signals.suppress(Exception):  # a fingerprint may be half staged
+                part()
+
+    def stop(self) -> None:
+        self.active = self.calm = False
+
+    def pause(self, paused: bool) -> None:
+        self.paused, self.calm = paused, False
+
+    def value_of(self, tensor: torch.Tensor) -> Value:
+        """The value of a tensor as the user's code holds it, which may be a DTensor."""
+        if type(tensor) in _PLAIN_TENSORS and not private.is_transformed(tensor):
+            return self.values.find(tensor)
+        with hidden():
+            plain, sharding = unwrap(tensor)
+            value = self.values.find(plain)
+        self.values.shard(value, sharding)
+        return value
+
+    def append(
+        self, signature: Signature, values: list[Value], where: Origin, detail: Detail | None, id: int | None = None
+    ) -> int:
+        if self.values.freed:
+            self.values.write_freed()
+        id = self.writer.node(signature, where[1], values, where[0], detail, id)
+        for position in signature.writes:
+            value = values[position]
+            for part in value.parts or (value,):
+                self.written[part.storage] = id
+        self.flush_if_full()
+        return id
+
+    def append_plain(
+        self,
+        op: str,
+        args: list[Any],
+        reads: Sequence[Value],
+        writes: Sequence[Value],
+        where: Origin,
+        detail: Detail | None,
+        *,
+        result: Any = None,
+        opaque: bool = False,
+        id: int | None = None,
+    ) -> int:
+        """`append` for nodes that are not on the hot path. The tensors in `args` and `result` are Values."""
+        values: list[Value] = []
+        args, result = (template(item, values) for item in (args, result))
+        values = [each if isinstance(each, Value) else self.values.find(each) for each in values]
+        signature = Signature(op, args, {}, result, positions(values, reads), positions(values, writes), opaque)
+        return self.append(signature, values, where, detail, id)
+
+    def stats(self, value: Value) -> int | None:
+        """Fingerprint a value now. Returns the slot in which the result will be written."""
+        return None if self.in_flight(value) else self.measurements.take(value)
+
+    def flush(self) -> None:
+        """Put on disk all that can be had without waiting for a device."""
+        self.measurements.write_ready()
+        self.writer.flush()
+
+    def flush_if_full(self) -> None:
+        if len(self.writer.pending) > _RECORDS_PER_CHUNK:
+            self.flush()
+            if self.writer.next_node > MAX_NODES:
+                raise RuntimeError(f"the step has passed {MAX_NODES:,} ops; if it is many steps, call hook.step()")
+
+    def results(self, writes: Sequence[Value], save: bool = False) -> Detail:
+        """The statistics of what a node wrote, and with `save` the elements too, as far as the settings ask."""
+        detail = Detail()
+        if self.op_stats:
+            detail.stats = tuple(map(self.stats, writes))
+        if save and self.saver:
+            detail.saved = tuple(map(self.saver.elements, writes))
+        return detail
+
+    def name(
+        self,
+        table: records.Table,
+        model: int | None,
+        name: str,
+        value: Value,
+        context: Context,
+        *,
+        contents: bool = True,
+        stats: bool = True,
+        save: bool = False,
+        after: bool = False,
+        occurrence: int = 0,
+    ) -> None:
+        """Name what a value holds now.
+
+        Without `stats` it is fingerprinted only if every op is. Without `contents` it is not read at all.
+        """
+        self.note_named(value.storage)
+        slot = self.stats(value) if contents and (self.named_stats if stats else self.op_stats) else None
+        saved = None
+        if contents and self.saver and not self.in_flight(value):
+            self.saver.before_use(value)
+            saved = self.saver.elements(value) if save else None
+        place = value.id, self.writer.next_node, self.writer.context(context)
+        self.writer.add(records.NamedRecord(table, model, name, *place, slot, after, occurrence, saved))
+
+    def note_named(self, storage: Storage) -> None:
+        self.named.add(storage)
+        if self.saver is None:  # which must see every use of what comes from outside the step
+            self.values.named(storage)
+
+    def gap(self, kind: str, message: str, node: int | None = None) -> bool:
+        """List a gap, unless it is listed already. Returns whether it is new."""
+        new = (kind, message) not in self._gaps
+        if new:
+            self._gaps.add((kind, message))
+            self.writer.add(records.GapRecord(Gap(kind, message, node)))
+        return new

@@ -1,0 +1,251 @@
+"""Turns live tensors into Values, without keeping any of them alive."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from msgspec import Struct
+
+from gradcapture.ir import Sharding, Storage, Value
+from gradcapture.ir.memory import hull
+from gradcapture.record.tape.interest import Interest
+from gradcapture.store import records
+from gradcapture.store.records import NEXT, StorageRecord, ValueRecord
+from gradcapture.store.writer import GraphWriter
+from gradcapture.torchapi.private import Facts, facts, hidden, subclass_facts
+from gradcapture.torchapi.tensors import SPARSE_PARTS, assemble, short_name, sparse_parts, view_of
+
+
+class Known(weakref.ref[Any]):
+    """A live storage, with the values that have been seen on it."""
+
+    __slots__ = ("storage", "values")
+    storage: Storage
+    """Its id is `_UNDECLARED` until its record is written."""
+    values: dict[tuple[Any, ...], Value]
+    """The first of each type and offset, which also stands for tensors made out of sight; later ones by tensor too."""
+
+
+Sight = tuple[Known, Facts, tuple[int, ...], Any]
+"""A tensor at one moment, with its strides and offset."""
+_UNDECLARED = -1
+_COMPLEX = {torch.complex32, torch.complex64, torch.complex128}
+
+
+class _Type(Struct, eq=False, gc=False):
+    """What many tensors share. Hashing it is free, unlike a shape and strides."""
+
+    dtype: str
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    numbers: list[int | None]
+    """Those of its TypeRecords, without and with `requires_grad`."""
+
+
+class ValueTable:
+    def __init__(self, writer: GraphWriter, interest: Interest) -> None:
+        self._writer, self._interest = writer, interest
+        self.known: dict[int, Known] = {}
+        """By the id of the storage's Python object. A dead entry stays until its id is used again."""
+        self._live: dict[Storage, Known] = {}
+        self._types: dict[tuple[Any, ...], _Type] = {}
+        self._sparse: dict[tuple[Any, ...], Value] = {}
+        self._values = 0
+        self.storages = 0
+        """How many storages have been declared: any with this id or a higher one is yet to come."""
+        self.queue: deque[Any] = deque()
+        """The backlog's ops, and between them the storages that died, at any moment and on any thread."""
+        self._enqueue = self.queue.append
+        self.freed: list[int] = []
+        """The storages that have died since the last node."""
+        self.has_complex = False
+        self._special: set[Storage] = set()
+        """Those whose tensors may be more than `look` sees: lazily conjugated or negated, or a part of a flat one."""
+        self._unnamed: set[Storage] = set()
+        """External storages that have no name."""
+        interest.reasons += self._special, self._unnamed
+        interest.names.add("_neg_view")
+
+    def find(self, tensor: torch.Tensor, made: bool = False) -> Value:
+        """The value of a plain tensor. With `made`, an op has just returned it, so what is new about it is the op's."""
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            return self._find_unstrided(tensor, made)
+        sight, neg = self.look(tensor, made, subclass_facts), tensor.is_neg()
+        if not neg and sight[1][0] not in _COMPLEX:
+            return self.resolve(sight, made)
+        self._note_lazy(sight[0].storage)
+        return self.resolve(sight, made, tensor.is_conj(), neg)
+
+    def look(self, tensor: torch.Tensor, made: bool, facts: Callable[[torch.Tensor], Facts] = facts) -> Sight:
+        """The part of `find` that cannot wait. It needs no lock, and raises if the tensor is not strided."""
+        seen, memory = facts(tensor), tensor.untyped_storage()
+        known = self.known.get(id(memory))
+        if known is None or known() is not memory:
+            known = self._meet(memory, memory.nbytes(), "cpu" if tensor.is_cpu else str(tensor.device), not made)
+        if seen[0] in _COMPLEX:
+            self._note_lazy(known.storage)
+        return known, seen, tensor.stride(), tensor.storage_offset()
+
+    def resolve(self, sight: Sight, made: bool, conj: bool = False, neg: bool = False) -> Value:
+        known, (dtype, shape, tensor, grad), strides, offset = sight
+        layout = dtype, shape, strides, conj, neg
+        type = self._types.get(layout) or self._type(*layout)
+        storage, place, values = known.storage, (type, offset), known.values
+        if storage.id == _UNDECLARED:
+            self._live[self._declare_storage(storage)] = known
+        elif not made and place in values:
+            return (len(values) > 1 and values.get((tensor, place))) or values[place]
+        id, self._values = self._values, self._values + 1
+        value = Value(id, type.dtype, type.itemsize, type.shape, type.strides, offset, storage, grad)
+        if conj or neg:
+            value.conj, value.neg = conj, neg
+        number = type.numbers[grad]
+        if number is None:
+            number = type.numbers[grad] = self._writer.type(value)
+        self._writer.add(ValueRecord(number, NEXT if storage.id + 1 == self.storages else storage.id, offset))
+        values[(tensor, place) if place in values else place] = value
+        return value
+
+    def _note_lazy(self, storage: Storage) -> None:
+        self.has_complex = True
+        self._note_special(storage)
+
+    def _note_special(self, storage: Storage) -> None:
+        self._special.add(storage)
+        self._interest.storages.add(storage)
+
+    def named(self, storage: Storage) -> None:
+        if storage in self._unnamed:
+            self._unnamed.remove(storage)
+            self._interest.review(storage)
+
+    def _type(self, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], conj: bool, neg: bool) -> _Type:
+        type = _Type(short_name(dtype), dtype.itemsize, tuple(shape), strides, [None, None])
+        return self._types.setdefault((dtype, shape, strides, conj, neg), type)
+
+    def _meet(self, memory: object, nbytes: int, device: str, external: bool) -> Known:
+        known = Known(memory, self._enqueue)
+        known.storage, known.values = Storage(_UNDECLARED, nbytes, device, external), {}
+        if external:
+            self._unnamed.add(known.storage)
+            self._interest.storages.add(known.storage)
+        self.known[id(memory)] = known
+        return known
+
+    def _declare_storage(self, storage: Storage) -> Storage:
+        storage.id = self.storages
+        self.storages += 1
+        self._writer.add(StorageRecord(storage.nbytes, storage.device, storage.external))
+        return storage
+
+    def _declare(self, value: Value) -> Value:
+        """Add a value that `resolve` has no quick way for."""
+        self._values += 1
+        storage = NEXT if value.storage.id + 1 == self.storages else value.storage.id
+        self._writer.add(ValueRecord(self._writer.type(value), storage, value.offset, tuple(p.id for p in value.parts)))
+        return value
+
+    def is_still(self, value: Value, tensor: torch.Tensor) -> bool:
+        """Whether an op has left one of its arguments the shape and storage that it had."""
+        if value.layout != "strided" or self.storage_of(tensor) is not value.storage:
+            return False
+        return (value.shape, value.strides, value.offset) == (tensor.size(), tensor.stride(), tensor.storage_offset())
+
+    def _find_unstrided(self, tensor: torch.Tensor, made: bool) -> Value:
+        dtype, layout, device = short_name(tensor.dtype), short_name(tensor.layout), str(tensor.device)
+        if tensor.layout in SPARSE_PARTS:
+            first_new, parts = self.storages, []
+            with hidden():
+                inner = sparse_parts(tensor)
+            for part in inner:
+                new = made and self.storage_of(part) is None
+                parts.append(self.find(part, new))
+            shape, key = tuple(tensor.shape), (layout, tensor.shape, *((p.storage, p.offset, p.shape) for p in parts))
+            if key not in self._sparse or made:
+                storage = self._declare_storage(Storage(_UNDECLARED, 0, device, not made and self.storages > first_new))
+                value = Value(self._values, dtype, tensor.itemsize, shape, (0,) * len(shape), 0, storage)
+                value.layout, value.parts = layout, tuple(parts)
+                self._sparse[key] = self._declare(value)
+            return self._sparse[key]
+        # Nested and oneDNN tensors show no storage, so each counts as a flat one of its own.
+        known = self.known.get(id(tensor))
+        if known is None or known() is not tensor:
+            known = self._meet(tensor, tensor.numel() * tensor.itemsize, device, external=not made)
+            self._live[self._declare_storage(known.storage)] = known
+            value = Value(self._values, dtype, tensor.itemsize, (tensor.numel(),), (1,), 0, known.storage)
+            value.layout = "nested" if tensor.is_nested else layout
+            known.values[()] = self._declare(value)
+        return known.values[()]
+
+    def storage_of(self, tensor: torch.Tensor) -> Storage | None:
+        """A strided tensor's storage, if it has been seen."""
+        memory = tensor.untyped_storage()
+        known = self.known.get(id(memory))
+        return known.storage if known is not None and known() is memory and known.storage.id != _UNDECLARED else None
+
+    def same_as(self, stand_in: torch.Tensor, real: torch.Tensor) -> None:
+        """Make a fake tensor, and all views of it, count as the real one."""
+        value, memory = self.find(real), stand_in.untyped_storage()
+        known = self.known[id(memory)] = Known(memory)
+        known.storage, known.values = value.storage, self._live[value.storage].values
+        type = self._type(real.dtype, real.shape, value.strides, False, False)
+        known.values[facts(stand_in)[2], (type, value.offset)] = value
+
+    def window(self, whole: Value, start: int, shape: tuple[int, ...]) -> Value:
+        """A contiguous part of a flat value, whose memory may be freed just now."""
+        strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+        place = shape, strides, whole.offset + start, whole.storage
+        return self._declare(Value(self._values, whole.dtype, whole.itemsize, *place))
+
+    def shard(self, value: Value, sharding: Sharding | None) -> None:
+        if sharding is not None and sharding != value.sharding:
+            value.sharding = sharding
+            if sharding.flat:
+                self._note_special(value.storage)
+            self._writer.add(records.ShardingRecord(value.id, sharding))
+
+    def memory(self, storage: Storage) -> torch.UntypedStorage | None:
+        """The live memory of a storage, unless it has been freed or holds no data."""
+        known = self._live.get(storage)
+        memory = known() if known is not None else None
+        return memory if isinstance(memory, torch.UntypedStorage) and memory.device.type != "meta" else None
+
+    def tensor(self, value: Value) -> torch.Tensor | None:
+        """A value's contents right now, or None if its memory is gone. Call it, and use the result, when hidden."""
+        if value.parts:
+            parts = [self.tensor(part) for part in value.parts]
+            return None if any(part is None for part in parts) else assemble(value, parts)
+        memory = self.memory(value.storage)
+        # FSDP frees a tensor by shrinking its storage.
+        if memory is None or memory.nbytes() < hull(value.shape, value.strides, value.offset, value.itemsize)[1]:
+            return None
+        return view_of(memory, value)
+
+    def resized(self, memory: torch.UntypedStorage, before: int) -> None:
+        known = self.known.get(id(memory))
+        if known is None or known() is not memory or known.storage.id == _UNDECLARED:
+            return
+        storage = known.storage
+        if not storage.sizes:
+            storage.sizes = ((0, before),)
+            self._writer.add(records.SizeRecord(storage.id, before, 0))
+        self._writer.add(records.SizeRecord(storage.id, memory.nbytes(), self._writer.next_node))
+
+    def died(self, known: Known) -> None:
+        if self._live.pop(known.storage, None) is not None:
+            self.freed.append(known.storage.id)
+
+    def write_freed(self) -> None:
+        self._writer.add(records.FreedRecord(self.freed))
+        self.freed = []
+
+    def close(self) -> None:
+        self.known.clear()
+        self._live.clear()
+        self.queue.clear()

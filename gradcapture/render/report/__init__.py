@@ -1,6 +1,0 @@
-"""The HTML report: one file that holds its data, its script and its style. docs/report.md describes the page."""
-
-from gradcapture.render.report.contents import write_report
-from gradcapture.render.report.differences import write_diff_report
-
-__all__ = ["write_diff_report", "write_report"]

@@ -1,0 +1,167 @@
+"""What the report of one run holds."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from gradcapture.analysis.cost import node_costs
+from gradcapture.analysis.groups import Groups
+from gradcapture.checks.finding import Finding
+from gradcapture.checks.runner import Checker
+from gradcapture.errors import ConfigError, FormatError, GradcaptureError
+from gradcapture.ir import Graph, Run, Source
+from gradcapture.ir.collector import collector_paused
+from gradcapture.render.overview import job_summary
+from gradcapture.report.assembly import Page
+from gradcapture.report.charts import gradient_norms, live_memory
+from gradcapture.report.lanes import Lanes
+from gradcapture.report.structure import Structure
+from gradcapture.text.notation import numbers_text, printable
+
+Data = dict[str, Any]
+
+MOST_DRAWN = 8
+"""Of the ranks that ran the same ops in a step, this many get a graph of their own; so do those that findings name."""
+_COLLECTIVE_RULES = ("collective-mismatch", "skipped-collective")
+
+
+def write_report(run: Run, path: str | os.PathLike[str], advance: Callable[[], object] = lambda: None) -> None:
+    """Write one self-contained HTML file for a whole capture. `advance` is called twice for each graph."""
+    if not isinstance(run, Run):
+        raise ConfigError(f"a report is made of a run, not a {type(run).__name__}; pass gradcapture.load(DIR)")
+    page = Page()
+    side = side_data(page, run, "run", advance=advance)
+    page.write(path, f"{side['name']} · gradcapture", {"sides": [side]})
+
+
+def side_data(
+    page: Page,
+    run: Run,
+    role: str,
+    wanted: Collection[tuple[int, int]] = (),
+    advance: Callable[[], object] = lambda: None,
+) -> Data:
+    """All that the page knows of one run. The graphs of the `wanted` (rank, step) pairs are always included."""
+    held: list[Graph] = []
+    try:
+        if len(run.ranks) == len(run.steps) == 1:  # Then checking and drawing read it once between them.
+            held.append(run.graph())
+        findings, unchecked = Checker(run).findings(advance), None
+    except GradcaptureError as error:  # The graphs that can be read are still worth showing.
+        findings, unchecked = [], printable(str(error))
+    flat = list(_with_consequences(findings))
+    named = {*wanted, *((each.rank, each.step) for each in flat)}
+    first = run.info[run.ranks[0]]
+    return {
+        "role": role,
+        "name": printable(run.path.name if run.path else first.run_id),
+        "command": printable(shlex.join(first.command)),
+        "started": printable(first.started),
+        "versions": printable(", ".join(map(" ".join, first.versions.items()))),
+        "worldSize": run.world_size,
+        "missing": numbers_text(run.missing_ranks),
+        "jobs": [_job(job_summary(info)) for info in run.info.values()],
+        "findings": list(map(_finding, findings)),
+        "unchecked": unchecked,
+        "steps": [_step(page, run, step, named, flat, advance) for step in run.steps],
+    }
+
+
+def _with_consequences(findings: Collection[Finding]) -> Iterator[Finding]:
+    for finding in findings:
+        yield finding
+        yield from _with_consequences(finding.consequences)
+
+
+def _job(job: Data) -> Data:
+    texts = {"error": job["error"] and printable(job["error"]), "notes": list(map(printable, job["notes"]))}
+    return {"rank": job["rank"], "outcome": job["outcome"], "lastStep": job["last_step"], **texts}
+
+
+def source_data(source: Source | None) -> tuple[str, str] | None:
+    return None if source is None else (printable(str(source)), printable((source.text or "").strip()))
+
+
+def _finding(finding: Finding) -> Data:
+    return {
+        "name": finding.rule,
+        "severity": finding.severity,
+        "message": printable(finding.message),
+        "ranks": finding.ranks,
+        "step": finding.step,
+        "rank": finding.rank,
+        "node": finding.node,
+        "parameters": list(map(printable, finding.parameters)),
+        "module": finding.module and printable(finding.module),
+        "source": source_data(finding.source),
+        "collective": finding.rule in _COLLECTIVE_RULES,
+        "consequences": list(map(_finding, finding.consequences)),
+    }
+
+
+def _step(
+    page: Page,
+    run: Run,
+    step: int,
+    named: Collection[tuple[int | None, int | None]],
+    findings: list[Finding],
+    advance: Callable[[], object],
+) -> Data:
+    groups, lanes, entries, unreadable = Groups(), Lanes(), [], []
+    norms: dict[int, Data] = {}
+    for rank in (rank for rank, info in run.info.items() if step in info.steps):
+        try:
+            graph = run.graph(rank, step)
+        except FormatError as error:
+            unreadable.append((rank, printable(str(error))))
+            continue
+        groups.add(graph)
+        alike = groups.of_rank(graph.step, graph.rank).ranks
+        lanes.add(graph)
+        norms[rank] = gradient_norms(graph)
+        drawn = len(alike) <= MOST_DRAWN or (rank, step) in named or not graph.complete
+        entries.append({**_entry(graph), **(_parts(page, graph) if drawn else {"like": alike[0]})})
+        advance()
+    blamed = {
+        (each.rank, each.node)
+        for each in findings
+        if each.step == step and each.rule in _COLLECTIVE_RULES and each.rank is not None and each.node is not None
+    }
+    return {
+        "step": step,
+        "graphs": entries,
+        "unreadable": unreadable,
+        "groups": [
+            {"ranks": group.ranks, "parting": group.parting and group.parting.node, "types": group.types}
+            for group in groups.of_step(step)
+        ],
+        "lanes": page.add(lanes.data({entry["rank"] for entry in entries if "like" not in entry}, blamed)),
+        "norms": page.add(norms),
+    }
+
+
+def _entry(graph: Graph) -> Data:
+    last = next((node.id for node in graph.nodes if not node.finished), graph.nodes[-1].id if graph.nodes else None)
+    places = (last if gap.node is None and gap.kind == "interrupted" else gap.node for gap in graph.gaps)
+    return {
+        "rank": graph.rank,
+        "ops": len(graph.nodes),
+        "collectives": sum(node.collective is not None for node in graph.nodes),
+        "globalStep": graph.global_step,
+        "fragment": printable(graph.fragment),
+        "gaps": [(printable(gap.kind), printable(gap.message), at) for gap, at in zip(graph.gaps, places, strict=True)],
+    }
+
+
+@collector_paused()
+def _parts(page: Page, graph: Graph) -> Data:
+    costs = node_costs(graph)
+    structure = Structure(graph, costs)
+    return {
+        "structure": page.add(structure.shared()),
+        "statistics": list(map(page.add, structure.statistics())),
+        "memory": page.add(live_memory(graph, [each.peak_bytes for each in costs])),
+    }

@@ -1,0 +1,1 @@
+"""The private APIs of Dynamo, AOTAutograd, Inductor and FX."""

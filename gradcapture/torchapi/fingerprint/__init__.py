@@ -1,0 +1,1 @@
+"""Computes the fingerprints that `ir.fingerprint` defines."""

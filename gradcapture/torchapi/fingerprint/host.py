@@ -1,0 +1,158 @@
+"""Fingerprints of host memory, with numpy: no mode or profiler sees the work, and small tensors share it.
+
+Tensors are read by address, because `Tensor.numpy` would make a storage refuse FSDP's `resize_`.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradcapture.ir.fingerprint import SKETCHES, WORD, Fingerprint, frequency, join, multiplier
+from gradcapture.ir.memory import hull, is_contiguous
+from gradcapture.torchapi.fingerprint.blocks import Axis, Shape, axes, blocks, window
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    name: np.dtype({"bool": "uint8", "bfloat16": "uint16"}.get(name, name))
+    for name in ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
+}
+_BLOCK = 1 << 15
+"""Elements at a time. They fit the cache, and are too few for BLAS to start threads that would compete with torch's."""
+_MAX_STAGED = 4 << 20
+_Memory: Any = ctypes.c_char * (1 << 56)
+
+
+class Layout(NamedTuple):
+    dtype: str
+    shape: Shape
+    strides: Shape
+    """In bytes."""
+    span: int
+    """The bytes from its first element to just past its last."""
+    contiguous: bool
+    batch: int
+    """How many such tensors make a block; 0 if one is several blocks, or empty."""
+
+
+@functools.lru_cache(maxsize=4096)
+def layout_of(dtype: str, shape: Shape, strides: Shape) -> Layout:
+    itemsize, numel = DTYPES[dtype].itemsize, math.prod(shape)
+    batch = _BLOCK // numel if numel and next(blocks(shape, _BLOCK))[1] == shape else 0
+    steps = tuple(stride * itemsize for stride in strides)
+    return Layout(dtype, shape, steps, hull(shape, strides, 0, itemsize)[1], is_contiguous(shape, strides), batch)
+
+
+Copy = tuple[Layout, bytes]
+"""A tensor's elements in row-major order."""
+
+
+def copy_from(address: int, layout: Layout) -> Copy:
+    return layout, ctypes.string_at(address, layout.span) if layout.contiguous else _array(address, layout).tobytes()
+
+
+class Meter:
+    """Measures tensors, for one thread at a time. A result has the same bits whatever else was in its batch."""
+
+    def __init__(self) -> None:
+        self._wide = np.empty(_BLOCK, np.int64)
+        """Reused, because the allocator would hand back pages that must each be faulted in."""
+
+    def whole(self, address: int, layout: Layout) -> Fingerprint:
+        if not layout.span:
+            return join([])
+        array = _array(address, layout)
+        parts = [
+            self.batch(np.ascontiguousarray(array[window(offset, shape)]), layout.dtype, shape)[0].shifted(offset)
+            for offset, shape in blocks(layout.shape, _BLOCK)
+        ]
+        return parts[0] if len(parts) == 1 else join(parts)
+
+    def batch(self, elements: np.ndarray, dtype: str, shape: Shape) -> list[Fingerprint]:
+        """`elements` are those of some blocks of one shape, in row-major order."""
+        (rows, row_factors), (columns, column_factors) = map(_weights, axes(shape))
+        elements = elements.reshape(-1, len(rows), len(columns))
+        wide = self._wide[: elements.size].reshape(elements.shape)
+
+        # Folding the high bits down keeps a changed sign or exponent from being multiplied out of the 64 bits.
+        bits = elements.view(f"i{elements.itemsize}")
+        if elements.itemsize == 8:
+            bits = bits + (bits >> 32)
+        np.add(bits, bits >> min(21, 8 * elements.itemsize - 1), out=wide, dtype=np.int64)
+        hashes = (np.einsum("nrc,c->nr", wide, column_factors) @ row_factors).view(np.uint64).tolist()
+
+        if dtype == "bfloat16":
+            elements = (elements.astype(np.uint32) << 16).view(np.float32)
+        x, counts = wide.view(np.float64), [[0] * len(elements)] * 3
+        with np.errstate(all="ignore"):
+            np.copyto(x, elements)
+            flat = (x if dtype == "float16" else elements).reshape(len(x), -1)
+            low, high = flat.min(1).astype(np.float64), flat.max(1).astype(np.float64)
+            if not np.isfinite(low + high).all():
+                counts = [test(flat).sum(1).tolist() for test in (np.isnan, np.isposinf, np.isneginf)]
+                finite, flat = np.isfinite(flat), x.reshape(flat.shape)
+                low, high = flat.min(1, where=finite, initial=math.inf), flat.max(1, where=finite, initial=-math.inf)
+                flat[~finite] = 0
+            norms = np.sqrt((x[:, :, None] @ x[..., None]).reshape(len(x), -1).sum(1)).tolist()
+            sums = np.einsum("nrk,rk->nk", (x @ columns.view(np.float64)).view(np.complex128), rows)
+        totals, sketches = sums[:, 0].real.tolist(), map(tuple, sums[:, 1:].tolist())
+        return list(map(Fingerprint, hashes, norms, totals, low.tolist(), high.tolist(), *counts, sketches))
+
+
+class Batches:
+    """Copies small tensors aside, and measures those of one shape together."""
+
+    def __init__(self, deliver: Callable[[int, Fingerprint], None]) -> None:
+        self._deliver, self._meter = deliver, Meter()
+        self._staged: dict[tuple[str, Shape], tuple[list[int], list[bytes]]] = {}
+        self._bytes = 0
+
+    def add(self, slot: int, address: int, layout: Layout) -> None:
+        if layout.batch:
+            self.add_copy(slot, copy_from(address, layout))
+        else:
+            self._deliver(slot, self._meter.whole(address, layout))
+
+    def add_copy(self, slot: int, copy: Copy) -> None:
+        layout, data = copy
+        key = layout[:2]
+        slots, copies = self._staged.get(key) or self._staged.setdefault(key, ([], []))
+        slots.append(slot)
+        copies.append(data)
+        self._bytes += len(data)
+        if len(slots) == layout.batch:
+            self._measure(key)
+        elif self._bytes > _MAX_STAGED:
+            self.drain()
+
+    def drain(self) -> None:
+        for key in list(self._staged):
+            self._measure(key)
+
+    def _measure(self, key: tuple[str, Shape]) -> None:
+        slots, copies = self._staged.pop(key)
+        data = b"".join(copies)
+        self._bytes -= len(data)
+        for slot, stats in zip(slots, self._meter.batch(np.frombuffer(data, DTYPES[key[0]]), *key), strict=True):
+            self._deliver(slot, stats)
+
+
+def _array(address: int, layout: Layout) -> np.ndarray:
+    return np.ndarray(layout.shape, DTYPES[layout.dtype], _Memory.from_address(address), strides=layout.strides)
+
+
+@functools.lru_cache(maxsize=64)
+def _weights(along: tuple[Axis, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """For each position along these axes: its complex weights (1 first, for the plain sum) and its hash factor."""
+    angles, factors = np.zeros((1, SKETCHES + 1)), np.ones(1, np.uint64)
+    for size, dim, step in along:
+        turns = np.outer(np.arange(size) * step, [0, *(frequency(k, dim) for k in range(SKETCHES))])
+        angles = (angles[:, None] + turns).reshape(-1, SKETCHES + 1)
+        powers = np.full(size, pow(multiplier(dim), step, WORD), np.uint64)
+        powers[0] = 1
+        factors = np.outer(factors, powers.cumprod()).ravel()
+    return np.exp(1j * angles), factors.view(np.int64)
