@@ -20,6 +20,10 @@ class GradcaptureWarning(UserWarning):
     """Something was left out of a capture. Training goes on."""
 
 
+def is_clean_exit(error: BaseException | None) -> bool:
+    return error is None or (isinstance(error, SystemExit) and not error.code)
+
+
 def nearest(name: str, names: Iterable[str], count: int = 3) -> list[str]:
     """The names most like `name`, best first, for "did you mean" messages."""
     return difflib.get_close_matches(name, list(names), n=count, cutoff=0.0)

@@ -7,9 +7,9 @@ import math
 
 from msgspec import Struct, structs
 
-from gradcapture.analysis.flow import Flow, is_fsdp, place_of
-from gradcapture.checks.rule import Place
+from gradcapture.analysis.flow import Flow, is_fsdp
 from gradcapture.ir import Collective, Node
+from gradcapture.ir.location import Place, place_of
 from gradcapture.text.notation import type_text
 from gradcapture.text.wording import names_text, where
 

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
-from gradcapture.checks.rule import Place
 from gradcapture.ir import Graph, Node, Snapshot, Storage, Value
-from gradcapture.ir.memory import RangeMap, byte_ranges, hull
+from gradcapture.ir.location import Place, place_of
+from gradcapture.ir.memory import RangeMap, overlap, pieces, span
 
 UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 COPIES = {"clone", "_to_copy", "copy_", "cat", "stack", "_foreach_copy_", "constant_pad_nd", "region_output"}
@@ -26,10 +26,6 @@ def _stem(op: str) -> str:
 def stem(node: Node) -> str:
     """ "add_" for "aten.add_.Tensor"."""
     return _stem(node.op)
-
-
-def place_of(node: Node | None) -> Place:
-    return Place(node.id, node.op, node.module, node.source) if node else Place()
 
 
 def owner(name: str) -> str:
@@ -54,27 +50,6 @@ def numbers_in(node: Node) -> tuple[object, ...]:
 def action(node: Node) -> tuple[object, ...]:
     """What two ranks must share to be doing the same thing: the op, its line and its numbers."""
     return node.op, node.source and (node.source.file, node.source.line), numbers_in(node)
-
-
-def span(value: Value) -> tuple[int, int]:
-    return hull(value.shape, value.strides, value.offset, value.itemsize)
-
-
-def pieces(values: Iterable[Value]) -> Iterator[Value]:
-    """The strided values that hold the data of these."""
-    return (part for value in values for part in value.parts or (value,))
-
-
-def overlap(a: Value, b: Value) -> bool:
-    if a.storage is not b.storage:
-        return False
-    (a_start, a_stop), (b_start, b_stop) = span(a), span(b)
-    if max(a_start, b_start) >= min(a_stop, b_stop):
-        return False
-    if a is b or (a_stop - a_start == a.nbytes and b_stop - b_start == b.nbytes):
-        return True
-    runs = sorted([*byte_ranges(a)[0], *byte_ranges(b)[0]])
-    return any(later[0] < earlier[1] for earlier, later in zip(runs, runs[1:], strict=False))  # noqa: RUF007
 
 
 class Index:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from gradcapture.analysis.flow import place_of
-from gradcapture.checks.rule import Place
 from gradcapture.ir import Graph, Node
+from gradcapture.ir.location import Place, place_of
 from gradcapture.text.notation import type_text
 from gradcapture.text.wording import op_at, ranks_do, some
 
@@ -88,3 +87,11 @@ def _describe(first: Group, others: list[Group]) -> str:
     if rest := others[_SHOWN:]:
         parts.append(f"{ranks_do((rank for group in rest for rank in group.ranks), 'differ')} in other ways")
     return "; ".join(parts)
+
+
+def by_value(items: Mapping[int, object]) -> list[list[int]]:
+    """The ranks that have the same item, the largest party first."""
+    parties: dict[object, list[int]] = {}
+    for rank, item in items.items():
+        parties.setdefault(item, []).append(rank)
+    return sorted(parties.values(), key=lambda ranks: -len(ranks))

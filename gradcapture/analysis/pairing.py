@@ -9,8 +9,8 @@ from typing import Literal
 from msgspec import Struct
 
 from gradcapture.analysis.calls import Call
+from gradcapture.analysis.groups import by_value
 from gradcapture.analysis.traffic import Entry, Line
-from gradcapture.checks.rule import by_value
 from gradcapture.checks.step import Step
 
 _SYMMETRIC = {"all_reduce", "all_gather", "reduce_scatter", "all_to_all"}

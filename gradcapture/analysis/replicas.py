@@ -10,10 +10,10 @@ from typing import Literal
 from msgspec import Struct
 
 from gradcapture.analysis.flow import owner
+from gradcapture.analysis.groups import by_value
 from gradcapture.analysis.masks import members
 from gradcapture.analysis.summary import Holding, Print, Summary
 from gradcapture.checks.finding import Severity
-from gradcapture.checks.rule import by_value
 
 Basis = Literal["declared", "ddp", "dtensor", "megatron", "reference", "values", "model", "sequence", "guess", "none"]
 _REASONS: dict[Basis, str] = {

@@ -8,10 +8,11 @@ from functools import cached_property
 from msgspec import Struct
 
 from gradcapture.analysis.calls import Call, compact, find_calls, shared
-from gradcapture.analysis.flow import UNSCALE, Flow, owner, place_of, stem
+from gradcapture.analysis.flow import UNSCALE, Flow, owner, stem
 from gradcapture.analysis.roles import Role, feeding_call, find_roles
-from gradcapture.checks.rule import Draft, Place
+from gradcapture.checks.rule import Draft
 from gradcapture.ir import Collective, Graph, Sharding, Snapshot
+from gradcapture.ir.location import Place, place_of
 
 _ROUNDING = {"float64": 1e-10, "float32": 1e-5, "complex64": 1e-5}
 """Kernels that add in no fixed order leave replicas this far apart, relative to their norm."""

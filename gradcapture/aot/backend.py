@@ -26,12 +26,13 @@ from gradcapture.aot.fragment_names import FragmentNames
 from gradcapture.aot.importer import Importer
 from gradcapture.aot.observer import Observer
 from gradcapture.aot.provenance import Provenance
+from gradcapture.errors import is_clean_exit
+from gradcapture.frameworks.modules import unwrapped
 from gradcapture.ir import Gap, Graph
-from gradcapture.record.job.entry import is_clean_exit
-from gradcapture.record.models import unwrapped
-from gradcapture.record.tape.sources import encodable, is_users
+from gradcapture.text.notation import encodable
 from gradcapture.text.terminal import say
 from gradcapture.torchapi.compiler import aot_autograd
+from gradcapture.torchapi.frames import is_users
 
 _OPTIMIZERS = os.path.dirname(optim.__file__) + os.sep
 _OUTSIDE = {

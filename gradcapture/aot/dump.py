@@ -18,12 +18,12 @@ from gradcapture.config import Config, resolve
 from gradcapture.errors import ConfigError, FormatError, GradcaptureError, GradcaptureWarning, nearest
 from gradcapture.ir import Gap, Graph, RankInfo
 from gradcapture.passes.relink import TABLES
-from gradcapture.record.job.session import describe_error, versions
-from gradcapture.record.tape.sources import encodable
 from gradcapture.render.finisher import Finisher
 from gradcapture.store.folder import GRAPH, RankFolder, load, step_folder
 from gradcapture.store.save import save_graph
+from gradcapture.text.notation import describe_error, encodable
 from gradcapture.torchapi import identity
+from gradcapture.torchapi.environment import versions
 
 _KEYS = ("dir", "ranks", "wrt", "formats", "source_text", "strict")
 """The settings that mean something where no step runs."""

@@ -12,8 +12,8 @@ from torch import fx, nn
 from gradcapture.aot import torch_dynamo
 from gradcapture.aot.importer import Given
 from gradcapture.aot.subject import positional_names
+from gradcapture.frameworks.modules import join, unwrapped, walk
 from gradcapture.frameworks.sharded import unwrap
-from gradcapture.record.models import join, unwrapped, walk
 from gradcapture.torchapi.private import own_state
 
 _PLUMBING = {"_modules", "_parameters", "_buffers", "_orig_mod", "__dict__", "_checkpoint_wrapped_module"}

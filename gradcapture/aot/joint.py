@@ -18,7 +18,7 @@ from gradcapture.aot.trees import difference, put_together, take_apart
 from gradcapture.errors import ConfigError, GradcaptureError
 from gradcapture.ir import Graph
 from gradcapture.ir.descriptors import UPDATED
-from gradcapture.record.job.session import describe_error
+from gradcapture.text.notation import describe_error
 from gradcapture.torchapi.tensors import short_name
 
 

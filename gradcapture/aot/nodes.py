@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections import Counter
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from gradcapture.aot.provenance import Call, Place, Provenance
 from gradcapture.ir import Constant, FunctionCall, Gap, Node, Storage, Value, Wait
 from gradcapture.ir.memory import hull
 from gradcapture.ir.value import values_in
-from gradcapture.record.observers import collectives
+from gradcapture.torchapi import collectives
 from gradcapture.torchapi.arguments import CONSTANTS
 from gradcapture.torchapi.compiler import aot_autograd
 from gradcapture.torchapi.effects import READ, WRITE, effects_of
@@ -23,13 +22,6 @@ from gradcapture.torchapi.tensors import short_name
 
 _CHECKS = ("_assert_scalar", "_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
 """What the compiler assumes of shapes, written as ops."""
-
-
-class _Groups(collectives.Collectives):
-    """Describes collectives as the recorder does."""
-
-    def __init__(self) -> None:
-        self._counts = Counter()
 
 
 class Nodes:
@@ -53,7 +45,7 @@ class Nodes:
         self._external: dict[int, Storage] = {}
         self._held: dict[int, Value] = {}
         self._launchers: dict[Storage, int] = {}
-        self._groups = _Groups()
+        self._describer = collectives.CollectiveDescriber()
 
     def uses(self, node: fx.Node) -> list[fx.Node]:
         found: list[fx.Node] = []
@@ -152,7 +144,7 @@ class Nodes:
         if form is not None:
             made.opaque, made.reads = False, tuple(values_in(named.get(form.sends or "")))
             group = {"group_name": aot_autograd.real_object(examples["group_name"])}
-            made.collective = self._groups._describe(form, effects, named | group, list(made.reads or made.writes))
+            made.collective = self._describer.describe(form, effects, named | group, list(made.reads or made.writes))
             self._launchers.update((value.storage, made.id) for value in made.writes)
 
     def _higher_order(self, made: Node, name: str, example: Any) -> None:

@@ -14,7 +14,7 @@ from torch import fx
 
 from gradcapture import marker, signals
 from gradcapture.aot.provenance import CALLS, Call, Place, Provenance
-from gradcapture.record.tape.sources import encodable
+from gradcapture.text.notation import encodable
 from gradcapture.torchapi import private
 from gradcapture.torchapi.compiler import aot_autograd
 from gradcapture.torchapi.compiler.aot_autograd import node_of

@@ -17,8 +17,8 @@ from gradcapture.errors import ConfigError
 from gradcapture.ir import Gap, Run
 from gradcapture.render.excerpt import Excerpt
 from gradcapture.render.files import FORMATS
-from gradcapture.render.terminal import print_text
 from gradcapture.store.folder import load
+from gradcapture.text.terminal import print_text
 
 _PRINTED = ("code", "table")
 

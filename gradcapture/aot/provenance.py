@@ -20,10 +20,11 @@ import torch
 from torch import fx
 
 from gradcapture.ir import Source
-from gradcapture.record.tape.sources import encodable, is_users
+from gradcapture.text.notation import encodable
 from gradcapture.torchapi import private
 from gradcapture.torchapi.compiler import aot_autograd
 from gradcapture.torchapi.compiler.inductor import source_lines
+from gradcapture.torchapi.frames import is_users
 
 CALLS = "gradcapture_calls"
 """In the metadata of Dynamo's nodes: (name, key) for each custom Function that they are in, outermost first."""

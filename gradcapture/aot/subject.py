@@ -15,8 +15,8 @@ from gradcapture.aot.importer import Given
 from gradcapture.aot.provenance import Entered
 from gradcapture.aot.trees import Layout, put_together, take_apart
 from gradcapture.errors import ConfigError
+from gradcapture.frameworks.modules import join, walk
 from gradcapture.frameworks.sharded import unwrap
-from gradcapture.record.models import join, walk
 from gradcapture.torchapi.compiler import aot_autograd
 from gradcapture.torchapi.private import own_state
 

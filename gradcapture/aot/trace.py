@@ -19,16 +19,16 @@ from gradcapture.aot.provenance import Provenance
 from gradcapture.aot.subject import Subject
 from gradcapture.errors import ConfigError, GradcaptureError
 from gradcapture.execute.fx.decompose import Table
+from gradcapture.frameworks.modules import unwrapped
 from gradcapture.ir import Gap
 from gradcapture.passes.select import select
 from gradcapture.passes.select.targets import Names, no_match, patterns_of, resolve
-from gradcapture.record.job.session import describe_error
-from gradcapture.record.models import unwrapped
-from gradcapture.record.tape.sources import is_users
+from gradcapture.text.notation import describe_error
 from gradcapture.torchapi import identity
 from gradcapture.torchapi.compiler import aot_autograd
 from gradcapture.torchapi.compiler.collectives import functional_collectives
 from gradcapture.torchapi.compiler.fx import decomposition_table
+from gradcapture.torchapi.frames import is_users
 
 _DATA_DEPENDENT = re.compile("DataDependent|DynamicOutputShape")
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 from msgspec import Struct
 
 from gradcapture.checks.finding import Severity
-from gradcapture.ir import Graph, Run, Source
+from gradcapture.ir import Graph, Run
+from gradcapture.ir.location import Place
 
 if TYPE_CHECKING:
     from gradcapture.analysis.flow import Flow
@@ -19,15 +20,6 @@ NAMES = "\0names\0"
 """The parameters: "blocks.*.norm.weight (2 parameters)"."""
 HERE = "\0here\0"
 """The modules and the line: "in blocks.*.norm at train.py:12"."""
-
-
-class Place(Struct, frozen=True):
-    """A node, as far as a finding needs it once its graph is gone."""
-
-    node: int | None = None
-    op: str = ""
-    module: str = ""
-    source: Source | None = None
 
 
 class Draft(Struct, kw_only=True):
@@ -79,11 +71,3 @@ class Rule:
     def finish(self, run: Run, drafts: Sequence[Draft]) -> Iterable[Draft]:
         """The drafts that stand, now that all steps have been seen."""
         return drafts
-
-
-def by_value(items: Mapping[int, object]) -> list[list[int]]:
-    """The ranks that have the same item, the largest party first."""
-    parties: dict[object, list[int]] = {}
-    for rank, item in items.items():
-        parties.setdefault(item, []).append(rank)
-    return sorted(parties.values(), key=lambda ranks: -len(ranks))

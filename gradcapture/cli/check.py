@@ -28,7 +28,7 @@ def check(
 
     from gradcapture.checks.printing import findings_text
     from gradcapture.checks.runner import Checker
-    from gradcapture.render.terminal import print_text
+    from gradcapture.text.terminal import print_text
 
     checker = Checker(dir, ignore or (), replicated or (), reference)
     if sys.stderr.isatty():

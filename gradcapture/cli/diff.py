@@ -33,8 +33,8 @@ def diff(
 ) -> None:
     """Say where a run departs from a reference: another run, rank or step, or one process for a parallel job."""
     from gradcapture.checks import diff as comparing
-    from gradcapture.render.terminal import print_text
     from gradcapture.store.folder import load
+    from gradcapture.text.terminal import print_text
 
     runs = load(reference), load(dir)
     result = comparing.diff(*runs, ranks=ranks, steps=steps)

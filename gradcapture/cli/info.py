@@ -12,8 +12,8 @@ def info(dir: str, as_json: bool) -> None:
     import json
 
     from gradcapture.render.overview import overview, overview_text
-    from gradcapture.render.terminal import print_text
     from gradcapture.store.folder import load
+    from gradcapture.text.terminal import print_text
 
     run = load(dir)
     print_text(json.dumps(overview(run), indent=2) + "\n" if as_json else overview_text(run))

@@ -18,9 +18,9 @@ def report(
     from rich.console import Console
     from rich.progress import Progress
 
-    from gradcapture.render.terminal import print_text
     from gradcapture.report import write_report
     from gradcapture.store.folder import load
+    from gradcapture.text.terminal import print_text
 
     run = load(dir)
     path = output or Path(dir).expanduser() / "report.html"

@@ -26,9 +26,10 @@ def run(arguments: list[str]) -> int:
     target, args, module = _target(command)
 
     if config.simulate.world_size is not None:
-        from gradcapture.record.simulation.driver import RUN_ID, simulate
+        from gradcapture.config.schema import SIMULATED_RUN
+        from gradcapture.record.simulation.driver import simulate
 
-        if RUN_ID not in os.environ:
+        if SIMULATED_RUN not in os.environ:
             return simulate(config, command)
 
     from gradcapture.record.job.script import run_script

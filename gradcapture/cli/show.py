@@ -40,9 +40,9 @@ def show(
     """Print one rank's graph of one step, or a part of it."""
     from gradcapture.render.excerpt import Excerpt, gap_lines
     from gradcapture.render.files import FORMATS, write_atomically
-    from gradcapture.render.terminal import print_text
     from gradcapture.store.folder import load
     from gradcapture.text.notation import printable
+    from gradcapture.text.terminal import print_text
 
     by_extension = {known.extension: name for name, known in FORMATS.items()}
     format = (format or by_extension.get(output.suffix.lower() if output else "", "code")).lower()
@@ -72,7 +72,7 @@ def _selected(graph: "Graph", wrt: list[str], local: bool) -> tuple["Graph", lis
     """The selection, and lines that say what it saves."""
     from gradcapture.analysis.cost import cost
     from gradcapture.passes.select import select
-    from gradcapture.text.notation import saving_lines
+    from gradcapture.render.costs import saving_lines
 
     selection = select(graph, wrt, local=local)
     return selection, saving_lines(cost(graph), cost(selection))

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+SIMULATED_RUN = "GRADCAPTURE_SIMULATED_RUN"
+"""The environment variable that marks a simulated rank, and holds the id of its run."""
+
 
 @dataclass
 class CaptureConfig:

@@ -4,8 +4,9 @@ from gradcapture.ir.fingerprint import Fingerprint
 from gradcapture.ir.graph import Gap, Graph
 from gradcapture.ir.named import Snapshot, State
 from gradcapture.ir.node import PHASES, Collective, FunctionCall, Node, Phase, Region, Source, Wait
+from gradcapture.ir.placement import Sharding
 from gradcapture.ir.run import RankInfo, Run
-from gradcapture.ir.value import Constant, Sharding, Storage, Value
+from gradcapture.ir.value import Constant, Storage, Value
 
 __all__ = [
     "PHASES",

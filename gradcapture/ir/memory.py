@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 from gradcapture.ir.value import Value
@@ -95,3 +95,24 @@ class RangeMap(Generic[T]):
         past = bisect.bisect_right(self._starts, stop)
         self._items[first:past] = [item, self._items[past - 1]]
         self._starts[first:past] = [start, stop]
+
+
+def span(value: Value) -> tuple[int, int]:
+    return hull(value.shape, value.strides, value.offset, value.itemsize)
+
+
+def pieces(values: Iterable[Value]) -> Iterator[Value]:
+    """The strided values that hold the data of these."""
+    return (part for value in values for part in value.parts or (value,))
+
+
+def overlap(a: Value, b: Value) -> bool:
+    if a.storage is not b.storage:
+        return False
+    (a_start, a_stop), (b_start, b_stop) = span(a), span(b)
+    if max(a_start, b_start) >= min(a_stop, b_stop):
+        return False
+    if a is b or (a_stop - a_start == a.nbytes and b_stop - b_start == b.nbytes):
+        return True
+    runs = sorted([*byte_ranges(a)[0], *byte_ranges(b)[0]])
+    return any(later[0] < earlier[1] for earlier, later in zip(runs, runs[1:], strict=False))  # noqa: RUF007

@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from gradcapture.ir.fingerprint import Fingerprint
 from gradcapture.ir.node import FunctionCall, Phase, Source
-from gradcapture.ir.value import Sharding, Value
+from gradcapture.ir.placement import Sharding
+from gradcapture.ir.value import Value
 
 
 class Snapshot(Struct, eq=False, gc=False):

@@ -8,6 +8,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from gradcapture.ir.placement import Sharding
+
 
 class Storage(Struct, eq=False, gc=False):
     """One allocation. Ids are never reused within a step, although addresses are."""
@@ -23,23 +25,6 @@ class Storage(Struct, eq=False, gc=False):
     """With `capture.tensors`, what an external storage held at the start: (byte offset, key in `graph.saved`)."""
     sizes: tuple[tuple[int, int], ...] = ()
     """If the job resized it, as FSDP does to free a weight: each size, from the first on, as (next node id, bytes)."""
-
-
-class Sharding(Struct, frozen=True):
-    """How one rank's tensor relates to the whole tensor."""
-
-    shape: tuple[int, ...]
-    """The shape of the whole tensor."""
-    placements: tuple[str, ...]
-    """One for each mesh axis: "Replicate", "Shard(0)", "Partial(sum)", or "FlatShard" under FSDP1."""
-    axes: tuple[str, ...]
-    """The names of the mesh axes; "" where the mesh has none."""
-    groups: tuple[tuple[int, ...], ...]
-    """For each axis, the ranks along it, this one included."""
-    offset: tuple[int, ...] | None = None
-    """The index of this rank's first element in the whole tensor, when its part is one block."""
-    flat: tuple[int, int] | None = None
-    """Under FSDP1: this rank holds elements [start, stop) of the flattened tensor."""
 
 
 class Value(Struct, eq=False, gc=False):

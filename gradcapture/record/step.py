@@ -11,8 +11,9 @@ from msgspec import structs
 from torch import nn
 
 from gradcapture import marker
+from gradcapture.frameworks.modules import unwrapped
 from gradcapture.frameworks.sharded import forget_meshes
-from gradcapture.record.models import Models, unwrapped
+from gradcapture.record.models import Models
 from gradcapture.record.observers.collectives import Collectives
 from gradcapture.record.observers.formulas import watch_formulas
 from gradcapture.record.observers.functions import Functions
@@ -23,7 +24,7 @@ from gradcapture.record.observers.regions import Regions
 from gradcapture.record.observers.unseen import Unseen
 from gradcapture.record.observers.waits import Waits
 from gradcapture.record.tape.backlog import Backlog
-from gradcapture.record.tape.mode import RecordingMode, tensors_in
+from gradcapture.record.tape.mode import RecordingMode
 from gradcapture.record.tape.ops import Ops
 from gradcapture.record.tape.place import Backward, Origin, Scope
 from gradcapture.record.tape.tape import Tape
@@ -32,6 +33,7 @@ from gradcapture.torchapi import private
 from gradcapture.torchapi.fingerprint.device import forget_tables
 from gradcapture.torchapi.patches import Patches
 from gradcapture.torchapi.private import never_compiled
+from gradcapture.torchapi.tensors import tensors_in
 
 if TYPE_CHECKING:
     from collections.abc import Callable

@@ -92,3 +92,18 @@ def _flops_text(flops: float) -> str:
             break
         flops /= 1000
     return f"{flops:.3g}{unit}" if flops else "-"
+
+
+def saving_lines(whole: Cost, part: Cost) -> list[str]:
+    """What a selection needs, and saves, of its step."""
+    rows = (
+        ("ops", whole.ops, part.ops, "{:,}".format),
+        ("FLOPs", whole.flops, part.flops, "{:,}".format),
+        ("saved activations", whole.saved_activation_bytes, part.saved_activation_bytes, size_text),
+        ("communication", whole.communication_bytes, part.communication_bytes, size_text),
+    )
+    lines = ["Against the whole step:"]
+    for title, all_of_it, needed, spell in rows:
+        saved = f", saves {(all_of_it - needed) / all_of_it:.0%}" if all_of_it else ""
+        lines.append(f"  {title}: {spell(needed)} of {spell(all_of_it)}{saved}")
+    return lines

@@ -8,12 +8,8 @@ import keyword
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from gradcapture.ir import Collective, Constant, Node, Sharding, Snapshot, Value
-
-if TYPE_CHECKING:
-    from gradcapture.analysis.cost import Cost
 
 _DTYPES = {"bfloat": "bf", "float": "f", "int": "i", "uint": "u", "complex": "c"}
 _PEERS = {"send": "to", "recv": "from", "broadcast": "from", "scatter": "from", "reduce": "to", "gather": "to"}
@@ -171,16 +167,11 @@ def wait_text(node: Node, launcher: Node | None) -> str:
     return f"waits for {what} ({'observed' if node.wait.observed else 'inferred from first use'})"
 
 
-def saving_lines(whole: Cost, part: Cost) -> list[str]:
-    """What a selection needs, and saves, of its step."""
-    rows = (
-        ("ops", whole.ops, part.ops, "{:,}".format),
-        ("FLOPs", whole.flops, part.flops, "{:,}".format),
-        ("saved activations", whole.saved_activation_bytes, part.saved_activation_bytes, size_text),
-        ("communication", whole.communication_bytes, part.communication_bytes, size_text),
-    )
-    lines = ["Against the whole step:"]
-    for title, total, needed, spell in rows:
-        saved = f", saves {(total - needed) / total:.0%}" if total else ""
-        lines.append(f"  {title}: {spell(needed)} of {spell(total)}{saved}")
-    return lines
+def encodable(text: str) -> str:
+    """File names and arguments can hold bytes that are not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def describe_error(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return encodable(type(error).__name__ + (f": {lines[0][:300]}" if lines else ""))

@@ -1,5 +1,6 @@
-"""Messages for the person at the terminal. They go to stderr, because stdout is the job's."""
+"""Writes to the terminal: messages during a job to stderr, because stdout is the job's, and results to stdout."""
 
+import os
 import sys
 
 from gradcapture import signals
@@ -11,3 +12,13 @@ def say(message: str) -> None:
     line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
     with signals.suppress(OSError, ValueError):  # the job may have closed its stderr
         sys.stderr.write(f"gradcapture: {line}\n")
+
+
+def print_text(text: str) -> None:
+    """Write to stdout. A reader that leaves early, as `head` does, is not an error."""
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python fails to flush again as it exits.

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from gradcapture.checks.rule import Place
 from gradcapture.ir import Node, Source
+from gradcapture.ir.location import Place
 from gradcapture.text.notation import listed, numbers_text, op_text
 
 

@@ -1,11 +1,14 @@
 """What decides the bits of a result, besides the op, its inputs and the thread count."""
 
+import contextlib
 import functools
+import importlib.metadata
 import platform
 
 import torch
 
 from gradcapture import signals
+from gradcapture.version import __version__
 
 
 def environment() -> dict[str, str]:
@@ -25,3 +28,17 @@ def _processor() -> str:
     with signals.suppress(OSError), open("/proc/cpuinfo", encoding="utf-8", errors="replace") as lines:
         return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "")
     return ""
+
+
+def versions() -> dict[str, str]:
+    own = {"gradcapture": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    return own | _installed()
+
+
+@functools.cache
+def _installed() -> dict[str, str]:
+    found = {}
+    for name in ("accelerate", "transformers", "hydra-core", "wandb"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found

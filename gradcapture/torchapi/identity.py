@@ -13,7 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from gradcapture.record.simulation.driver import RUN_ID as SIMULATED_RUN
+from gradcapture.config.schema import SIMULATED_RUN
 from gradcapture.torchapi.private import default_store
 
 _LAUNCHERS = (

@@ -243,3 +243,19 @@ def accelerate_is_in_use() -> bool:
 def loaded(module: str, name: str) -> Any:
     """A class from a module that the job may not have imported. If it has not, nothing is an instance of it."""
     return getattr(sys.modules.get(module), name, ())
+
+
+class PassiveMode(TorchDispatchMode):
+    """A mode that leaves compiled code compiled. Its `__torch_dispatch__` must be `never_compiled`."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise `torch.compile` would fall back to eager while we record."""
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """`never_compiled` does the same for less."""
+        return False

@@ -48,3 +48,11 @@ def assemble(value: Value, parts: list[Any]) -> torch.Tensor:
 def random_state(device: torch.device) -> torch.Tensor:
     """The state of a device's default generator."""
     return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    if isinstance(tree, torch.Tensor):
+        return [tree]
+    if isinstance(tree, list | tuple | dict):
+        return [tensor for item in (tree.values() if isinstance(tree, dict) else tree) for tensor in tensors_in(item)]
+    return []

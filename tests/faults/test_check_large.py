@@ -7,9 +7,10 @@ import pytest
 from msgspec import structs
 
 import gradcapture
-from gradcapture.analysis.flow import Index, overlap
+from gradcapture.analysis.flow import Index
 from gradcapture.checks.twins import Twins
 from gradcapture.ir import Storage, Value
+from gradcapture.ir.memory import overlap
 from gradcapture.store import records
 from gradcapture.store.stream import ChunkWriter, read_records
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from gradcapture.analysis.groups import by_value
 from gradcapture.analysis.pairing import Break, breaks
 from gradcapture.analysis.traffic import describe_calls
-from gradcapture.checks.rule import Draft, Rule, by_value
+from gradcapture.checks.rule import Draft, Rule
 from gradcapture.checks.rules.skipped_collective import absent_draft
 from gradcapture.checks.step import Step
 from gradcapture.text.wording import ranks_do

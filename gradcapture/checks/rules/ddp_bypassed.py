@@ -9,8 +9,9 @@ from msgspec import structs
 from gradcapture.analysis.flow import Flow
 from gradcapture.analysis.replicas import Drift
 from gradcapture.checks.drift_rule import DriftRule
-from gradcapture.checks.rule import HERE, NAMES, Draft, Place
+from gradcapture.checks.rule import HERE, NAMES, Draft
 from gradcapture.checks.step import Step
+from gradcapture.ir.location import Place
 from gradcapture.text.wording import names_text
 
 _FORWARD = "DistributedDataParallel.forward"

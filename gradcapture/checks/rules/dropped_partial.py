@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from gradcapture.analysis.flow import Flow, place_of, stem
+from gradcapture.analysis.flow import Flow, stem
 from gradcapture.analysis.replicas import Drift
 from gradcapture.checks.drift_rule import DriftRule
 from gradcapture.checks.rule import HERE, NAMES, Draft
 from gradcapture.checks.step import Step
 from gradcapture.ir import Node
+from gradcapture.ir.location import place_of
 
 _EXITS = ("to_local", "full_tensor", "_local_tensor", "from_local", "local_map")
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from gradcapture.checks.advice import more_ranks
-from gradcapture.checks.rule import Draft, Place, Rule
+from gradcapture.checks.rule import Draft, Rule
 from gradcapture.checks.step import Step
 from gradcapture.ir import Graph, Run
+from gradcapture.ir.location import Place
 from gradcapture.text.notation import clipped
 from gradcapture.text.wording import some
 

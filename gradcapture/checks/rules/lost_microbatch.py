@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from gradcapture.analysis.flow import Flow, is_fsdp, overlap, pieces, place_of, span, stem
+from gradcapture.analysis.flow import Flow, is_fsdp, stem
 from gradcapture.analysis.summary import has_ended
-from gradcapture.checks.rule import HERE, NAMES, Draft, Place, Rule
+from gradcapture.checks.rule import HERE, NAMES, Draft, Rule
 from gradcapture.ir import Node, Snapshot, Storage, Value
-from gradcapture.ir.memory import RangeMap
+from gradcapture.ir.location import Place, place_of
+from gradcapture.ir.memory import RangeMap, overlap, pieces, span
 from gradcapture.ir.node import UNINITIALISED
 from gradcapture.text.notation import numbers_text, op_text
 

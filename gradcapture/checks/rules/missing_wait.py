@@ -6,10 +6,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from gradcapture.analysis.flow import Flow, overlap, pieces, place_of
+from gradcapture.analysis.flow import Flow
 from gradcapture.analysis.summary import has_ended
 from gradcapture.checks.rule import HERE, NAMES, Draft, Rule
 from gradcapture.ir import Node, Storage, Value
+from gradcapture.ir.location import place_of
+from gradcapture.ir.memory import overlap, pieces
 from gradcapture.text.wording import op_at, where
 
 _BARE_CALL = re.compile(r"[\w.]+\.(i?send|irecv|all_\w+|reduce\w*|broadcast|gather|scatter|barrier)\(.*\)\s*(#.*)?")

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from gradcapture.analysis.flow import Flow, is_float, is_fsdp, owner, place_of, stem
+from gradcapture.analysis.flow import Flow, is_float, is_fsdp, owner, stem
 from gradcapture.analysis.summary import has_ended
 from gradcapture.checks.finding import Severity
-from gradcapture.checks.rule import HERE, NAMES, Draft, Place, Rule
+from gradcapture.checks.rule import HERE, NAMES, Draft, Rule
 from gradcapture.checks.step import Step
 from gradcapture.ir import Node, Run
+from gradcapture.ir.location import Place, place_of
 from gradcapture.text.notation import op_text
 
 _CUTS = {

@@ -7,12 +7,14 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import structs
 
-from gradcapture.analysis.flow import UNSCALE, Flow, overlap, place_of, stem
+from gradcapture.analysis.flow import UNSCALE, Flow, stem
 from gradcapture.analysis.summary import has_ended
 from gradcapture.checks.advice import lacks_fingerprints
-from gradcapture.checks.rule import HERE, NAMES, Draft, Place, Rule
+from gradcapture.checks.rule import HERE, NAMES, Draft, Rule
 from gradcapture.checks.step import Step
 from gradcapture.ir import Fingerprint, Graph, Node, Run, Snapshot
+from gradcapture.ir.location import Place, place_of
+from gradcapture.ir.memory import overlap
 from gradcapture.ir.node import REGION_OUTPUT, UNINITIALISED
 from gradcapture.text.notation import op_text
 from gradcapture.text.wording import op_at, some, where

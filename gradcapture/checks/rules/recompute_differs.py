@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from weakref import WeakKeyDictionary
 
-from gradcapture.analysis.flow import Flow, is_fsdp, numbers_in, place_of, stem
+from gradcapture.analysis.flow import Flow, is_fsdp, numbers_in, stem
 from gradcapture.analysis.groups import trace
 from gradcapture.analysis.summary import has_ended, structure_key
-from gradcapture.checks.rule import HERE, Draft, Place, Rule
+from gradcapture.checks.rule import HERE, Draft, Rule
 from gradcapture.ir import Fingerprint, Graph, Node, Storage
+from gradcapture.ir.location import Place, place_of
 from gradcapture.text.notation import op_text, type_text
 
 _KERNEL_CHOICES = ("mm", "clone", "_to_copy", "copy", "attention", "rnn", "softmax", "empty", "zeros", "ones", "fill")

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from gradcapture.analysis.flow import Flow, is_fsdp, place_of
+from gradcapture.analysis.flow import Flow, is_fsdp
 from gradcapture.checks.rule import HERE, Draft, Rule
 from gradcapture.ir import Node
+from gradcapture.ir.location import place_of
 from gradcapture.text.notation import counted, size_text, type_text
 from gradcapture.text.wording import names_text, where
 

@@ -8,9 +8,10 @@ from gradcapture.analysis.flow import owner
 from gradcapture.analysis.replicas import Drift
 from gradcapture.checks.advice import lacks_fingerprints
 from gradcapture.checks.drift_rule import CAUSES, DRIFTS, DriftRule
-from gradcapture.checks.rule import NAMES, Draft, Place
+from gradcapture.checks.rule import NAMES, Draft
 from gradcapture.checks.step import Step
 from gradcapture.ir import Run
+from gradcapture.ir.location import Place
 
 _SAME_START = "Seed all ranks alike, or broadcast the weights, after building or loading the model."
 _DECLARE = "If they are replicas, say so with --replicated GLOB, or give a one-process run with --reference DIR."

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import structs
 
+from gradcapture.analysis.groups import by_value
 from gradcapture.analysis.pairing import Break, breaks
 from gradcapture.analysis.traffic import describe_calls
-from gradcapture.checks.rule import Draft, Rule, by_value
+from gradcapture.checks.rule import Draft, Rule
 from gradcapture.checks.step import Step
 from gradcapture.ir import Run
 from gradcapture.text.wording import ranks_do, some

@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import structs
 
-from gradcapture.analysis.flow import Flow, action, numbers_in, place_of, stem
+from gradcapture.analysis.flow import Flow, action, numbers_in, stem
 from gradcapture.analysis.replicas import Drift
 from gradcapture.checks.drift_rule import CAUSES, DriftRule, after_sync
 from gradcapture.checks.rule import HERE, NAMES, Draft
 from gradcapture.checks.step import Step
 from gradcapture.ir import Node
+from gradcapture.ir.location import place_of
 from gradcapture.text.notation import op_text
 from gradcapture.text.wording import ranks_do, some
 

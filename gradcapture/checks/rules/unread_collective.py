@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from gradcapture.analysis.flow import Flow, is_float, overlap, place_of
+from gradcapture.analysis.flow import Flow, is_float
 from gradcapture.analysis.summary import has_ended
 from gradcapture.checks.rule import HERE, NAMES, Draft, Rule
 from gradcapture.checks.step import Step
 from gradcapture.ir import Node, Value
+from gradcapture.ir.location import place_of
+from gradcapture.ir.memory import overlap
 from gradcapture.text.notation import op_text, type_text
 from gradcapture.text.wording import op_at
 

@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from gradcapture.analysis.flops import flops
-from gradcapture.analysis.flow import Flow, place_of
+from gradcapture.analysis.flow import Flow
 from gradcapture.analysis.summary import has_ended
 from gradcapture.checks.rule import HERE, Draft, Rule
 from gradcapture.ir import Node
+from gradcapture.ir.location import place_of
 from gradcapture.text.notation import counted, size_text
 
 

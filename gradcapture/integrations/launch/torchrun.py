@@ -117,7 +117,7 @@ def _write_report(folder: Path, shown: Path) -> None:
 def _diagnose(folder: Path, command: str, ending: str) -> None:
     from gradcapture.checks.printing import findings_text
     from gradcapture.checks.runner import Checker
-    from gradcapture.render.terminal import print_text
+    from gradcapture.text.terminal import print_text
 
     checker = Checker(folder)
     diagnosis = findings_text(checker.run, checker.findings(), checker.groups)

@@ -13,16 +13,18 @@ import torch
 from torch import nn
 
 from gradcapture.config import Config, resolve
-from gradcapture.errors import ConfigError, GradcaptureError
+from gradcapture.errors import ConfigError, GradcaptureError, is_clean_exit
+from gradcapture.frameworks.modules import has_parameters, unwrapped
 from gradcapture.integrations import accelerate
 from gradcapture.ir import Graph
 from gradcapture.record.job.events import Events
-from gradcapture.record.job.follower import Follower, is_clean_exit
-from gradcapture.record.job.session import Session, describe_error
+from gradcapture.record.job.follower import Follower
+from gradcapture.record.job.session import Session
 from gradcapture.record.job.trainers import GlobalStep
 from gradcapture.record.job.watcher import Watcher
-from gradcapture.record.models import Models, has_parameters, unwrapped
+from gradcapture.record.models import Models
 from gradcapture.store.folder import load
+from gradcapture.text.notation import describe_error
 
 ModelArgument = nn.Module | Mapping[str, nn.Module | torch.Tensor] | None
 

@@ -143,7 +143,3 @@ class Follower:
             inside = session.dir.is_relative_to(os.getcwd())
             where = shlex.quote(os.path.relpath(session.dir) if inside else str(session.dir))
             say(f"the capture is in {where}; start with: gradcapture info {where}")
-
-
-def is_clean_exit(error: BaseException | None) -> bool:
-    return error is None or (isinstance(error, SystemExit) and not error.code)

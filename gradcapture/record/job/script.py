@@ -9,11 +9,11 @@ import sys
 from types import TracebackType
 
 from gradcapture.config import Config
-from gradcapture.errors import ConfigError
-from gradcapture.record.job.follower import Follower, is_clean_exit
+from gradcapture.errors import ConfigError, is_clean_exit
+from gradcapture.record.job.follower import Follower
 from gradcapture.record.models import Models
 from gradcapture.record.simulation import rank
-from gradcapture.record.tape.sources import is_ours
+from gradcapture.torchapi.frames import is_ours
 
 
 def run_script(config: Config, target: str, args: list[str], *, module: bool) -> int:

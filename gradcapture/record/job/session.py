@@ -5,10 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import datetime
-import functools
-import importlib.metadata
 import os
-import platform
 import shutil
 import sys
 import threading
@@ -24,28 +21,28 @@ import torch
 
 from gradcapture import signals
 from gradcapture.config import Config
+from gradcapture.config.schema import SIMULATED_RUN
 from gradcapture.errors import ConfigError, GradcaptureError, GradcaptureWarning
 from gradcapture.ir import RankInfo
 from gradcapture.record.job.background import BackgroundFinisher
 from gradcapture.record.models import Models
-from gradcapture.record.simulation.driver import RUN_ID as SIMULATED_RUN
 from gradcapture.record.step import Step
 from gradcapture.record.tape.interest import Interest
 from gradcapture.record.tape.place import Place
 from gradcapture.record.tape.saving import Allowance, Saver
-from gradcapture.record.tape.sources import Sources, encodable
+from gradcapture.record.tape.sources import Sources
 from gradcapture.record.tape.tape import Tape
 from gradcapture.record.tape.values import ValueTable
 from gradcapture.render.finisher import Finisher
 from gradcapture.store.folder import GRAPH, RankFolder, Unwritable, step_folder
 from gradcapture.store.records import Header
 from gradcapture.store.writer import GraphWriter
+from gradcapture.text.notation import describe_error, encodable
 from gradcapture.text.terminal import say
 from gradcapture.torchapi import identity
-from gradcapture.torchapi.environment import environment
+from gradcapture.torchapi.environment import environment, versions
 from gradcapture.torchapi.patches import Patches
 from gradcapture.torchapi.private import hidden
-from gradcapture.version import __version__
 
 _GOES_ON = "Training goes on; capture.strict=true raises the error instead"
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
@@ -62,25 +59,6 @@ def _disown() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_disown)
-
-
-def versions() -> dict[str, str]:
-    own = {"gradcapture": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-    return own | _installed()
-
-
-@functools.cache
-def _installed() -> dict[str, str]:
-    found = {}
-    for name in ("accelerate", "transformers", "hydra-core", "wandb"):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[name] = importlib.metadata.version(name)
-    return found
-
-
-def describe_error(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
-    return encodable(type(error).__name__ + (f": {lines[0][:300]}" if lines else ""))
 
 
 class Session:

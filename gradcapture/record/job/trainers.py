@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gradcapture.record.tape.sources import variables
+from gradcapture.torchapi.frames import variables
 from gradcapture.torchapi.private import accelerate_is_in_use, hidden, loaded
 
 _LIGHTNING = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from gradcapture.frameworks.modules import has_parameters, parameters
 from gradcapture.record.job.events import Events
-from gradcapture.record.job.session import Session, describe_error
+from gradcapture.record.job.session import Session
 from gradcapture.record.job.trainers import GlobalStep
-from gradcapture.record.models import any_model_in_sight, has_parameters, parameters
+from gradcapture.record.models import any_model_in_sight
 from gradcapture.record.observers.ledger import optimizer_parameters
+from gradcapture.text.notation import describe_error
 from gradcapture.torchapi import private
 
 

@@ -62,7 +62,8 @@ class CapturedWorker:
     roll: Roll
 
     def __call__(self, *args: Any) -> Any:
-        from gradcapture.record.job.follower import Follower, is_clean_exit
+        from gradcapture.errors import is_clean_exit
+        from gradcapture.record.job.follower import Follower
 
         follower = Follower(self.config, Models(None), None, whole_job=True, roll=self.roll)
         try:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 
 from gradcapture.record.tape.ops import Op, Ops
-from gradcapture.record.tape.sources import caller_frame
 from gradcapture.record.tape.tape import Tape
+from gradcapture.torchapi.frames import caller_frame
 
 _BACKWARD = {"ProdBackward0": "prod", "ProdBackward1": "prod", "CumprodBackward0": "cumprod"}
 _MASKED_FILL = "MaskedFillBackward1"

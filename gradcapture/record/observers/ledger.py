@@ -11,9 +11,10 @@ import torch.distributed as dist
 from msgspec import Struct, structs
 from torch import nn
 
+from gradcapture.frameworks.modules import join, let_go, parameters, walk
 from gradcapture.frameworks.sharded import Fsdp1Parameter, Fsdp2Parameter, sharded_parameters, tied_to_flat, unwrap
 from gradcapture.ir import Sharding, Storage, Value
-from gradcapture.record.models import Models, join, let_go, parameters, variable_names, walk
+from gradcapture.record.models import Models, variable_names
 from gradcapture.record.tape.ops import Op
 from gradcapture.record.tape.tape import Tape
 from gradcapture.store.records import Context, ModelRecord, Table, TraitsRecord

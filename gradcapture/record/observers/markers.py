@@ -16,9 +16,9 @@ from gradcapture.ir.memory import Range, hull
 from gradcapture.record.observers.functions import Call
 from gradcapture.record.observers.waits import Waits
 from gradcapture.record.tape.ops import Op
-from gradcapture.record.tape.sources import encodable
 from gradcapture.record.tape.tape import Tape
 from gradcapture.store.records import Context, Table
+from gradcapture.text.notation import encodable
 from gradcapture.torchapi import private
 from gradcapture.torchapi.patches import Patches
 from gradcapture.torchapi.private import never_compiled

@@ -16,18 +16,18 @@ import torch
 from msgspec import structs
 
 from gradcapture import signals
+from gradcapture.frameworks.modules import join
 from gradcapture.ir import Value
 from gradcapture.ir.node import REGION_OUTPUT
-from gradcapture.record.models import join
 from gradcapture.record.observers.ledger import Ledger
 from gradcapture.record.tape import opaque
 from gradcapture.record.tape.mode import RecordingMode
 from gradcapture.record.tape.ops import Op, Ops
 from gradcapture.record.tape.place import Origin
-from gradcapture.record.tape.sources import is_users
 from gradcapture.record.tape.tape import Tape
 from gradcapture.store.records import Context, RegionRecord
 from gradcapture.torchapi.compiler import inductor
+from gradcapture.torchapi.frames import is_users
 from gradcapture.torchapi.private import hidden, never_compiled, passes_through, switched
 
 

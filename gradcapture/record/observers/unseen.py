@@ -17,8 +17,8 @@ from gradcapture.record.observers.triton_kernels import written_arguments
 from gradcapture.record.tape import opaque
 from gradcapture.record.tape.mode import RecordingMode
 from gradcapture.record.tape.ops import Op, Ops
-from gradcapture.record.tape.sources import caller_file, is_users
 from gradcapture.record.tape.tape import Tape
+from gradcapture.torchapi.frames import caller_file, is_users
 from gradcapture.torchapi.patches import Patches
 from gradcapture.torchapi.private import has_own_dispatch, hidden, is_tracing, mode_is_on, switched
 

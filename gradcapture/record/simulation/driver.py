@@ -10,10 +10,8 @@ import sys
 import time
 
 from gradcapture.config import Config
+from gradcapture.config.schema import SIMULATED_RUN
 from gradcapture.errors import ConfigError
-
-RUN_ID = "GRADCAPTURE_SIMULATED_RUN"
-"""Set in the environment of a simulated rank."""
 
 _RANKS_PER_NODE = 8
 
@@ -39,7 +37,7 @@ def simulate(config: Config, target: list[str]) -> int:
             "LOCAL_WORLD_SIZE": min(world_size, _RANKS_PER_NODE),
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": 29500,
-            RUN_ID: run_id,
+            SIMULATED_RUN: run_id,
         }
         environment = {**os.environ, **{name: str(value) for name, value in place.items()}}
         status = subprocess.call([*command, *target], env=environment)

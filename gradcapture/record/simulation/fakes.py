@@ -20,13 +20,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from gradcapture.errors import GradcaptureError
-from gradcapture.record.observers.collectives import WAITS
 from gradcapture.record.simulation.world import finished_work
-from gradcapture.record.tape.mode import tensors_in
+from gradcapture.torchapi.collectives import WAITS
 from gradcapture.torchapi.compiler.inductor import fake_like
 from gradcapture.torchapi.effects import WRITE, effects_of
 from gradcapture.torchapi.patches import Patches
 from gradcapture.torchapi.private import has_own_dispatch, hidden, is_tracing, loaded, schema, set_mode
+from gradcapture.torchapi.tensors import tensors_in
 
 _SMALL = 4096
 """Up to this many elements, arithmetic on invented numbers is really done."""

@@ -7,10 +7,11 @@ import os
 import traceback
 
 from gradcapture.config import Config
-from gradcapture.record.job.session import Session, describe_error
+from gradcapture.record.job.session import Session
 from gradcapture.record.job.watcher import Watcher
 from gradcapture.record.simulation.world import fake_process_groups
-from gradcapture.record.tape.sources import is_users, user_frames
+from gradcapture.text.notation import describe_error
+from gradcapture.torchapi.frames import is_users, user_frames
 from gradcapture.torchapi.patches import Patches
 
 

@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
 
-from gradcapture.record.observers.collectives import FORMS
-from gradcapture.record.tape.mode import PassiveMode, tensors_in
+from gradcapture.torchapi.collectives import FORMS
 from gradcapture.torchapi.effects import effects_of
 from gradcapture.torchapi.patches import Patches
-from gradcapture.torchapi.private import has_own_dispatch, never_compiled, set_mode, work_from_future
+from gradcapture.torchapi.private import PassiveMode, has_own_dispatch, never_compiled, set_mode, work_from_future
+from gradcapture.torchapi.tensors import tensors_in
 
 
 class FakeDeliveries(PassiveMode):

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-
 from gradcapture import signals
 from gradcapture.record.tape.backlog import DECLINED
 from gradcapture.torchapi import private
 from gradcapture.torchapi.effects import Effects, effects_of
 from gradcapture.torchapi.private import (
     HigherOrderOperator,
+    PassiveMode,
     has_own_dispatch,
     is_tracing,
     modes_beneath,
@@ -22,22 +20,6 @@ from gradcapture.torchapi.private import (
 
 if TYPE_CHECKING:
     from gradcapture.record.step import Step
-
-
-class PassiveMode(TorchDispatchMode):
-    """A mode that leaves compiled code compiled. Its `__torch_dispatch__` must be `never_compiled`."""
-
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Otherwise `torch.compile` would fall back to eager while we record."""
-        return True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """`never_compiled` does the same for less."""
-        return False
 
 
 class RecordingMode(PassiveMode):
@@ -112,11 +94,3 @@ class RecordingMode(PassiveMode):
                 step.tape.fail(error)
             return None
         return self._quick.setdefault(id(func), effects) if step.backlog.takes(effects) else None
-
-
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    if isinstance(tree, torch.Tensor):
-        return [tree]
-    if isinstance(tree, list | tuple | dict):
-        return [tensor for item in (tree.values() if isinstance(tree, dict) else tree) for tensor in tensors_in(item)]
-    return []

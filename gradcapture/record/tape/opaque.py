@@ -9,9 +9,9 @@ import torch
 from msgspec import Struct
 
 from gradcapture.ir import Value
-from gradcapture.record.tape.mode import tensors_in
 from gradcapture.record.tape.place import Origin
 from gradcapture.record.tape.tape import Tape
+from gradcapture.torchapi.tensors import tensors_in
 
 
 class OpaqueCall(Struct):

@@ -14,9 +14,8 @@ from typing import Any
 
 import torch
 
-from gradcapture.record.tape.mode import PassiveMode
 from gradcapture.torchapi.patches import Patches
-from gradcapture.torchapi.private import never_compiled, switched
+from gradcapture.torchapi.private import PassiveMode, never_compiled, switched
 
 GUARDS_IGNORE_MODES = hasattr(torch._C._dynamo.guards, "set_is_in_mode_without_ignore_compile_internals")
 

@@ -1,0 +1,67 @@
+"""Tells the user's frames on the Python stack from torch's, the standard library's and ours."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
+_TORCH = str(Path(torch.__file__).parent) + os.sep
+_OPS = f"{_TORCH}_ops.py"
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_PLUMBING = tuple(f"-packages{os.sep}{name}{os.sep}" for name in ("accelerate", "triton"))
+_GENERATED = ("<frozen ", "<eval_with_key>", "<aot_", "<subclass_", "<runtime_", "<generated")
+
+
+@functools.cache
+def is_ours(file: str) -> bool:
+    return file.startswith(_PACKAGE) and not file.startswith(f"{_PACKAGE}demo{os.sep}")
+
+
+@functools.cache
+def is_users(file: str) -> bool:
+    """Model libraries count as the user's code; torch, the standard library and launch plumbing do not."""
+    if is_ours(file) or file.startswith((_TORCH, *_GENERATED)) or any(part in file for part in _PLUMBING):
+        return False
+    return not file.startswith(_STDLIB) or f"-packages{os.sep}" in file
+
+
+def caller_frame() -> FrameType | None:
+    """The Python code that made the op which is being recorded."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and (is_ours(file := frame.f_code.co_filename) or file == _OPS):
+        frame = frame.f_back
+    return frame
+
+
+def caller_file() -> str:
+    frame = caller_frame()
+    return "" if frame is None else frame.f_code.co_filename
+
+
+def user_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if is_users(frame.f_code.co_filename):
+            yield frame
+        frame = frame.f_back
+
+
+def variables() -> Iterator[tuple[str, Any]]:
+    """The variables of the user's frames, outermost first."""
+    for frame in reversed(list(user_frames())):
+        local = frame.f_locals
+        found = [*frame.f_globals.items(), *local.items()]
+        # Before Python 3.13, looking makes the frame keep a copy of its variables, and so their tensors, alive.
+        # The three references are the frame's, `local` and the argument; a fourth means that the job holds `locals()`.
+        if type(local) is dict and frame.f_code.co_flags & 1 and sys.getrefcount(local) <= 3:
+            local.clear()
+        yield from found
