@@ -18,7 +18,7 @@ from gradcapture.config import resolve
 from gradcapture.integrations.wandb import process as wandb_process
 from gradcapture.integrations.wandb import publisher as publishing
 
-JOB = Path(__file__).parent / "scripts" / "wandb_job.py"
+JOB = Path(__file__).parents[1] / "scripts" / "wandb_job.py"
 PROGRESS = ["rank0/progress", "rank1/progress"]
 SETTINGS = ["capture.dir=out", "wandb.mode=offline"]
 

@@ -19,7 +19,7 @@ PLANS = {2: ["ddp", "fsdp", "tp", "pp", "moe", "accelerate"], 4: ["ddp", "fsdp",
 def gradients(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gradients")
     for nproc, plans in PLANS.items():
-        torchrun(Path(__file__).parent / "scripts" / "demo_gradients.py", *plans, nproc=nproc, cwd=folder)
+        torchrun(Path(__file__).parents[1] / "scripts" / "demo_gradients.py", *plans, nproc=nproc, cwd=folder)
     return lambda plan, nproc: [torch.load(folder / f"{plan}-{nproc}-{rank}.pt") for rank in range(nproc)]
 
 

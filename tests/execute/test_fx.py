@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 import torch
 from msgspec import structs
-from test_render import blocks, text
+from rendered_code import blocks, text
 from torch import nn
 from torch.nn import functional as F
 

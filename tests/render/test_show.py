@@ -12,7 +12,7 @@ import sys
 import pytest
 import torch
 from launching import cli, python, torchrun
-from test_render import variables
+from rendered_code import variables
 
 import gradcapture
 from gradcapture.execute.fx.export_script import render_script

@@ -34,7 +34,7 @@ from gradcapture.store import records, stream
 from gradcapture.store.reader import read_graph
 from gradcapture.store.save import save_graph
 
-VERSION_1 = Path(__file__).parent / "fixtures" / "format1"
+VERSION_1 = Path(__file__).parents[1] / "fixtures" / "format1"
 """Two ranks of DDP, step 2, with tensors: an nn.Linear beside a custom Function. Never regenerate it."""
 GRAPH = "rank0/step2/graph.gcap"
 

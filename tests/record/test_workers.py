@@ -7,7 +7,7 @@ from launching import cli, python
 
 import gradcapture
 
-SCRIPT = Path(__file__).parent / "scripts" / "own_workers.py"
+SCRIPT = Path(__file__).parents[1] / "scripts" / "own_workers.py"
 
 
 @pytest.mark.parametrize("way", ["spawn", "again", "attach"])

@@ -37,7 +37,7 @@ print(sorted({"torch", "hydra", "wandb", "numpy"} & set(sys.modules)))
 
 
 def test_plain_info_needs_no_typer_and_says_what_it_does_through_typer(tmp_path, capsys):
-    folder = str(Path(__file__).parent / "fixtures" / "format1")
+    folder = str(Path(__file__).parents[1] / "fixtures" / "format1")
     program = """
 import sys
 from gradcapture.cli import main

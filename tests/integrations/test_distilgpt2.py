@@ -16,7 +16,7 @@ RANKS_AND_STEPS = [(0, 0), (0, 2), (1, 0), (1, 2)]
 
 
 def fine_tune(folder, *command):
-    shutil.copy(Path(__file__).parent / "scripts" / "finetune_gpt2.py", folder / "train.py")
+    shutil.copy(Path(__file__).parents[1] / "scripts" / "finetune_gpt2.py", folder / "train.py")
     torchrun(*command, cwd=folder, env=wandb_env(folder), timeout=500)
     return folder
 

@@ -58,7 +58,7 @@ def test_the_yaml_groups_hold_every_key_with_the_schemas_default(schema):
 
 
 def test_every_key_is_documented():
-    manual = (Path(__file__).parents[1] / "docs" / "config.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
     assert set(re.findall(r"^\| `([\w.]+)` \|", manual, re.MULTILINE)) == set(keys_of(LaunchConfig))
 
 

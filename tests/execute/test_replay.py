@@ -81,7 +81,7 @@ def test_a_changed_input_fails_the_command_at_the_first_op_that_reads_it(recorde
 
 
 def test_a_capture_from_a_device_that_is_not_here_replays_on_the_cpu_within_a_tolerance():
-    """The capture is relabelled; tests/test_gpu.py has a real one."""
+    """The capture is relabelled; tests/record/test_gpu.py has a real one."""
     model = nn.Linear(4, 2)
     with gradcapture.capture(model, tensors=True) as cap:
         (model(torch.ones(3, 4)) * torch.arange(2, device="cpu")).sum().backward()
