@@ -7,9 +7,9 @@ import math
 
 from msgspec import Struct, structs
 
-from gradcapture.analysis.flow import Flow, is_fsdp
+from gradcapture.analysis.flow import Flow
 from gradcapture.ir import Collective, Node
-from gradcapture.ir.location import Place, place_of
+from gradcapture.ir.location import Location, location_of
 from gradcapture.text.notation import type_text
 from gradcapture.text.wording import names_text, where
 
@@ -19,7 +19,7 @@ class Call(Struct, frozen=True):
 
     index: int
     """Of its node in `graph.nodes`."""
-    place: Place
+    place: Location
     phase: str
     dtype: str
     sent: tuple[int, ...]
@@ -70,13 +70,13 @@ def find_calls(flow: Flow) -> list[Call]:
     calls = []
     for index, node in launches:
         values = node.reads or node.writes
-        by = node.scope if is_fsdp(node) else ""
+        by = node.scope if node.is_sharding else ""
         if ddp and node.phase == "backward" and node.call is None and node.forward is None:
             by = by or "DDP"
         calls.append(
             Call(
                 index=index,
-                place=place_of(node),
+                place=location_of(node),
                 phase=node.phase,
                 dtype=values[0].dtype if values else "",
                 sent=tuple(value.numel for value in node.reads),
@@ -97,7 +97,7 @@ def _carried(flow: Flow, node: Node) -> list[str]:
     copied = (source for value in node.reads for _, source in flow.originals(node, value))
     for values in (node.reads or node.writes, list(copied)):
         # Under FSDP1, each rank's slice of a flat parameter has other names in it.
-        if names := flow.gradients.names(values) or (flow.weights.beside if is_fsdp(node) else flow.weights.names)(
+        if names := flow.gradients.names(values) or (flow.weights.beside if node.is_sharding else flow.weights.names)(
             values
         ):
             return names

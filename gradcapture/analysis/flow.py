@@ -2,30 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from gradcapture.ir import Graph, Node, Snapshot, Storage, Value
-from gradcapture.ir.location import Place, place_of
-from gradcapture.ir.memory import RangeMap, overlap, pieces, span
+from gradcapture.ir.location import Location, location_of
+from gradcapture.ir.memory import RangeMap, overlap, span, strided_parts
+from gradcapture.ir.ops import out_of_place_stem, stem
 
 UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 COPIES = {"clone", "_to_copy", "copy_", "cat", "stack", "_foreach_copy_", "constant_pad_nd", "region_output"}
 SCALINGS = {"mul", "div"}
 SYNCS = {"all_reduce", "reduce_scatter", "reduce", "broadcast", "all_gather", "all_to_all", "gather", "scatter", "recv"}
 _MANY_NAMES = 8
-
-
-@functools.cache
-def _stem(op: str) -> str:
-    return op.split(".")[1] if "." in op else op
-
-
-def stem(node: Node) -> str:
-    """ "add_" for "aten.add_.Tensor"."""
-    return _stem(node.op)
 
 
 def owner(name: str) -> str:
@@ -35,10 +25,6 @@ def owner(name: str) -> str:
 
 def is_float(value: Value) -> bool:
     return "float" in value.dtype or "complex" in value.dtype
-
-
-def is_fsdp(node: Node) -> bool:
-    return node.scope.startswith(("FSDP::", "FullyShardedDataParallel._")) or node.op.startswith("fsdp.")
 
 
 def numbers_in(node: Node) -> tuple[object, ...]:
@@ -59,7 +45,7 @@ class Index:
         self._by_storage: dict[Storage, list[tuple[str, Value]]] = defaultdict(list)
         self._maps: dict[Storage, RangeMap[tuple[int, ...]]] = {}
         for name, whole in named:
-            for value in pieces([whole]):
+            for value in strided_parts([whole]):
                 self._by_storage[value.storage].append((name, value))
 
     def beside(self, values: Iterable[Value]) -> list[str]:
@@ -70,7 +56,7 @@ class Index:
     def names(self, values: Iterable[Value]) -> list[str]:
         found = [
             name
-            for value in pieces(values)
+            for value in strided_parts(values)
             if value.storage in self._by_storage
             for name, other in self._near(value)
             if overlap(value, other)
@@ -138,17 +124,17 @@ class Flow:
         uses: dict[str, list[Node]] = defaultdict(list)
         casts: dict[Storage, list[str]] = {}
         for node in self.graph.nodes:
-            if node.reads and (node.phase == "forward" or node.recompute) and not is_fsdp(node):
+            if node.reads and (node.phase == "forward" or node.recompute) and not node.is_sharding:
                 names = self.weights.names(node.reads)
-                if names and stem(node) == "_to_copy":
+                if names and stem(node.op) == "_to_copy":
                     casts.update(dict.fromkeys((value.storage for value in node.writes), names))
                 for name in (*names, *(name for value in node.reads for name in casts.get(value.storage, ()))):
                     uses[name].append(node)
         return dict(uses)
 
-    def use_of(self, name: str) -> Place:
+    def use_of(self, name: str) -> Location:
         """Where the forward pass first computes with a parameter."""
-        return place_of(self.uses[name][0]) if name in self.uses else Place(module=owner(name))
+        return location_of(self.uses[name][0]) if name in self.uses else Location(module=owner(name))
 
     @cached_property
     def differentiated(self) -> set[int]:
@@ -163,7 +149,7 @@ class Flow:
         begun = False
         for node in self.graph.nodes:
             begun = begun or node.phase == "backward"
-            if begun and node.writes and node.phase in ("optimizer", "other") and not is_fsdp(node):
+            if begun and node.writes and node.phase in ("optimizer", "other") and not node.is_sharding:
                 for name in own.names(node.writes):
                     updates.setdefault(name, node)
         return updates
@@ -177,8 +163,8 @@ class Flow:
         """Whether a node only moves, scales or adds up gradients that other nodes computed."""
         if node.phase == "forward" or node.recompute:
             return False
-        scales = stem(node).rstrip("_") in SCALINGS and len(node.reads) == 1
-        return bool(node.forward is None or node.wait or scales or stem(node) in COPIES or is_fsdp(node))
+        scales = out_of_place_stem(node.op) in SCALINGS and len(node.reads) == 1
+        return bool(node.forward is None or node.wait or scales or stem(node.op) in COPIES or node.is_sharding)
 
     def syncs(self, name: str) -> list[Node]:
         """The last collectives between the backward ops that computed a parameter's gradient, and that gradient."""
@@ -198,7 +184,7 @@ class Flow:
         maker = self.writer(node, value)
         if maker is None:
             return
-        name = stem(maker)
+        name = stem(maker.op)
         scales = scaled and name.rstrip("_") in SCALINGS and sum(each.numel > 1 for each in maker.reads) == 1
         if name in COPIES or scales:
             for source in maker.reads:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from gradcapture.ir import Graph, Node
-from gradcapture.ir.location import Place, place_of
+from gradcapture.ir.location import Location, location_of
 from gradcapture.text.notation import type_text
 from gradcapture.text.wording import op_at, ranks_do, some
 
@@ -22,7 +22,7 @@ def _identity(node: Node) -> int:
     return hash((node.op, node.module, node.phase, source and source.line, *types))
 
 
-def trace(graph: Graph) -> bytes:
+def op_hashes(graph: Graph) -> bytes:
     """One number for each op. Equal traces mean the same ops, on the same shapes, from the same lines."""
     return array("q", map(_identity, graph.nodes)).tobytes()
 
@@ -30,7 +30,7 @@ def trace(graph: Graph) -> bytes:
 @dataclass
 class Group:
     ranks: list[int]
-    parting: Place | None = None
+    parting: Location | None = None
     """Its first op that the step's first group does not run at that point; None if it only ends sooner."""
     types: str = ""
 
@@ -43,7 +43,7 @@ class Groups:
         self._of_rank: dict[tuple[int, int], Group] = {}
 
     def add(self, graph: Graph, ops: bytes | None = None) -> None:
-        ops = trace(graph) if ops is None else ops
+        ops = op_hashes(graph) if ops is None else ops
         groups = self._steps.setdefault(graph.step, {})
         if ops not in groups:
             group = Group([])
@@ -51,7 +51,7 @@ class Groups:
             index = next((i for i, (a, b) in enumerate(pairs) if a != b), len(next(iter(groups), ops)) // 8)
             if index < len(graph.nodes):
                 node = graph.nodes[index]
-                group.parting = place_of(node)
+                group.parting = location_of(node)
                 group.types = ", ".join(map(type_text, (node.reads or node.outputs)[:3]))
             groups[ops] = group
         groups[ops].ranks.append(graph.rank)

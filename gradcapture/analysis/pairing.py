@@ -10,14 +10,14 @@ from msgspec import Struct
 
 from gradcapture.analysis.calls import Call
 from gradcapture.analysis.groups import by_value
-from gradcapture.analysis.traffic import Entry, Line
-from gradcapture.checks.step import Step
+from gradcapture.analysis.traffic import Channel, Entry
+from gradcapture.checks.step import StepSummary
 
 _SYMMETRIC = {"all_reduce", "all_gather", "reduce_scatter", "all_to_all"}
 
 
 class Break(Struct):
-    line: Line
+    line: Channel
     position: int
     kind: Literal["absent", "crossed", "arguments", "unaligned"]
     """Some ranks never came; they came from different places; they disagree on an argument; or the steps that were
@@ -30,13 +30,13 @@ class Break(Struct):
 
 
 @lru_cache(maxsize=1)
-def breaks(step: Step) -> list[Break]:
+def breaks(step: StepSummary) -> list[Break]:
     """The first break of each line, in the order in which they happened."""
     found = [each for line in step.traffic.lines if (each := next(_breaks(step, line), None))]
     return sorted(found, key=lambda each: (each.kind == "absent", min(call.index for call, _ in each.entries.values())))
 
 
-def _breaks(step: Step, line: Line) -> Iterator[Break]:
+def _breaks(step: StepSummary, line: Channel) -> Iterator[Break]:
     finished = all(step.run.info[rank].outcome == "finished" for rank in line.calls)
     for position in range(len(line)):
         entries = line.at(position)
@@ -65,7 +65,7 @@ def _purpose(call: Call) -> tuple[object, ...]:
     return str(call.place.source), call.carries or call.place.module
 
 
-def _crossed(step: Step, line: Line, entries: Mapping[int, Entry], disagree: bool) -> bool:
+def _crossed(step: StepSummary, line: Channel, entries: Mapping[int, Entry], disagree: bool) -> bool:
     """Calls from different places can be meant for each other: `if rank == 0`, or two pipeline stages.
 
     They are not if one rank makes the other's call at another time, or has the module that the other's is for.
@@ -95,14 +95,14 @@ def _varied(entries: Mapping[int, Entry]) -> bool:
     return len({id(call) for call, _ in entries.values()}) > 1
 
 
-def _has(step: Step, rank: int, call: Call) -> bool:
+def _has(step: StepSummary, rank: int, call: Call) -> bool:
     names = step.summaries[rank].holdings
     if call.carries:
         return all(name in names for name in call.carries)
     return bool(call.place.module) and any(name.startswith(f"{call.place.module}.") for name in names)
 
 
-def _disagreement(line: Line, entries: Mapping[int, Entry]) -> str:
+def _disagreement(line: Channel, entries: Mapping[int, Entry]) -> str:
     """The first argument on which the ranks disagree, or ""."""
     calls = [call for call, _ in entries.values()]
     collectives = [collective for _, collective in entries.values()]
@@ -120,7 +120,7 @@ def _disagreement(line: Line, entries: Mapping[int, Entry]) -> str:
     return "" if _sizes_fit(kind, line, entries) else "size"
 
 
-def _sizes_fit(kind: str, line: Line, entries: Mapping[int, Entry]) -> bool:
+def _sizes_fit(kind: str, line: Channel, entries: Mapping[int, Entry]) -> bool:
     calls = {rank: call for rank, (call, _) in entries.items()}
     if kind == "all_to_all":
         seats = {rank: seat for seat, rank in enumerate(line.ranks)}

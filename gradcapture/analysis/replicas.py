@@ -12,7 +12,7 @@ from msgspec import Struct
 from gradcapture.analysis.flow import owner
 from gradcapture.analysis.groups import by_value
 from gradcapture.analysis.masks import members
-from gradcapture.analysis.summary import Holding, Print, Summary
+from gradcapture.analysis.summary import Digest, RankParameter, Summary
 from gradcapture.checks.finding import Severity
 
 Basis = Literal["declared", "ddp", "dtensor", "megatron", "reference", "values", "model", "sequence", "guess", "none"]
@@ -45,7 +45,7 @@ class Drift(Struct):
     """The gradients differ; or they agree, and the update parts the weights; or only the weights differed already."""
     pair: tuple[int, int]
     """Two ranks that disagree."""
-    prints: tuple[Print, Print]
+    digests: tuple[Digest, Digest]
     updated: bool
 
     @property
@@ -58,8 +58,8 @@ class Drift(Struct):
 
     @property
     def evidence(self) -> str:
-        (a, b), (first, second) = self.pair, self.prints
-        norms = [f"{each.norm:.4g}" for each in self.prints]
+        (a, b), (first, second) = self.pair, self.digests
+        norms = [f"{each.norm:.4g}" for each in self.digests]
         if norms[0] == norms[1]:
             apart = max(abs(first.sketch - second.sketch), abs(first.norm - second.norm))
             return f"{self.name}: about {apart:.2g} apart on ranks {a} and {b}, at norm {norms[0]}"
@@ -78,7 +78,7 @@ class Replicas:
 
     def compare(self, step: int, summaries: Mapping[int, Summary]) -> list[Drift]:
         view = _View(step, summaries)
-        holders: dict[str, dict[int, Holding]] = defaultdict(dict)
+        holders: dict[str, dict[int, RankParameter]] = defaultdict(dict)
         for rank, summary in summaries.items():
             for name, holding in summary.holdings.items() if summary.structure.ended else ():
                 if holding.before:
@@ -104,7 +104,7 @@ class Replicas:
                         self._drifted[name].add(ranks)
         return drifts
 
-    def _copies(self, view: _View, name: str, held: dict[int, Holding]) -> Iterator[Copies]:
+    def _copies(self, view: _View, name: str, held: dict[int, RankParameter]) -> Iterator[Copies]:
         """The sets of ranks that should agree, the best evidence first. They may overlap."""
         traits = {rank: view.summaries[rank].structure.traits[name] for rank in held}
         if any(fnmatchcase(name, pattern) for pattern in self._declared):
@@ -124,7 +124,7 @@ class Replicas:
                     known.setdefault(copies.ranks, copies)
         yield from sorted(known.values(), key=lambda copies: copies.basis == "none")
 
-    def _infer(self, view: _View, name: str, ranks: list[int], holding: Holding) -> Iterator[Copies]:
+    def _infer(self, view: _View, name: str, ranks: list[int], holding: RankParameter) -> Iterator[Copies]:
         """These ranks hold equal values under the same name. Shards and experts can start so, too."""
         structure = view.summaries[ranks[0]].structure
         trait, everyone = structure.traits[name], tuple(ranks)
@@ -138,15 +138,15 @@ class Replicas:
         ):
             if view.step and not holding.before.constant:
                 yield Copies(everyone, "values")
-        elif not holding.before.constant and (view.step or not (trait.role.routed or trait.role.split)):
+        elif not holding.before.constant and (view.step or not (trait.hints.routed or trait.hints.split)):
             yield Copies(everyone, "values")
-        elif trait.role.routed or trait.role.split:
+        elif trait.hints.routed or trait.hints.split:
             if not holding.before.constant:
                 yield Copies(everyone, "none")
         elif view.same_model(everyone):
             yield Copies(everyone, "model")
         else:
-            near = [structure.names[number] for number in members(trait.role.upstream)]
+            near = [structure.names[number] for number in members(trait.hints.upstream)]
             near += structure.siblings(name) if owner(name) else ()
             for party in by_value({rank: view.starts(rank, near) for rank in ranks}):
                 if len(party) > 1:
@@ -178,7 +178,7 @@ class _View:
             self._stages.setdefault(rank, len(chain) - 1)
         return self._stages[rank]
 
-    def starts(self, rank: int, names: Sequence[str]) -> tuple[Print | None, ...]:
+    def starts(self, rank: int, names: Sequence[str]) -> tuple[Digest | None, ...]:
         holdings = self.summaries[rank].holdings
         return tuple(holdings[name].before if name in holdings else None for name in names)
 
@@ -205,21 +205,23 @@ class _View:
             for call, collective in zip(summary.structure.calls, summary.collectives, strict=True)
             if call.phase in ("forward", "backward") and not call.by and ranks[1] in collective.ranks
         }
-        if traits[name].role.norm and joint & {"all_gather", "reduce_scatter"}:
+        if traits[name].hints.norm and joint & {"all_gather", "reduce_scatter"}:
             return "sequence"
         return "guess" if joint - {"send", "recv", "barrier"} else "none"
 
 
-def _apart(prints: Mapping[int, Print | None], dtype: str | None = None) -> tuple[int, int] | None:
+def _apart(digests: Mapping[int, Digest | None], dtype: str | None = None) -> tuple[int, int] | None:
     """Two ranks whose tensors differ; given a dtype, by more than rounding."""
-    (rank, first), *others = prints.items()
+    (rank, first), *others = digests.items()
     for other, second in others:
         if first is not second and first != second and not (dtype and first and second and first.near(second, dtype)):
             return rank, other
     return None
 
 
-def _compare(view: _View, name: str, ranks: tuple[int, ...], basis: Basis, held: dict[int, Holding]) -> Drift | None:
+def _compare(
+    view: _View, name: str, ranks: tuple[int, ...], basis: Basis, held: dict[int, RankParameter]
+) -> Drift | None:
     first = held[ranks[0]]
     if all(held[rank] is first for rank in ranks):
         return None
@@ -230,15 +232,15 @@ def _compare(view: _View, name: str, ranks: tuple[int, ...], basis: Basis, held:
     )
     if updated and not _apart(after) and (after != before or any(each.skipped for each in structures)):
         return None  # however the gradients differ, as under ZeRO, the update brings all copies to the same place
-    nothing = Print(0, 0.0, 0j, True)
+    nothing = Digest(0, 0.0, 0j, True)
     gradient = {rank: each or nothing for rank, each in gradient.items()}
     stage: Literal["before", "gradient", "update"]
     if not trait.pending and (pair := _apart(gradient, trait.dtype)):
-        stage, prints = "gradient", gradient
+        stage, digests = "gradient", gradient
     elif pair := _apart(before, trait.dtype):
-        stage, prints = "before", before
+        stage, digests = "before", before
     elif not _apart(before) and (trait.pending or not _apart(gradient)) and (pair := _apart(after)):
-        stage, prints = "update", after
+        stage, digests = "update", after
     else:
         return None
-    return Drift(name, ranks, basis, stage, pair, (prints[pair[0]] or nothing, prints[pair[1]] or nothing), updated)
+    return Drift(name, ranks, basis, stage, pair, (digests[pair[0]] or nothing, digests[pair[1]] or nothing), updated)

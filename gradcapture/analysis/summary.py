@@ -8,18 +8,19 @@ from functools import cached_property
 from msgspec import Struct
 
 from gradcapture.analysis.calls import Call, compact, find_calls, shared
-from gradcapture.analysis.flow import UNSCALE, Flow, owner, stem
-from gradcapture.analysis.roles import Role, feeding_call, find_roles
+from gradcapture.analysis.flow import UNSCALE, Flow, owner
+from gradcapture.analysis.hints import ParallelHints, feeding_call, find_hints
 from gradcapture.checks.rule import Draft
 from gradcapture.ir import Collective, Graph, Sharding, Snapshot
-from gradcapture.ir.location import Place, place_of
+from gradcapture.ir.location import Location, location_of
+from gradcapture.ir.ops import stem
 
 _ROUNDING = {"float64": 1e-10, "float32": 1e-5, "complex64": 1e-5}
 """Kernels that add in no fixed order leave replicas this far apart, relative to their norm."""
 _HALF_ROUNDING = 4e-3
 
 
-class Print(Struct, frozen=True, gc=False):
+class Digest(Struct, frozen=True, gc=False):
     """The part of a fingerprint that tells tensors apart."""
 
     hash: int
@@ -27,17 +28,17 @@ class Print(Struct, frozen=True, gc=False):
     sketch: complex
     constant: bool
 
-    def near(self, other: Print, dtype: str) -> bool:
+    def near(self, other: Digest, dtype: str) -> bool:
         apart = max(abs(self.sketch - other.sketch), abs(self.norm - other.norm))
         return self.hash == other.hash or apart < _ROUNDING.get(dtype, _HALF_ROUNDING) * self.norm
 
 
-class Holding(Struct, frozen=True, gc=False):
+class RankParameter(Struct, frozen=True, gc=False):
     """One rank's copy or shard of a parameter."""
 
-    before: Print | None
-    gradient: Print | None
-    after: Print | None
+    before: Digest | None
+    gradient: Digest | None
+    after: Digest | None
     part: object
     """Tells apart the shards that torch knows of."""
     ddp: tuple[int, ...]
@@ -47,11 +48,11 @@ class Holding(Struct, frozen=True, gc=False):
     """The same for the other axes."""
 
 
-_NO_HOLDING = Holding(None, None, None, None, (), (), ())
+_NO_PARAMETER = RankParameter(None, None, None, None, (), (), ())
 _Axes = tuple[tuple[tuple[int, ...], ...], tuple[tuple[int, ...], ...]]
 
 
-class Trait(Struct, frozen=True):
+class ParameterInfo(Struct, frozen=True):
     """What all ranks with the same graph have in common about a parameter."""
 
     shape: tuple[int, ...]
@@ -64,12 +65,12 @@ class Trait(Struct, frozen=True):
     """Its gradient is a Partial DTensor, which is meant to differ by rank."""
     flags: dict[str, int]
     """Megatron's."""
-    role: Role
+    hints: ParallelHints
 
 
 @dataclass(eq=False)
 class Structure:
-    traits: dict[str, Trait]
+    traits: dict[str, ParameterInfo]
     calls: list[Call]
     feeding: int | None
     ended: bool
@@ -77,7 +78,7 @@ class Structure:
     updated: bool
     skipped: bool
     """A GradScaler left out the update."""
-    last: Place
+    last: Location
     """The op that raised or hung, or else the last one."""
     drafts: dict[str, list[Draft]] = field(default_factory=dict)
 
@@ -100,15 +101,11 @@ class Structure:
 @dataclass(eq=False)
 class Summary:
     structure: Structure
-    holdings: dict[str, Holding]
+    holdings: dict[str, RankParameter]
     collectives: list[Collective]
     """One for each of `structure.calls`."""
     fed_by: int | None
     """The pipeline stage before this one; -1 if it receives from anyone."""
-
-
-def has_ended(graph: Graph) -> bool:
-    return not any(gap.kind in ("unfinished", "interrupted") for gap in graph.gaps)
 
 
 def structure_key(graph: Graph, ops: bytes) -> int:
@@ -121,12 +118,12 @@ def structure_key(graph: Graph, ops: bytes) -> int:
 
 def find_structure(flow: Flow) -> Structure:
     graph = flow.graph
-    roles = find_roles(flow) if graph.world_size > 1 else {}
+    hints = find_hints(flow) if graph.world_size > 1 else {}
     traits = {}
     for name, state in graph.parameters.items():
         gradient = graph.gradients.get(name)
         placements = gradient.sharding.placements if gradient and gradient.sharding else ()
-        traits[name] = Trait(
+        traits[name] = ParameterInfo(
             shape=state.shape,
             dtype=gradient.dtype if gradient else state.dtype,
             trainable=state.trainable,
@@ -135,17 +132,17 @@ def find_structure(flow: Flow) -> Structure:
             has_gradient=gradient is not None,
             pending=any(placement.startswith("Partial") for placement in placements),
             flags={flag: value for flag, value in state.attributes.items() if isinstance(value, int)},
-            role=roles.get(name) or Role(),
+            hints=hints.get(name) or ParallelHints(),
         )
     stuck = [node for node in graph.nodes if not node.finished]
     return Structure(
         traits=traits,
         calls=find_calls(flow),
         feeding=feeding_call(flow),
-        ended=has_ended(graph),
+        ended=graph.ended,
         updated=bool(flow.updates) or any(trait.optimized for trait in traits.values()),
-        skipped=not flow.updates and any(stem(node) == UNSCALE for node in graph.nodes),
-        last=place_of((stuck or graph.nodes)[-1] if graph.nodes else None),
+        skipped=not flow.updates and any(stem(node.op) == UNSCALE for node in graph.nodes),
+        last=location_of((stuck or graph.nodes)[-1] if graph.nodes else None),
     )
 
 
@@ -156,17 +153,17 @@ def summarise(graph: Graph, structure: Structure, previous: Summary | None) -> S
     groups: dict[object, tuple[int, ...]] = {}
     meshes: dict[object, _Axes] = {}
     for name, state in graph.parameters.items():
-        ddp, sharding, twin = state.attributes.get("ddp", ()), state.sharding, twins.get(name, _NO_HOLDING)
+        ddp, sharding, twin = state.attributes.get("ddp", ()), state.sharding, twins.get(name, _NO_PARAMETER)
         key = len(ddp), *ddp[:2], *ddp[-2:]  # enough to tell apart one rank's groups, and quick for large ones
         if key not in groups:
             groups[key] = shared(tuple(ddp))
         mesh = sharding and (id(sharding.groups), sharding.placements)  # by identity, for the same reason
         if mesh not in meshes:
             meshes[mesh] = _axes(sharding)
-        holding = Holding(
-            _print(state, twin.before) if real else None,
-            _print(gradients.get(name), twin.gradient) if real else None,
-            _print(state.after, twin.after) if real else None,
+        holding = RankParameter(
+            _digest(state, twin.before) if real else None,
+            _digest(gradients.get(name), twin.gradient) if real else None,
+            _digest(state.after, twin.after) if real else None,
             sharding and (sharding.offset, sharding.flat),
             groups[key],
             *meshes[mesh],
@@ -177,16 +174,16 @@ def summarise(graph: Graph, structure: Structure, previous: Summary | None) -> S
     return Summary(structure, holdings, collectives, None if feed is None else -1 if feed.peer is None else feed.peer)
 
 
-def _print(snapshot: Snapshot | None, twin: Print | None) -> Print | None:
+def _digest(snapshot: Snapshot | None, twin: Digest | None) -> Digest | None:
     stats = snapshot.stats if snapshot else None
     if stats is None:
         return None
-    found = Print(stats.hash, stats.norm, stats.sketches[0], stats.min >= stats.max)
+    found = Digest(stats.hash, stats.norm, stats.sketches[0], stats.min >= stats.max)
     return twin if found == twin else found
 
 
 def _axes(sharding: Sharding | None) -> _Axes:
-    """`Holding.copies` and `Holding.shards`."""
+    """`RankParameter.copies` and `RankParameter.shards`."""
     axes: dict[bool, list[tuple[int, ...]]] = {True: [], False: []}
     for placement, ranks in zip(sharding.placements, sharding.groups, strict=False) if sharding else ():
         axes[placement == "Replicate"].append(shared(ranks))

@@ -16,7 +16,7 @@ Entry = tuple[Call, Collective]
 _SHOWN = 4
 
 
-class Line(Struct, eq=False):
+class Channel(Struct, eq=False):
     """Calls that pair up in order: a group's collectives, or the sends and receives from one rank to another."""
 
     ranks: tuple[int, ...]
@@ -38,7 +38,7 @@ class Line(Struct, eq=False):
 class Traffic:
     def __init__(self, run: Run, step: int, summaries: Mapping[int, Summary]) -> None:
         self._run, self._step, self._summaries = run, step, summaries
-        lines: dict[tuple[object, ...], Line] = {}
+        lines: dict[tuple[object, ...], Channel] = {}
         self.open_receives: dict[int, list[Entry]] = defaultdict(list)
         """Receives from any rank, which have no line."""
         for rank, summary in summaries.items():
@@ -51,11 +51,11 @@ class Traffic:
                     pair = (rank, collective.peer) if collective.kind == "send" else (collective.peer, rank)
                 key = id(collective.ranks), collective.group, collective.tag, pair  # equal groups are one object
                 if key not in lines:
-                    lines[key] = Line(pair or collective.ranks, pair is not None, {})
+                    lines[key] = Channel(pair or collective.ranks, pair is not None, {})
                 lines[key].calls.setdefault(rank, []).append(entry)
         self.lines = [line for line in lines.values() if not (line.direct and line.ranks[1] in self.open_receives)]
 
-    def absent(self, line: Line, position: int) -> list[int]:
+    def absent(self, line: Channel, position: int) -> list[int]:
         """The members that are known not to have made this call in this step."""
         return [rank for rank in line.ranks if position >= len(line.calls.get(rank, ())) and self._is_known(rank)]
 

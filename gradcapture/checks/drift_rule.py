@@ -10,7 +10,7 @@ from msgspec import structs
 from gradcapture.analysis.flow import Flow
 from gradcapture.analysis.replicas import Drift, Replicas
 from gradcapture.checks.rule import NAMES, Draft, Rule
-from gradcapture.checks.step import Step
+from gradcapture.checks.step import StepSummary
 from gradcapture.ir import Node, Run
 
 CAUSES: tuple[str, ...] = ("unread-collective", "missing-wait", "skipped-collective", "collective-mismatch")
@@ -22,11 +22,11 @@ class DriftRule(Rule):
     follows = CAUSES
     _replicas: Replicas | None = None
 
-    def explain(self, step: Step, drift: Drift, pair: tuple[int, int]) -> Draft:
+    def explain(self, step: StepSummary, drift: Drift, pair: tuple[int, int]) -> Draft:
         """`pair` is two ranks to look into, with the same graphs as the two that disagree."""
         raise NotImplementedError
 
-    def across(self, step: Step, drafts: Sequence[Draft]) -> Iterable[Draft]:
+    def across(self, step: StepSummary, drafts: Sequence[Draft]) -> Iterable[Draft]:
         self._replicas = step.replicas
         for drift, pair, rule in _sorted(step):
             if rule == self.name:
@@ -45,7 +45,7 @@ class DriftRule(Rule):
 
 
 @lru_cache(maxsize=1)
-def _sorted(step: Step) -> list[tuple[Drift, tuple[int, int], str]]:
+def _sorted(step: StepSummary) -> list[tuple[Drift, tuple[int, int], str]]:
     """Each drift with its rule. Ranks with the same graphs stand in for each other, so that few graphs are read."""
     stand_ins: dict[object, tuple[int, int]] = {}
     paired = []
@@ -55,7 +55,7 @@ def _sorted(step: Step) -> list[tuple[Drift, tuple[int, int], str]]:
     return [(drift, pair, _rule_for(step, drift, pair)) for pair, drift in sorted(paired, key=lambda each: each[0])]
 
 
-def _rule_for(step: Step, drift: Drift, pair: tuple[int, int]) -> str:
+def _rule_for(step: StepSummary, drift: Drift, pair: tuple[int, int]) -> str:
     if drift.basis == "none" or drift.stage == "before":
         return "replica-drift"
     flows = step.flow(pair[0]), step.flow(pair[1])

@@ -56,9 +56,9 @@ class _Field:
 
     def take_from(self, chunk: bytes) -> bytes:
         """Adds the chunk's lists to `values`, and leaves them empty. Raises if the key's bytes are anything else."""
-        pieces, last, value, position = [], b"", None, 0
+        strided_parts, last, value, position = [], b"", None, 0
         while (start := chunk.find(self._key, position)) >= 0:
-            pieces.append(chunk[position:start])
+            strided_parts.append(chunk[position:start])
             start += len(self._key)
             if not (last and chunk.startswith(last, start)):
                 last = chunk[start : chunk.index(self._following, start)]
@@ -67,4 +67,4 @@ class _Field:
                 value = self._decoded[last]
             self.values.append(value)
             position = start + len(last)
-        return (self._key + self._empty).join([*pieces, chunk[position:]])
+        return (self._key + self._empty).join([*strided_parts, chunk[position:]])

@@ -9,11 +9,11 @@ from msgspec import Struct
 
 from gradcapture.checks.finding import Severity
 from gradcapture.ir import Graph, Run
-from gradcapture.ir.location import Place
+from gradcapture.ir.location import Location
 
 if TYPE_CHECKING:
     from gradcapture.analysis.flow import Flow
-    from gradcapture.checks.step import Step
+    from gradcapture.checks.step import StepSummary
 
 # Stand-ins in a draft's text, filled in once equal drafts have been merged.
 NAMES = "\0names\0"
@@ -31,7 +31,7 @@ class Draft(Struct, kw_only=True):
     fix: str = ""
     key: object = None
     """A rule's drafts with the same severity and key are one finding, which has the text of the first."""
-    place: Place = Place()
+    place: Location = Location()
     parameters: tuple[str, ...] = ()
     spreads: bool = False
     """It can harm any parameter, not only its own."""
@@ -64,7 +64,7 @@ class Rule:
         """Called for every graph, so it must be quick when nothing is wrong."""
         return ()
 
-    def across(self, step: Step, drafts: Sequence[Draft]) -> Iterable[Draft]:
+    def across(self, step: StepSummary, drafts: Sequence[Draft]) -> Iterable[Draft]:
         """The step's drafts: those of the two methods above that stand, and what comparing ranks shows."""
         return drafts
 

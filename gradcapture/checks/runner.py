@@ -11,14 +11,14 @@ from weakref import WeakKeyDictionary
 from msgspec import structs
 
 from gradcapture.analysis.flow import Flow
-from gradcapture.analysis.groups import Groups, trace
+from gradcapture.analysis.groups import Groups, op_hashes
 from gradcapture.analysis.replicas import Replicas
 from gradcapture.analysis.summary import Structure, Summary, find_structure, structure_key, summarise
 from gradcapture.checks.finding import Finding
 from gradcapture.checks.folding import Silencer, fold
 from gradcapture.checks.rule import Draft
 from gradcapture.checks.rules import RULES
-from gradcapture.checks.step import Step
+from gradcapture.checks.step import StepSummary
 from gradcapture.checks.twins import Twins
 from gradcapture.errors import ConfigError, nearest
 from gradcapture.ir import Graph, Run
@@ -105,7 +105,7 @@ class Checker:
                 summaries[rank] = self._take(self._read(rank, number), latest, drafts)
                 self._first = None
             advance()
-        step = Step(self.run, number, summaries, self._replicas)
+        step = StepSummary(self.run, number, summaries, self._replicas)
         # Steps tend to repeat the one before; anything older only takes room.
         current = {structure for structure, _ in step.structures()}
         self._structures = {key: structure for key, structure in self._structures.items() if structure in current}
@@ -118,7 +118,7 @@ class Checker:
 
     def _take(self, graph: Graph, latest: dict[Structure, Summary], drafts: dict[str, list[Draft]]) -> Summary:
         if graph not in self._keys:
-            ops = trace(graph)
+            ops = op_hashes(graph)
             self._keys[graph] = ops, structure_key(graph, ops)
         ops, key = self._keys[graph]
         self.groups.add(graph, ops)

@@ -12,7 +12,7 @@ from gradcapture.analysis.traffic import Traffic
 from gradcapture.ir import Run
 
 
-class Step:
+class StepSummary:
     def __init__(self, run: Run, number: int, summaries: dict[int, Summary], replicas: Replicas) -> None:
         self.run, self.number, self.summaries, self.replicas = run, number, summaries, replicas
         self.flow: Callable[[int], Flow] = lru_cache(maxsize=2)(lambda rank: Flow(run.graph(rank, number)))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property
-from operator import attrgetter
 
 from gradcapture.ir.collector import collector_paused
-from gradcapture.ir.memory import RangeMap, byte_ranges, is_one_run
+from gradcapture.ir.memory import RangeMap, byte_ranges, is_one_run, overlap, strided_parts
 from gradcapture.ir.named import Snapshot
 from gradcapture.ir.node import Node
+from gradcapture.ir.traversal import in_time_order
 from gradcapture.ir.value import Storage, Value, collect_values
 
 
@@ -49,21 +49,13 @@ class Memory:
         for value in values:
             for part in value.parts or (value,):
                 if last := self._simple.get(part.storage):
-                    if last[0] is part or _meets(part, last[0]):
+                    if last[0] is part or overlap(part, last[0]):
                         found.add(last[1])
                 elif writers := self._mapped.get(part.storage):
                     for start, stop in byte_ranges(part)[0]:
                         for _, _, nodes in writers.get(start, stop):
                             found.update(nodes)
         return found
-
-
-def _meets(value: Value, run: Value) -> bool:
-    """Whether a value shares a byte with one that is a single run."""
-    if value.offset == run.offset and value.itemsize == run.itemsize:
-        return not value.parts and 0 not in value.shape
-    ((low, high),) = byte_ranges(run)[0]
-    return any(start < high and low < stop for start, stop in byte_ranges(value)[0])
 
 
 class Dataflow:
@@ -112,16 +104,14 @@ class Dataflow:
     def writers(self) -> dict[Node | Snapshot, set[Node]]:
         """The nodes that last wrote the bytes that a node reads or a snapshot holds."""
         writers: dict[Node | Snapshot, set[Node]] = {}
-        memory, waiting = Memory(), self._latest_first()
-        for node in self._nodes:
-            while waiting and waiting[-1].at <= node.id:
-                snapshot = waiting.pop()
-                writers[snapshot] = memory.writers(snapshot.value)
-            writers[node] = memory.writers(*node.reads)
-            for value in node.writes:
-                memory.write(value, node)
-        for snapshot in waiting:
-            writers[snapshot] = memory.writers(snapshot.value)
+        memory = Memory()
+        for item in in_time_order(self._nodes, self._snapshots):
+            if isinstance(item, Snapshot):
+                writers[item] = memory.writers(item.value)
+                continue
+            writers[item] = memory.writers(*item.reads)
+            for value in item.writes:
+                memory.write(value, item)
         return writers
 
     @cached_property
@@ -131,21 +121,16 @@ class Dataflow:
         if "writers" in vars(self):
             return {snapshot: self.writers[snapshot] for snapshot in self._snapshots}
         writers: dict[Snapshot, set[Node]] = {}
-        memory, waiting = Memory(), self._latest_first()
-        storages = {part.storage for snapshot in waiting for part in snapshot.value.parts or (snapshot.value,)}
-        for node in self._nodes:
-            while waiting and waiting[-1].at <= node.id:
-                snapshot = waiting.pop()
-                writers[snapshot] = memory.writers(snapshot.value)
-            for value in node.writes:
+        memory = Memory()
+        storages = {part.storage for part in strided_parts(snapshot.value for snapshot in self._snapshots)}
+        for item in in_time_order(self._nodes, self._snapshots):
+            if isinstance(item, Snapshot):
+                writers[item] = memory.writers(item.value)
+                continue
+            for value in item.writes:
                 if value.storage in storages or value.parts:
-                    memory.write(value, node)
-        for snapshot in waiting:
-            writers[snapshot] = memory.writers(snapshot.value)
+                    memory.write(value, item)
         return writers
-
-    def _latest_first(self) -> list[Snapshot]:
-        return sorted(self._snapshots, key=attrgetter("at"), reverse=True)
 
     def makers(self, values: Iterable[Value]) -> set[Node]:
         """The nodes without which these values would not exist, whatever they hold."""

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from operator import attrgetter
 
 from msgspec import Struct
 
@@ -15,6 +14,7 @@ from gradcapture.ir.dataflow import Dataflow
 from gradcapture.ir.descriptors import TANGENT, Descriptors, describe
 from gradcapture.ir.named import Snapshot, State
 from gradcapture.ir.node import FunctionCall, Node, Region
+from gradcapture.ir.traversal import by_id, reachable
 
 
 class Gap(Struct, frozen=True):
@@ -87,6 +87,11 @@ class Graph:
         return not self.gaps
 
     @property
+    def ended(self) -> bool:
+        """The step ran to its end: the job did not raise, hang or die in it."""
+        return not any(gap.kind in ("unfinished", "interrupted") for gap in self.gaps)
+
+    @property
     def tangents(self) -> dict[str, Snapshot]:
         """In a joint graph, the gradient that backward is given for each output. They are among `externals`."""
         return {name.removesuffix(TANGENT): item for name, item in self.externals.items() if name.endswith(TANGENT)}
@@ -131,11 +136,11 @@ class Graph:
         flow = self.dataflow
         if not isinstance(item, Node):
             found = flow.makers([item.value]) | flow.snapshot_writers[item]
-            return _in_order([node for node in found if node.id < item.at])
+            return by_id([node for node in found if node.id < item.at])
         found = flow.makers(flow.inputs[item]) | flow.writers[item]
         if item.wait and item.wait.collective in self._by_id:
             found.add(self._by_id[item.wait.collective])
-        return _in_order([node for node in found if node.id < item.id])
+        return by_id([node for node in found if node.id < item.id])
 
     def consumers(self, node: Node) -> list[Node]:
         """The nodes that have this one among their producers."""
@@ -143,13 +148,7 @@ class Graph:
 
     def ancestors(self, items: Iterable[Node | Snapshot]) -> list[Node]:
         """The producers of these nodes or named tensors, their producers, and so on."""
-        found: set[Node] = set()
-        stack = list(items)
-        while stack:
-            new = set(self.producers(stack.pop())) - found
-            found |= new
-            stack += new
-        return _in_order(found)
+        return by_id(reachable(items, self.producers))
 
     @cached_property
     def dataflow(self) -> Dataflow:
@@ -171,7 +170,3 @@ class Graph:
     def __repr__(self) -> str:
         gaps = f", {len(self.gaps)} gaps" if self.gaps else ""
         return f"<Graph of rank {self.rank}, step {self.step}: {len(self.nodes)} nodes{gaps}>"
-
-
-def _in_order(nodes: Iterable[Node]) -> list[Node]:
-    return sorted(nodes, key=attrgetter("id"))

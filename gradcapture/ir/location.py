@@ -7,7 +7,7 @@ from msgspec import Struct
 from gradcapture.ir.node import Node, Source
 
 
-class Place(Struct, frozen=True):
+class Location(Struct, frozen=True):
     """A node, as far as a finding needs it once its graph is gone."""
 
     node: int | None = None
@@ -16,5 +16,5 @@ class Place(Struct, frozen=True):
     source: Source | None = None
 
 
-def place_of(node: Node | None) -> Place:
-    return Place(node.id, node.op, node.module, node.source) if node else Place()
+def location_of(node: Node | None) -> Location:
+    return Location(node.id, node.op, node.module, node.source) if node else Location()

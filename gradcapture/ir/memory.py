@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
@@ -25,6 +26,32 @@ def hull(shape: Sequence[int], strides: Sequence[int], offset: int, itemsize: in
     return offset * itemsize, (last + 1) * itemsize
 
 
+def span(value: Value) -> Range:
+    """From a value's first byte to just past its last. A sparse value spans nothing; its parts hold the data."""
+    if value.layout != "strided":
+        return 0, 0
+    return hull(value.shape, value.strides, value.offset, value.itemsize)
+
+
+def strided_parts(values: Iterable[Value]) -> Iterator[Value]:
+    """The strided values that hold the data of these."""
+    return (part for value in values for part in value.parts or (value,))
+
+
+def overlap(a: Value, b: Value) -> bool:
+    """Whether two strided values share a byte. One of more than `MAX_RUNS` runs counts as all that it spans."""
+    if a.storage is not b.storage:
+        return False
+    a_start, a_stop = span(a)
+    b_start, b_stop = span(b)
+    if max(a_start, b_start) >= min(a_stop, b_stop):
+        return False
+    if a_start == b_start or (is_one_run(a) and is_one_run(b)):
+        return True
+    runs = sorted([*byte_ranges(a)[0], *byte_ranges(b)[0]])
+    return any(later[0] < earlier[1] for earlier, later in itertools.pairwise(runs))
+
+
 def byte_ranges(value: Value) -> tuple[list[Range], bool]:
     """The sorted, disjoint byte ranges of a strided value, and whether they are exact rather than a superset."""
     if value.parts or 0 in value.shape:
@@ -33,7 +60,7 @@ def byte_ranges(value: Value) -> tuple[list[Range], bool]:
     if not dims:
         return [(value.offset * value.itemsize, (value.offset + run) * value.itemsize)], True
     if math.prod(size for _, size in dims) > MAX_RUNS:
-        return [hull(value.shape, value.strides, value.offset, value.itemsize)], False
+        return [span(value)], False
     starts = [value.offset]
     for stride, size in dims:
         starts = [start + i * stride for i in range(size) for start in starts]
@@ -95,24 +122,3 @@ class RangeMap(Generic[T]):
         past = bisect.bisect_right(self._starts, stop)
         self._items[first:past] = [item, self._items[past - 1]]
         self._starts[first:past] = [start, stop]
-
-
-def span(value: Value) -> tuple[int, int]:
-    return hull(value.shape, value.strides, value.offset, value.itemsize)
-
-
-def pieces(values: Iterable[Value]) -> Iterator[Value]:
-    """The strided values that hold the data of these."""
-    return (part for value in values for part in value.parts or (value,))
-
-
-def overlap(a: Value, b: Value) -> bool:
-    if a.storage is not b.storage:
-        return False
-    (a_start, a_stop), (b_start, b_stop) = span(a), span(b)
-    if max(a_start, b_start) >= min(a_stop, b_stop):
-        return False
-    if a is b or (a_stop - a_start == a.nbytes and b_stop - b_start == b.nbytes):
-        return True
-    runs = sorted([*byte_ranges(a)[0], *byte_ranges(b)[0]])
-    return any(later[0] < earlier[1] for earlier, later in zip(runs, runs[1:], strict=False))  # noqa: RUF007

@@ -38,6 +38,16 @@ class Source(Struct, frozen=True):
         return f"{self.file}:{self.line}"
 
 
+class Role(Struct, frozen=True):
+    """The part that a framework has in an op. Adapters decide it while recording, so no reader matches a label."""
+
+    framework: str
+    """The adapter's name: "ddp", "fsdp1", "fsdp2", ..."""
+    work: str
+    """"sharding": it gathers, lays out, frees or reduces shards of its own accord.
+    "model_call": the op ran inside its wrapper's call of the model, and may well be the user's."""
+
+
 class Collective(Struct, frozen=True):
     """What a node communicates. All ranks are global ranks."""
 
@@ -138,13 +148,14 @@ class Node(Struct, eq=False, gc=False):
     """For a backward op, the autograd node that was running: "AddmmBackward0", "AccumulateGrad"."""
     grad_enabled: bool = False
     scope: str = ""
-    """The innermost `record_function` name, such as "FSDP::all_gather"."""
+    """The innermost `record_function` name, such as "FSDP::all_gather". It is for people; rules read `role`."""
     annotations: dict[str, Any] = {}
     stream: int = 0
     """The accelerator stream, numbered in order of first use."""
     region: Region | None = None
     symbolic: dict[str, str] = {}
     """By name, the arguments that depend on `Graph.symbols`: {"size": "[2*s0, 4]"}. `args` has their numbers."""
+    role: Role | None = None
     collective: Collective | None = None
     wait: Wait | None = None
     finished: bool = True
@@ -161,6 +172,13 @@ class Node(Struct, eq=False, gc=False):
     @property
     def function(self) -> str | None:
         return self.call.name if self.call else None
+
+    @property
+    def is_sharding(self) -> bool:
+        """It is FSDP's own handling of shards, or another framework's, and no part of the model's computation."""
+        if self.role is not None and self.role.work == "sharding":
+            return True
+        return self.op.startswith("fsdp.")  # a compiled region keeps these ops, but not their role
 
     @property
     def inputs(self) -> list[Value]:

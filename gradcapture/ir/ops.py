@@ -1,14 +1,33 @@
-"""Tables of what is known about single operators."""
+"""What an operator is, from its name: "aten.add_.Tensor" has the namespace "aten" and the stem "add_"."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from gradcapture.ir import Node
+from gradcapture.ir.node import Node
 
 T = TypeVar("T")
+
+
+@functools.lru_cache(maxsize=4096)
+def namespace(op: str) -> str:
+    return op.partition(".")[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def stem(op: str) -> str:
+    """The name as torch spells it, without namespace and overload: "_to_copy" for "aten._to_copy.default"."""
+    parts = op.split(".")
+    return parts[1] if len(parts) > 1 else op
+
+
+@functools.lru_cache(maxsize=4096)
+def out_of_place_stem(op: str) -> str:
+    """The stem without the underscore that marks an op as in-place: "add" for both `add` and `add_`."""
+    name = stem(op)
+    return name if name.endswith("__") else name.removesuffix("_")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -17,9 +36,27 @@ def family(op: str) -> str:
     return ".".join(op.split(".", 2)[:2])
 
 
+def is_foreach(op: str) -> bool:
+    """Whether it does the same to each tensor of a list."""
+    return op.startswith("aten._foreach_")
+
+
 def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
     """An argument that may have been given by position, by name, or not at all."""
-    return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
+    return Parameter(position, name, default).read(node.args, node.kwargs)
+
+
+class Parameter(NamedTuple):
+    """Where an operator takes one of its arguments."""
+
+    position: int
+    name: str
+    default: Any = None
+
+    def read(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self.position < len(args):
+            return args[self.position]
+        return kwargs.get(self.name, self.default)
 
 
 class Registry(Generic[T]):

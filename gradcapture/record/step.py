@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import CodeType
+from typing import Any
 
 import torch
 from msgspec import structs
 from torch import nn
 
 from gradcapture import marker
+from gradcapture.config import CaptureConfig
 from gradcapture.frameworks.modules import unwrapped
 from gradcapture.frameworks.sharded import forget_meshes
 from gradcapture.record.models import Models
@@ -24,19 +27,38 @@ from gradcapture.record.observers.regions import Regions
 from gradcapture.record.observers.unseen import Unseen
 from gradcapture.record.observers.waits import Waits
 from gradcapture.record.tape.backlog import Backlog
+from gradcapture.record.tape.interest import Interest
 from gradcapture.record.tape.mode import RecordingMode
 from gradcapture.record.tape.ops import Ops
-from gradcapture.record.tape.place import Backward, Origin, Scope
+from gradcapture.record.tape.place import Backward, Origin, Place, Scope
+from gradcapture.record.tape.saving import Saver
+from gradcapture.record.tape.sources import Sources
 from gradcapture.record.tape.tape import Tape
+from gradcapture.record.tape.values import ValueTable
 from gradcapture.store import records
+from gradcapture.store.writer import GraphWriter
 from gradcapture.torchapi import private
 from gradcapture.torchapi.fingerprint.device import forget_tables
 from gradcapture.torchapi.patches import Patches
 from gradcapture.torchapi.private import never_compiled
 from gradcapture.torchapi.tensors import tensors_in
 
-if TYPE_CHECKING:
-    from collections.abc import Callable
+
+def build_tape(
+    writer: GraphWriter,
+    folder: Path,
+    capture: CaptureConfig,
+    engine: CodeType,
+    may_save: Callable[[int], bool],
+    fail: Callable[[Exception], None],
+    warn: Callable[[str], None],
+) -> Tape:
+    """`folder` is the step's. `may_save` is asked for room before that many bytes of tensors are saved."""
+    interest = Interest()
+    values = ValueTable(writer, interest)
+    saver = Saver(folder / "tensors", writer, values, may_save) if capture.tensors else None
+    place = Place(Sources(writer, capture.source_text), engine)
+    return Tape(writer, values, interest, place, saver, capture, fail, warn)
 
 
 class Step:

@@ -13,7 +13,7 @@ from itertools import chain, filterfalse
 
 from gradcapture.ir import Graph, Node, Snapshot, State, Storage, Value
 from gradcapture.ir.memory import hull
-from gradcapture.text.notation import identifier, op_stem
+from gradcapture.text.notation import identifier, op_word
 
 LONG_LIST = 5
 """From this length on, a list of tensors is one variable."""
@@ -124,14 +124,14 @@ class Names(dict[Value, str]):
         new = [*made, *[value for value in node.writes if definer.get(value) is node]]
         if not new:
             return
-        stem = _stem(node.collective.kind if node.collective else _op_stem(node.op))
+        stem = _stem(node.collective.kind if node.collective else _op_word(node.op))
         if len(results) >= LONG_LIST and "attention" not in stem and len(made) == len(outputs):
             flat = all(isinstance(result, Value) for result in results)
             if flat:
                 self.lists[node] = self.fresh(f"{stem}_{node.id}")
                 for index, result in enumerate(results):
                     self.setdefault(result, f"{self.lists[node]}[{index}]")
-        stems = _RESULTS.get(op_stem(node.op), ()) if len(results) > 1 else ()
+        stems = _RESULTS.get(op_word(node.op), ()) if len(results) > 1 else ()
         if "attention" in stem:
             stems = ("grad_query", "grad_key", "grad_value") if "backward" in stem else ("attention", "logsumexp")
         for result, own in zip(results, stems, strict=False):
@@ -200,8 +200,8 @@ def _named(graph: Graph) -> Iterator[tuple[str, list[tuple[str, Value]]]]:
         yield role, [(f"{name}.after", after) for name, before, after in ends if after is not before]
 
 
-def _op_stem(op: str) -> str:
-    return op_stem(op).removeprefix("foreach_")
+def _op_word(op: str) -> str:
+    return op_word(op).removeprefix("foreach_")
 
 
 def _stem(stem: str) -> str:
@@ -213,7 +213,7 @@ def _stem(stem: str) -> str:
 @functools.lru_cache(maxsize=4096)
 def _prefix(op: str) -> str:
     """What comes before the node's id in the name of an op's only result; "" if it is not as simple as that."""
-    stem = _stem(_op_stem(op))
+    stem = _stem(_op_word(op))
     return "" if "attention" in stem else identifier(f"{stem}_0").removesuffix("0")
 
 

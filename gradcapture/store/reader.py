@@ -217,7 +217,7 @@ class _Reader:
         return graph
 
     def place(self, context: records.Context) -> tuple[Any, ...]:
-        """A node's fields from `phase` to `symbolic`."""
+        """A node's fields from `phase` to `role`."""
         if not 0 <= context.microbatch <= _MAX_NODES:  # checks keep a bit for each
             raise ValueError(f"micro-batch {context.microbatch} is outside the limit")
         return (
@@ -234,6 +234,7 @@ class _Reader:
             context.stream,
             None if context.region is None else self.regions[context.region],
             self.no_symbols,
+            context.role,
         )
 
     def build_nodes(self, places: dict[int, tuple[Any, ...]]) -> list[Node]:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from gradcapture.ir import Collective, Fingerprint, Gap, Phase, Sharding, Wait
+from gradcapture.ir import Collective, Fingerprint, Gap, Phase, Role, Sharding, Wait
 from gradcapture.ir.fingerprint import SKETCHES
 
 TENSOR: dict[str, Any] = {}
@@ -76,6 +76,7 @@ class Context(Record, tag=2, frozen=True):  # type: ignore[misc]
     stream: int = 0
     annotations: str = ""
     """A JSON object, or empty."""
+    role: Role | None = None
 
 
 class Signature(Record, tag=3):

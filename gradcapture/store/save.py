@@ -118,6 +118,7 @@ class _Saver:
             grad_enabled=node.grad_enabled,
             autograd=node.autograd,
             scope=node.scope,
+            role=node.role,
             region=node.region and node.region.id,
             stream=node.stream,
             annotations=json.dumps(node.annotations) if node.annotations else "",

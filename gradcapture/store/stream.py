@@ -12,10 +12,11 @@ import msgspec
 import zstandard
 
 from gradcapture.errors import FormatError
+from gradcapture.store import format1
 from gradcapture.store.confined import check_inside
 from gradcapture.store.records import AnyRecord, Record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAGIC = b"gradcapture\n"
 MAX_CHUNK_BYTES = 1 << 28
 """The limit on a decompressed chunk. The recorder's stay under a megabyte."""
@@ -31,9 +32,9 @@ class CutShort(Exception):
 
 
 def check_version(found: object, path: Path) -> None:
-    if found != FORMAT_VERSION:
+    if found not in range(1, FORMAT_VERSION + 1):
         raise FormatError(
-            f"{path} has format version {found!r}, and this gradcapture reads version {FORMAT_VERSION}; "
+            f"{path} has format version {found!r}, and this gradcapture reads versions up to {FORMAT_VERSION}; "
             "upgrade gradcapture to open it"
         )
 
@@ -70,25 +71,37 @@ def read_records(path: Path) -> Iterator[AnyRecord]:
 
 def read_batches(path: Path) -> Iterator[list[AnyRecord]]:
     """Like `read_records`, a chunk's at a time."""
-    for chunk in read_chunks(path):
+    version, data = _read_file(path)
+    for chunk in _chunks(data, path):
         try:
-            yield _DECODER.decode(chunk)
+            batch = _DECODER.decode(chunk)
         except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
             raise FormatError(f"{path} holds a record that is not valid: {error}") from None
+        yield format1.upgrade(batch) if version == 1 else batch
 
 
 def read_chunks(path: Path) -> Iterator[bytes]:
     """Yield a file's chunks, checked and decompressed, then raise CutShort if it does not end cleanly."""
+    yield from _chunks(_read_file(path)[1], path)
+
+
+def _read_file(path: Path) -> tuple[int, memoryview]:
+    """A file's format version, and its bytes."""
     check_inside(path, path.parent)
     try:
         data = memoryview(path.read_bytes())
     except OSError as error:
         raise FormatError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) < len(_START) and _START.startswith(data):
+    if len(data) < len(_START) and MAGIC.startswith(data[: len(MAGIC)]):
         raise CutShort("the file ends before its first record")
     if data[: len(MAGIC)] != MAGIC or len(data) < len(_START):
         raise FormatError(f"{path} is not a gradcapture graph file")
-    check_version(int.from_bytes(data[len(MAGIC) : len(_START)], "little"), path)
+    version = int.from_bytes(data[len(MAGIC) : len(_START)], "little")
+    check_version(version, path)
+    return version, data
+
+
+def _chunks(data: memoryview, path: Path) -> Iterator[bytes]:
     position, total, decompress = len(_START), 0, zstandard.ZstdDecompressor().decompress
     while position < len(data):
         start = position + _FRAME.size

@@ -10,6 +10,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 from gradcapture.ir import Collective, Constant, Node, Sharding, Snapshot, Value
+from gradcapture.ir.ops import stem
 
 _DTYPES = {"bfloat": "bf", "float": "f", "int": "i", "uint": "u", "complex": "c"}
 _PEERS = {"send": "to", "recv": "from", "broadcast": "from", "scatter": "from", "reduce": "to", "gather": "to"}
@@ -107,10 +108,9 @@ def op_text(op: str) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def op_stem(op: str) -> str:
-    """ "aten._softmax.default" gives "softmax"."""
-    parts = op.split(".")
-    return identifier(parts[1] if len(parts) > 1 else op).rstrip("_")
+def op_word(op: str) -> str:
+    """An op as a plain word, for variable names and sentences: "aten._softmax.default" gives "softmax"."""
+    return identifier(stem(op)).rstrip("_")
 
 
 def constant_text(constant: Constant) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from gradcapture.ir import Node, Source
-from gradcapture.ir.location import Place
+from gradcapture.ir.location import Location
 from gradcapture.text.notation import listed, numbers_text, op_text
 
 
@@ -41,7 +41,7 @@ def where(module: str, source: Source | None) -> str:
     return " ".join(parts) or "outside your code"
 
 
-def op_at(item: Node | Place) -> str:
+def op_at(item: Node | Location) -> str:
     """ "aten.mm in blocks.0 at train.py:12"."""
     return f"{op_text(item.op)} {where(item.module, item.source)}"
 

@@ -166,7 +166,7 @@ def test_reading_slicing_checking_and_reporting_import_no_torch_and_unpickle_not
     program = """if True:
         import sys, gradcapture
         from pathlib import Path
-        from gradcapture.render.report import write_report
+        from gradcapture.report import write_report
         sys.addaudithook(lambda event, args: event == "pickle.find_class" and sys.exit("unpickled"))
         run = gradcapture.load(".")
         gradcapture.select(run, "w").graph(), gradcapture.split(run.graph()), gradcapture.cost(run.graph())
@@ -245,7 +245,7 @@ def nested(depth):
     ("damage", "cause"),
     [
         (lambda d: (d / GRAPH).write_bytes(b"PK\x03\x04" + bytes(99)), "not a gradcapture graph"),
-        (lambda d: (d / GRAPH).write_bytes(stream.MAGIC + struct.pack("<I", 2)), "version 2"),
+        (lambda d: (d / GRAPH).write_bytes(stream.MAGIC + struct.pack("<I", 9)), "version 9"),
         (lambda d: write_chunk(d / GRAPH, bytes(stream.MAX_CHUNK_BYTES + 1)), "limit"),
         (
             lambda d: write_chunk(

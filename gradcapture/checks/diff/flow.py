@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable
 from weakref import WeakKeyDictionary
 
 from gradcapture.ir import Graph, Node, Snapshot
-from gradcapture.text.notation import op_stem
+from gradcapture.text.notation import op_word
 
 _RANDOM = {
     *("bernoulli", "native_dropout", "fused_dropout", "rand", "rand_like", "randn", "randn_like", "randint"),
@@ -17,7 +17,7 @@ _RANDOM = {
 
 
 def is_random(node: Node) -> bool:
-    stem = op_stem(node.op)
+    stem = op_word(node.op)
     if "scaled_dot_product" in stem or stem in ("flash_attention_forward", "efficient_attention_forward"):
         dropout = next((each for each in node.args if type(each) is float), node.kwargs.get("dropout_p", 0.0))
         return bool(dropout) and "backward" not in stem

@@ -9,7 +9,7 @@ from gradcapture.analysis.pairing import Break, breaks
 from gradcapture.analysis.traffic import describe_calls
 from gradcapture.checks.rule import Draft, Rule
 from gradcapture.checks.rules.skipped_collective import absent_draft
-from gradcapture.checks.step import Step
+from gradcapture.checks.step import StepSummary
 from gradcapture.text.wording import ranks_do
 
 _FIXES = {
@@ -25,7 +25,7 @@ class CollectiveMismatch(Rule):
     name = "collective-mismatch"
     follows = ("skipped-collective", "collective-mismatch", "unfinished-step", "recompute-differs")
 
-    def across(self, step: Step, drafts: Sequence[Draft]) -> Iterable[Draft]:
+    def across(self, step: StepSummary, drafts: Sequence[Draft]) -> Iterable[Draft]:
         for found in breaks(step):
             if found.kind == "arguments":
                 yield _arguments(found)

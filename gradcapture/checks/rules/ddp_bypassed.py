@@ -10,8 +10,8 @@ from gradcapture.analysis.flow import Flow
 from gradcapture.analysis.replicas import Drift
 from gradcapture.checks.drift_rule import DriftRule
 from gradcapture.checks.rule import HERE, NAMES, Draft
-from gradcapture.checks.step import Step
-from gradcapture.ir.location import Place
+from gradcapture.checks.step import StepSummary
+from gradcapture.ir.location import Location
 from gradcapture.text.wording import names_text
 
 _FORWARD = "DistributedDataParallel.forward"
@@ -20,7 +20,7 @@ _FORWARD = "DistributedDataParallel.forward"
 class DdpBypassed(DriftRule):
     name = "ddp-bypassed"
 
-    def explain(self, step: Step, drift: Drift, pair: tuple[int, int]) -> Draft:
+    def explain(self, step: StepSummary, drift: Drift, pair: tuple[int, int]) -> Draft:
         if not drift.updated:
             text = f"the gradient of {NAMES} was not synced, which is right under no_sync. The step has no update."
             return Draft(severity="note", text=text, fix="Capture up to optimizer.step() to check the sync.")
@@ -36,7 +36,7 @@ class DdpBypassed(DriftRule):
                 if copied and name in graph.gradients and name in flow.updates and not flow.syncs(name):
                     yield structs.replace(_diagnose(flow, name, ""), parameters=(name,))
 
-    def across(self, step: Step, drafts: Sequence[Draft]) -> Iterable[Draft]:
+    def across(self, step: StepSummary, drafts: Sequence[Draft]) -> Iterable[Draft]:
         compared = list(super().across(step, drafts))
         names = {name for draft in compared for name in draft.parameters}
         return [*compared, *(draft for draft in drafts if draft.parameters[0] not in names)]
@@ -48,7 +48,7 @@ def _diagnose(flow: Flow, name: str, result: str) -> Draft:
     last = uses[-1] if uses else None
     entries = [each for each in graph.inputs.values() if last and each.at <= last.id]
     entry = max(entries, key=lambda each: each.at, default=None)
-    place = Place(last.id if last else None, "", entry.module, entry.source) if entry else flow.use_of(name)
+    place = Location(last.id if last else None, "", entry.module, entry.source) if entry else flow.use_of(name)
     idle = [
         other
         for other, state in graph.parameters.items()

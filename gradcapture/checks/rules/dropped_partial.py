@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from gradcapture.analysis.flow import Flow, stem
+from gradcapture.analysis.flow import Flow
 from gradcapture.analysis.replicas import Drift
 from gradcapture.checks.drift_rule import DriftRule
 from gradcapture.checks.rule import HERE, NAMES, Draft
-from gradcapture.checks.step import Step
+from gradcapture.checks.step import StepSummary
 from gradcapture.ir import Node
-from gradcapture.ir.location import place_of
+from gradcapture.ir.location import location_of
+from gradcapture.ir.ops import stem
 
 _EXITS = ("to_local", "full_tensor", "_local_tensor", "from_local", "local_map")
 
@@ -16,10 +17,10 @@ _EXITS = ("to_local", "full_tensor", "_local_tensor", "from_local", "local_map")
 class DroppedPartial(DriftRule):
     name = "dropped-partial"
 
-    def explain(self, step: Step, drift: Drift, pair: tuple[int, int]) -> Draft:
+    def explain(self, step: StepSummary, drift: Drift, pair: tuple[int, int]) -> Draft:
         flow = step.flow(pair[0])
         if drift.stage == "update":
-            place = place_of(flow.updates.get(drift.name))
+            place = location_of(flow.updates.get(drift.name))
             text = (
                 f"the gradient of {NAMES} is a pending sum (Partial), but the update {HERE} applies this rank's term "
                 f"alone, so the copies drift apart ({drift.evidence})."
@@ -27,7 +28,7 @@ class DroppedPartial(DriftRule):
             fix = "Redistribute the gradient to Replicate before taking its local tensor."
         else:
             crossing = _crossing(flow, drift.name)
-            place = place_of(crossing) if crossing else flow.use_of(drift.name)
+            place = location_of(crossing) if crossing else flow.use_of(drift.name)
             how = (
                 f"A tensor passes between DTensor and local code {HERE}, which drops the pending sum over ranks."
                 if crossing
@@ -51,7 +52,7 @@ def _crossing(flow: Flow, name: str) -> Node | None:
         if any(value.storage in reached for value in inputs):
             reached.update(value.storage for value in node.writes)
             # `to_local` and `from_local` are Functions that return a view, so autograd is off inside them.
-            if stem(node) == "view" and not node.grad_enabled and node.call is None:
+            if stem(node.op) == "view" and not node.grad_enabled and node.call is None:
                 placements = inputs[0].sharding.placements if inputs[0].sharding else ()
                 whole = any(each == "Replicate" or each.startswith("Partial") for each in placements)
                 text = (node.source and node.source.text) or ""

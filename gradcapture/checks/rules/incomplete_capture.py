@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from gradcapture.checks.advice import more_ranks
 from gradcapture.checks.rule import Draft, Rule
-from gradcapture.checks.step import Step
+from gradcapture.checks.step import StepSummary
 from gradcapture.ir import Graph, Run
-from gradcapture.ir.location import Place
+from gradcapture.ir.location import Location
 from gradcapture.text.notation import clipped
 from gradcapture.text.wording import some
 
@@ -26,9 +26,9 @@ class IncompleteCapture(Rule):
             yield Draft(severity="note", text=text, fix="Capture the real job with `gradcapture run`.", key="origin")
         for gap in graph.gaps:
             text = f"the graph has a gap, in which no rule can see: {gap.message}."
-            yield Draft(severity="note", text=text, key=gap.kind, place=Place(gap.node))
+            yield Draft(severity="note", text=text, key=gap.kind, place=Location(gap.node))
 
-    def across(self, step: Step, drafts: Sequence[Draft]) -> Iterable[Draft]:
+    def across(self, step: StepSummary, drafts: Sequence[Draft]) -> Iterable[Draft]:
         for draft in drafts:  # `unfinished-step` reports where a job stopped
             if draft.key not in ("unfinished", "interrupted") or step.run.info[draft.ranks[0]].outcome == "finished":
                 yield draft

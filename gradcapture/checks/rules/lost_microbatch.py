@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from gradcapture.analysis.flow import Flow, is_fsdp, stem
-from gradcapture.analysis.summary import has_ended
+from gradcapture.analysis.flow import Flow
 from gradcapture.checks.rule import HERE, NAMES, Draft, Rule
 from gradcapture.ir import Node, Snapshot, Storage, Value
-from gradcapture.ir.location import Place, place_of
-from gradcapture.ir.memory import RangeMap, overlap, pieces, span
+from gradcapture.ir.location import Location, location_of
+from gradcapture.ir.memory import RangeMap, overlap, span, strided_parts
 from gradcapture.ir.node import UNINITIALISED
+from gradcapture.ir.ops import stem
 from gradcapture.text.notation import numbers_text, op_text
 
 
@@ -21,7 +21,7 @@ class LostMicrobatch(Rule):
     def structure(self, flow: Flow) -> Iterable[Draft]:
         graph = flow.graph
         backward = [node for node in graph.nodes if node.forward is not None]
-        if len({node.microbatch for node in backward}) < 2 or not has_ended(graph):
+        if len({node.microbatch for node in backward}) < 2 or not graph.ended:
             return
         if any(node.id < backward[-1].id for node in flow.updates.values()):
             return  # a closure or a perturbation: each pass has had its effect on the weights
@@ -60,7 +60,7 @@ def _probes(flow: Flow) -> set[int]:
     """Micro-batches whose gradients were never meant for the update: a dry run, or one that is only measured."""
     nodes = flow.graph.nodes
     accumulated = {node.microbatch for node in nodes if node.autograd == "AccumulateGrad"}
-    measured = flow.upstream(node for node in nodes if stem(node) == "_local_scalar_dense")
+    measured = flow.upstream(node for node in nodes if stem(node.op) == "_local_scalar_dense")
     probes = {node.microbatch for node in measured if node.forward is not None} - accumulated
     piped = any(node.collective and node.collective.kind in ("send", "recv") for node in nodes)
     if piped and (0 not in accumulated or any(node.op == UNINITIALISED for node in nodes)):
@@ -75,7 +75,7 @@ def _arrivals(flow: Flow) -> dict[str, int]:
 
     def mask_of(values: Iterable[Value]) -> int:
         total = 0
-        for value in pieces(values):
+        for value in strided_parts(values):
             for _, _, mask in masks[value.storage].get(*span(value)) if value.storage in masks else ():
                 total |= mask
         return total
@@ -95,7 +95,7 @@ def _arrivals(flow: Flow) -> dict[str, int]:
             # In place, each byte keeps what it had: a bucket's all_reduce does not mix its gradients.
             in_place = written in reads
             new = own | mask_of(value for value in reads if not (in_place and value in node.writes))
-            for value in pieces([written]):
+            for value in strided_parts([written]):
                 start, stop = span(value)
                 strided = stop - start > value.nbytes
                 for low, high, old in list(masks[value.storage].get(start, stop)):
@@ -110,11 +110,11 @@ def _explain(flow: Flow, name: str, lost: list[int], kept: list[int]) -> Draft:
         f"reach{'es' * (len(kept) == 1)} the update of {NAMES}: the gradient of {numbers_text(lost)} is "
     )
     if culprit is not None:
-        place, text = place_of(culprit), f"{text}overwritten by {op_text(culprit.op)} {HERE}."
+        place, text = location_of(culprit), f"{text}overwritten by {op_text(culprit.op)} {HERE}."
     else:
         after = (node for node in flow.graph.nodes if node.phase == "backward" and node.microbatch == kept[0])
         entry = next(after, None)
-        place = Place(entry.id, entry.op, "", entry.source) if entry else flow.use_of(name)
+        place = Location(entry.id, entry.op, "", entry.source) if entry else flow.use_of(name)
         text += f"dropped, as zero_grad() or an assignment to .grad does, around the backward pass {HERE}."
     fix = "Add to the gradient, and clear it once for each update."
     return Draft(severity="error", text=text, fix=fix, key=place.source, place=place, parameters=(name,))
@@ -124,7 +124,7 @@ def _overwriter(flow: Flow, name: str, batch: int) -> Node | None:
     """The first op that replaces the contents of a gradient's buffer once a micro-batch has written to it."""
     buffer, filled = flow.graph.gradients[name].value, False
     for node in flow.graph.nodes:
-        if any(overlap(value, buffer) for value in node.writes) and not is_fsdp(node):
+        if any(overlap(value, buffer) for value in node.writes) and not node.is_sharding:
             if filled and not any(overlap(value, buffer) for value in node.reads) and not node.wait:
                 return node
             filled = filled or (node.microbatch == batch and node.phase != "forward" and bool(node.reads))

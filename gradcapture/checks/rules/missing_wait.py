@@ -7,11 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from gradcapture.analysis.flow import Flow
-from gradcapture.analysis.summary import has_ended
 from gradcapture.checks.rule import HERE, NAMES, Draft, Rule
 from gradcapture.ir import Node, Storage, Value
-from gradcapture.ir.location import place_of
-from gradcapture.ir.memory import overlap, pieces
+from gradcapture.ir.location import location_of
+from gradcapture.ir.memory import overlap, strided_parts
 from gradcapture.text.wording import op_at, where
 
 _BARE_CALL = re.compile(r"[\w.]+\.(i?send|irecv|all_\w+|reduce\w*|broadcast|gather|scatter|barrier)\(.*\)\s*(#.*)?")
@@ -30,11 +29,11 @@ class MissingWait(Rule):
             if node.wait:
                 for launch in _ended_by(node, flying):
                     waits[flying.pop(launch.id)] = node
-                    for value in pieces((*launch.reads, *launch.writes)):
+                    for value in strided_parts((*launch.reads, *launch.writes)):
                         buffers[value.storage] = [each for each in buffers[value.storage] if each[0] is not launch]
                 continue
             for verb, values in (("reads", node.reads), ("writes", node.writes)) if flying else ():
-                for value in pieces(values):
+                for value in strided_parts(values):
                     for launch, buffer, receives in buffers.get(value.storage, ()):
                         if (receives or verb == "writes") and overlap(value, buffer) and not _queued(launch, node):
                             clashes.setdefault(launch, (node, "writes" if value in node.writes else verb))
@@ -42,7 +41,7 @@ class MissingWait(Rule):
                 flying[node.id] = node
                 sent = node.reads if node.op.startswith("c10d.") else ()
                 for values, receives in ((node.writes, True), (sent, False)):
-                    for value in pieces(values):
+                    for value in strided_parts(values):
                         buffers[value.storage].append((node, value, receives))
         for launch, (node, verb) in clashes.items():
             wait = waits.get(launch)
@@ -50,7 +49,7 @@ class MissingWait(Rule):
                 continue
             if wait is None or (wait.wait and wait.wait.observed):  # an inferred wait may have come earlier
                 yield _too_early(flow, launch, node, verb, wait)
-        for launch in flying.values() if has_ended(flow.graph) else ():
+        for launch in flying.values() if flow.graph.ended else ():
             if launch not in clashes and launch.op.startswith("c10d."):
                 yield _forgotten(flow, launch)
 
@@ -100,7 +99,7 @@ def _too_early(flow: Flow, launch: Node, node: Node, verb: str, wait: Node | Non
     )
     fix = "Call wait() on its handle before that op."
     key = str(launch.source), wait is None, bool(names)
-    place = place_of(launch)
+    place = location_of(launch)
     return Draft(severity="error", text=text, fix=fix, key=key, place=place, parameters=names, spreads=not names)
 
 
@@ -114,7 +113,7 @@ def _forgotten(flow: Flow, launch: Node) -> Draft:
     else:
         text += "is not waited for within the step, and nothing in the step uses its tensor."
         fix = "Make sure that wait() follows; with capture.steps=all, what runs between steps is captured too."
-    place, names = place_of(launch), _names(flow, launch)
+    place, names = location_of(launch), _names(flow, launch)
     return Draft(
         severity="warning" if dropped else "note",
         text=text,

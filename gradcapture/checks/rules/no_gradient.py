@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from gradcapture.analysis.flow import Flow, is_float, is_fsdp, owner, stem
-from gradcapture.analysis.summary import has_ended
+from gradcapture.analysis.flow import Flow, is_float, owner
 from gradcapture.checks.finding import Severity
 from gradcapture.checks.rule import HERE, NAMES, Draft, Rule
-from gradcapture.checks.step import Step
+from gradcapture.checks.step import StepSummary
 from gradcapture.ir import Node, Run
-from gradcapture.ir.location import Place, place_of
+from gradcapture.ir.location import Location, location_of
+from gradcapture.ir.ops import stem
 from gradcapture.text.notation import op_text
 
 _CUTS = {
@@ -38,7 +38,7 @@ class NoGradient(Rule):
 
     def structure(self, flow: Flow) -> Iterable[Draft]:
         graph = flow.graph
-        if not has_ended(graph) or not any(node.phase == "backward" for node in graph.nodes):
+        if not graph.ended or not any(node.phase == "backward" for node in graph.nodes):
             return
         names = [name for name, state in graph.parameters.items() if state.trainable and not _has_gradient(flow, name)]
         cuts = _find_cuts(flow) if any(name in flow.uses for name in names) else {}
@@ -49,7 +49,7 @@ class NoGradient(Rule):
                 why = "never reaches the loss" if name in flow.uses else "is not used in the forward pass"
                 text = f"no gradient goes to {NAMES}, which is trainable but {why}."
                 fix = "If that holds for every batch, freeze it with requires_grad_(False)."
-                place = flow.use_of(name) if name in flow.uses else Place(module=owner(name))
+                place = flow.use_of(name) if name in flow.uses else Location(module=owner(name))
                 yield Draft(severity="advice", text=text, fix=fix, key=why, place=place, parameters=(name,))
                 continue
             kind, node = cut
@@ -63,12 +63,12 @@ class NoGradient(Rule):
                 text=f"no gradient reaches {NAMES}: {what} cuts the path to the loss {HERE}.",
                 fix=f"{fix}, or freeze what lies before it with requires_grad_(False).",
                 key=(kind, node.source),
-                place=place_of(node),
+                place=location_of(node),
                 parameters=(name,),
                 spreads="ddp" in state.attributes,  # DDP then waits for its bucket for ever
             )
 
-    def across(self, step: Step, drafts: Sequence[Draft]) -> Iterable[Draft]:
+    def across(self, step: StepSummary, drafts: Sequence[Draft]) -> Iterable[Draft]:
         for structure, ranks in step.structures():
             lacking = {draft.parameters[0] for draft in structure.drafts[self.name]}
             for name, trait in structure.traits.items():
@@ -91,7 +91,7 @@ def _has_gradient(flow: Flow, name: str) -> bool:
         return name in graph.local_gradients
     if "ddp" in graph.parameters[name].attributes and name not in flow.uses:
         return False
-    return any(node.phase != "forward" and stem(node) != "zero_" for node in flow.writers(graph.gradients[name]))
+    return any(node.phase != "forward" and stem(node.op) != "zero_" for node in flow.writers(graph.gradients[name]))
 
 
 def _is_own_model(flow: Flow, name: str) -> bool:
@@ -101,11 +101,11 @@ def _is_own_model(flow: Flow, name: str) -> bool:
 
 
 def _cut_by(flow: Flow, node: Node) -> str | None:
-    if node.id in flow.differentiated or node.wait or is_fsdp(node):
+    if node.id in flow.differentiated or node.wait or node.is_sharding:
         return None
-    if stem(node) in ("detach", "detach_"):
+    if stem(node.op) in ("detach", "detach_"):
         return "detach"
-    if stem(node) == "_local_scalar_dense":
+    if stem(node.op) == "_local_scalar_dense":
         return "item"
     if node.call is not None:
         return None
@@ -124,7 +124,7 @@ def _find_cuts(flow: Flow) -> dict[str, Cut]:
     cuts: dict[Node, Cut] = dict.fromkeys(node for loss in losses for node in graph.producers(loss))
     cuts.update(dict.fromkeys(node for node in forward if node.id in flow.differentiated))
     items = {
-        node.result: node for node in forward if stem(node) == "_local_scalar_dense" and type(node.result) is float
+        node.result: node for node in forward if stem(node.op) == "_local_scalar_dense" and type(node.result) is float
     }
     found: dict[str, Cut] = {}
     for node in reversed(forward):
@@ -133,7 +133,7 @@ def _find_cuts(flow: Flow) -> dict[str, Cut]:
         cut, kind = cuts[node], _cut_by(flow, node)
         if kind and (cut is None or (cut[0] == "no_grad" and _ORDER.index(kind) < _ORDER.index(cut[0]))):
             cut = kind, node
-        for value in () if is_fsdp(node) else node.inputs:
+        for value in () if node.is_sharding else node.inputs:
             if value not in node.reads and all(value.storage is not each.storage for each in node.outputs):
                 continue  # only its shape is used
             own = cut or _dropped_by_function(node, value)
@@ -144,7 +144,7 @@ def _find_cuts(flow: Flow) -> dict[str, Cut]:
             for source in sources:
                 if cuts.get(source, True) is not None and (own is None or source not in cuts):
                     cuts[source] = own
-            for name in flow.weights.names([value]) if maker is None or is_fsdp(maker) else ():
+            for name in flow.weights.names([value]) if maker is None or maker.is_sharding else ():
                 found[name] = found.get(name) or own
         for number in node.args:
             if type(number) is float and number in items and items[number].id < node.id:

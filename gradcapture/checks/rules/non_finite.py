@@ -7,15 +7,15 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import structs
 
-from gradcapture.analysis.flow import UNSCALE, Flow, stem
-from gradcapture.analysis.summary import has_ended
+from gradcapture.analysis.flow import UNSCALE, Flow
 from gradcapture.checks.advice import lacks_fingerprints
 from gradcapture.checks.rule import HERE, NAMES, Draft, Rule
-from gradcapture.checks.step import Step
+from gradcapture.checks.step import StepSummary
 from gradcapture.ir import Fingerprint, Graph, Node, Run, Snapshot
-from gradcapture.ir.location import Place, place_of
+from gradcapture.ir.location import Location, location_of
 from gradcapture.ir.memory import overlap
 from gradcapture.ir.node import REGION_OUTPUT, UNINITIALISED
+from gradcapture.ir.ops import stem
 from gradcapture.text.notation import op_text
 from gradcapture.text.wording import op_at, some, where
 
@@ -45,13 +45,13 @@ class NonFinite(Rule):
         }
         gradients = {name: each for name, each in graph.gradients.items() if _bad(each)}
         losses = [each for name, each in graph.outputs.items() if name.partition("@")[0] == "loss" and _bad(each)]
-        ended = has_ended(graph)
+        ended = graph.ended
         if not ended and not (gradients or losses):  # the job may have tested its loss and raised
             losses = [each for each in graph.outputs.values() if each.stats and each.stats.nans]
         last = None if ended else next((n for n in reversed(graph.nodes) if any(s and s.nans for s in n.stats)), None)
         if not (weights or gradients or losses or last):
             return
-        stems = {stem(node) for node in graph.nodes if node.phase in ("other", "optimizer")}
+        stems = {stem(node.op) for node in graph.nodes if node.phase in ("other", "optimizer")}
         updated = any(
             s.stats and s.after and s.after.stats and s.stats.hash != s.after.stats.hash
             for s in graph.parameters.values()
@@ -74,7 +74,7 @@ class NonFinite(Rule):
         draft.severity = "error" if names or not ended else "warning"
         yield structs.replace(draft, parameters=names, spreads=True)
 
-    def across(self, step: Step, drafts: Sequence[Draft]) -> Iterable[Draft]:
+    def across(self, step: StepSummary, drafts: Sequence[Draft]) -> Iterable[Draft]:
         faults = [draft for draft in drafts if draft.severity != "note"]
         yield from (draft for draft in drafts if draft.severity == "note")
         births = [draft for draft in faults if draft.key not in (_RECEIVED, _UNPLACED, _OLD)]
@@ -106,7 +106,7 @@ def _old_weights(graph: Graph) -> Draft | None:
             text = f"{name} holds {_count(state.stats)} before the step begins."
             fix = "capture.steps=all capture.keep=2 keeps the step in which it first appears."
             fix = fix if graph.step else "Check how the weights are made or loaded."
-            return Draft(severity="error", text=text, fix=fix, key=_OLD, place=Place(module=state.module))
+            return Draft(severity="error", text=text, fix=fix, key=_OLD, place=Location(module=state.module))
     return None
 
 
@@ -125,7 +125,7 @@ def _from_names(graph: Graph, losses: list[Snapshot], in_gradients: bool) -> Dra
         return Draft(severity="error", text=f"a NaN or Inf is born {when}.", fix=_MORE, key=_UNPLACED)
     kind, first = min(named, key=lambda item: item[1].at)
     writers = graph.producers(first)
-    place = Place(
+    place = Location(
         writers[-1].id if writers else None, "", first.module, first.source or (writers[-1].source if writers else None)
     )
     joint = any(node.collective and not node.scope.startswith("FSDP") for node in graph.ancestors([first]))
@@ -191,12 +191,12 @@ def _passes_mask(flow: Flow, node: Node, masked: set[Node]) -> bool:
 
 def _birth(flow: Flow, node: Node, from_mask: bool) -> Draft:
     graph, count = flow.graph, _count(_written(node)[0])
-    place, key = place_of(node), (node.op, node.source)
+    place, key = location_of(node), (node.op, node.source)
     if node.wait and node.wait.collective is not None:
         launch = graph.node(node.wait.collective)
         text = f"{op_text(launch.op)} {HERE} delivers {count}, although what this rank put in was finite."
         fix = "If no rank is named as the source, the sum overflowed, or the source was not captured."
-        return Draft(severity="error", text=text, fix=fix, key=_RECEIVED, place=place_of(launch))
+        return Draft(severity="error", text=text, fix=fix, key=_RECEIVED, place=location_of(launch))
     given = {**graph.externals, **graph.inputs, **graph.buffers, **graph.parameters}
     for name, each in given.items():
         if each.stats and (each.stats.nans or each.stats.posinfs) and any(overlap(each.value, v) for v in node.reads):

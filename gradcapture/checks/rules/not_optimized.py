@@ -8,9 +8,8 @@ from collections.abc import Iterable, Sequence
 from msgspec import structs
 
 from gradcapture.analysis.flow import Flow
-from gradcapture.analysis.summary import has_ended
 from gradcapture.checks.rule import HERE, NAMES, Draft, Rule
-from gradcapture.checks.step import Step
+from gradcapture.checks.step import StepSummary
 from gradcapture.ir import Run
 
 _FIX = "Add it to an optimizer, built after the model has its final parameters; or freeze it."
@@ -28,7 +27,7 @@ class NotOptimized(Rule):
     def structure(self, flow: Flow) -> Iterable[Draft]:
         graph = flow.graph
         stepped = sorted({name for state in graph.parameters.values() for name in state.optimizers})
-        for name in graph.gradients if has_ended(graph) else ():
+        for name in graph.gradients if graph.ended else ():
             state = graph.parameters.get(name)
             if state and state.trainable and not state.optimizers and name not in flow.updates:
                 held = f"no optimizer that stepped ({', '.join(stepped)}) holds it" if stepped else "nothing applies it"
@@ -37,7 +36,7 @@ class NotOptimized(Rule):
                 key = bool(stepped or flow.updates), apart
                 yield Draft(severity="error", text=text, fix=_FIX, key=key, place=flow.use_of(name), parameters=(name,))
 
-    def across(self, step: Step, drafts: Sequence[Draft]) -> Iterable[Draft]:
+    def across(self, step: StepSummary, drafts: Sequence[Draft]) -> Iterable[Draft]:
         for structure, ranks in step.structures():
             self._moving.update(name for name, trait in structure.traits.items() if trait.optimized or trait.written)
             for name, holding in step.summaries[ranks[0]].holdings.items():

@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from weakref import WeakKeyDictionary
 
-from gradcapture.analysis.flow import Flow, is_fsdp, numbers_in, stem
-from gradcapture.analysis.groups import trace
-from gradcapture.analysis.summary import has_ended, structure_key
+from gradcapture.analysis.flow import Flow, numbers_in
+from gradcapture.analysis.groups import op_hashes
+from gradcapture.analysis.summary import structure_key
 from gradcapture.checks.rule import HERE, Draft, Rule
 from gradcapture.ir import Fingerprint, Graph, Node, Storage
-from gradcapture.ir.location import Place, place_of
+from gradcapture.ir.location import Location, location_of
+from gradcapture.ir.ops import out_of_place_stem, stem
 from gradcapture.text.notation import op_text, type_text
 
 _KERNEL_CHOICES = ("mm", "clone", "_to_copy", "copy", "attention", "rnn", "softmax", "empty", "zeros", "ones", "fill")
@@ -56,12 +57,12 @@ class RecomputeDiffers(Rule):
             yield draft
         elif unseen:
             text = f"whether {op_text(unseen.op)} {HERE} draws the same numbers when it is recomputed is not known."
-            yield Draft(severity="note", text=text, fix="Capture with capture.stats=ops.", place=place_of(unseen))
+            yield Draft(severity="note", text=text, fix="Capture with capture.stats=ops.", place=location_of(unseen))
 
     def _aligned(self, graph: Graph) -> list[Pair]:
         if not any(node.recompute for node in graph.nodes):
             return []
-        key = structure_key(graph, trace(graph))
+        key = structure_key(graph, op_hashes(graph))
         if key not in self._pairs:
             aligned = _align(Flow(graph))
             self._pairs[key] = [(node.id, tuple(each.id for each in twins)) for node, twins, _ in aligned if twins]
@@ -75,11 +76,11 @@ def _can_differ(graph: Graph, pair: Pair) -> bool:
 
 def _is_random(node: Node) -> bool:
     drops = "attention" in node.op and any(type(each) is float and 0 < each < 1 for each in node.args)
-    return drops or stem(node).rstrip("_") in _RANDOM
+    return drops or out_of_place_stem(node.op) in _RANDOM
 
 
 def _draft(node: Node, what: str, fix: str, twin: Node | None = None) -> Draft:
-    place = Place(node.id, node.op, (twin or node).module, node.source)
+    place = Location(node.id, node.op, (twin or node).module, node.source)
     text = f"a checkpointed block is not recomputed as it first ran: {op_text(node.op)} {HERE} {what}."
     return Draft(severity="error", text=text, fix=fix, key=(node.op, node.source), place=place, spreads=True)
 
@@ -97,7 +98,7 @@ def _matters(flow: Flow) -> set[Node]:
     nodes = flow.graph.nodes
     backward = [node for node in nodes if node.phase == "backward" and not node.recompute]
     roots = [node for node in nodes if node.recompute and node.id in flow.differentiated]
-    if not has_ended(flow.graph):
+    if not flow.graph.ended:
         done = max((node.id for node in backward if node.writes), default=-1)
         roots += [node for node in nodes if node.id > done and not any(v.storage.external for v in node.writes)]
     return flow.upstream([*backward, *roots]) | set(roots)
@@ -114,7 +115,7 @@ def _align(flow: Flow) -> Iterator[tuple[Node, list[Node], Draft | None]]:
     originals: dict[Storage, Storage] = {}
     matters = _matters(flow)
     for node in flow.graph.nodes:
-        if not node.writes or node.region or node.collective or node.wait or is_fsdp(node):
+        if not node.writes or node.region or node.collective or node.wait or node.is_sharding:
             continue
         line = node.op, node.source and (node.source.file, node.source.line)
         inputs = line, *(originals.get(value.storage, value.storage) for value in node.reads)
@@ -140,12 +141,12 @@ def _structural_difference(
     node: Node, candidates: list[Node], twins: list[Node], line_ran: bool, same_inputs: bool
 ) -> Draft | None:
     if twins:
-        if stem(node) in _ACCUMULATES and node.writes[0].storage.external:
+        if stem(node.op) in _ACCUMULATES and node.writes[0].storage.external:
             return _draft(node, "updates a tensor from outside the block for a second time", _STATE, twins[0])
         return None
     # Reentrant checkpointing runs forward without gradients, and the first op may be torch's own preparation.
-    if any(part in stem(node) for part in _KERNEL_CHOICES) and not (
-        same_inputs or (stem(node) == "addmm" and candidates)
+    if any(part in stem(node.op) for part in _KERNEL_CHOICES) and not (
+        same_inputs or (stem(node.op) == "addmm" and candidates)
     ):
         return None if line_ran or not node.grad_enabled else _draft(node, "did not run in the forward pass", _STATE)
     if candidates:
@@ -170,7 +171,7 @@ def _result_stats(node: Node) -> tuple[Fingerprint | None, str]:
 
 def _value_difference(node: Node, twin: Node) -> Draft | None:
     now, then = (", ".join(map(str, numbers_in(each))) for each in (node, twin))
-    if now != then and not any(part in stem(node) for part in (*_KERNEL_CHOICES, "batch_norm")):
+    if now != then and not any(part in stem(node.op) for part in (*_KERNEL_CHOICES, "batch_norm")):
         what = f"is given {now}, where the forward pass had {then}"
         return _draft(node, what, "Draw Python's random numbers, and read counters, outside the block.", twin)
     (stats, dtype), (before, _) = _result_stats(node), _result_stats(twin)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from gradcapture.analysis.flow import Flow, is_fsdp
+from gradcapture.analysis.flow import Flow
 from gradcapture.checks.rule import HERE, Draft, Rule
 from gradcapture.ir import Node
-from gradcapture.ir.location import place_of
+from gradcapture.ir.location import location_of
 from gradcapture.text.notation import counted, size_text, type_text
 from gradcapture.text.wording import names_text, where
 
@@ -21,7 +21,7 @@ class RepeatedGather(Rule):
         repeats: dict[object, list[tuple[Node, Node]]] = defaultdict(list)
         for node in flow.graph.nodes:
             # FSDP and checkpointing gather again on purpose, to save memory.
-            if node.collective and node.collective.kind == "all_gather" and not (is_fsdp(node) or node.recompute):
+            if node.collective and node.collective.kind == "all_gather" and not (node.is_sharding or node.recompute):
                 first = firsts.setdefault((node.collective.ranks, *_contents(flow, node)), node)
                 if first is not node and node.reads:
                     repeats[first.source, node.source].append((first, node))
@@ -35,7 +35,7 @@ class RepeatedGather(Rule):
                 f"That wastes {size_text(wasted)} a step in {counted(len(pairs), 'all_gather')}."
             )
             fix = "Gather once and keep the result, unless the memory matters more."
-            yield Draft(severity="advice", text=text, fix=fix, key=key, place=place_of(again), parameters=names)
+            yield Draft(severity="advice", text=text, fix=fix, key=key, place=location_of(again), parameters=names)
 
 
 def _contents(flow: Flow, node: Node) -> Iterable[object]:

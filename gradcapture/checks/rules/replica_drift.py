@@ -9,9 +9,9 @@ from gradcapture.analysis.replicas import Drift
 from gradcapture.checks.advice import lacks_fingerprints
 from gradcapture.checks.drift_rule import CAUSES, DRIFTS, DriftRule
 from gradcapture.checks.rule import NAMES, Draft
-from gradcapture.checks.step import Step
+from gradcapture.checks.step import StepSummary
 from gradcapture.ir import Run
-from gradcapture.ir.location import Place
+from gradcapture.ir.location import Location
 
 _SAME_START = "Seed all ranks alike, or broadcast the weights, after building or loading the model."
 _DECLARE = "If they are replicas, say so with --replicated GLOB, or give a one-process run with --reference DIR."
@@ -21,8 +21,8 @@ class ReplicaDrift(DriftRule):
     name = "replica-drift"
     follows = (*CAUSES, *DRIFTS)
 
-    def explain(self, step: Step, drift: Drift, pair: tuple[int, int]) -> Draft:
-        place = Place(module=owner(drift.name))
+    def explain(self, step: StepSummary, drift: Drift, pair: tuple[int, int]) -> Draft:
+        place = Location(module=owner(drift.name))
         if drift.basis == "none":
             text = f"the copies of {NAMES} started equal and then parted. They were taken for shards or experts."
             return Draft(severity="note", text=text, fix=_DECLARE, key="unknown", place=place)
@@ -30,7 +30,7 @@ class ReplicaDrift(DriftRule):
         fix = f"To see them part, capture the steps before step {step.number}." if step.number else _SAME_START
         return Draft(severity="warning" if drift.basis == "guess" else "error", text=text, fix=fix, place=place)
 
-    def across(self, step: Step, drafts: Sequence[Draft]) -> Iterable[Draft]:
+    def across(self, step: StepSummary, drafts: Sequence[Draft]) -> Iterable[Draft]:
         yield from super().across(step, drafts)
         if step.number == step.run.steps[0]:
             yield from _never_equal(step)
@@ -42,7 +42,7 @@ class ReplicaDrift(DriftRule):
             yield Draft(severity="note", text=text, fix="Capture with capture.stats=params.", key="stats")
 
 
-def _never_equal(step: Step) -> Iterable[Draft]:
+def _never_equal(step: StepSummary) -> Iterable[Draft]:
     """Parameters of the same name and shape about which torch knows nothing, and on which no two ranks agree."""
     (rank, summary), *others = step.summaries.items()
     known = {drift.name for drift in step.drifts}
@@ -63,7 +63,7 @@ def _never_equal(step: Step) -> Iterable[Draft]:
         }
         if not twins or any(twin.before == holding.before for twin in twins.values()):
             continue
-        gradient, place = holding.gradient, Place(module=owner(name))
+        gradient, place = holding.gradient, Location(module=owner(name))
         same = [other for other in synced.get(name, ()) if other in twins and twins[other].gradient == gradient]
         if same and gradient and not gradient.constant:
             text = f"the gradient of {NAMES} is all-reduced as a replica's is, but the ranks hold different weights."

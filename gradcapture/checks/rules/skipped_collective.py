@@ -10,7 +10,7 @@ from gradcapture.analysis.groups import by_value
 from gradcapture.analysis.pairing import Break, breaks
 from gradcapture.analysis.traffic import describe_calls
 from gradcapture.checks.rule import Draft, Rule
-from gradcapture.checks.step import Step
+from gradcapture.checks.step import StepSummary
 from gradcapture.ir import Run
 from gradcapture.text.wording import ranks_do, some
 
@@ -21,7 +21,7 @@ class SkippedCollective(Rule):
     name = "skipped-collective"
     follows = ("skipped-collective", "unfinished-step", "recompute-differs")
 
-    def across(self, step: Step, drafts: Sequence[Draft]) -> Iterable[Draft]:
+    def across(self, step: StepSummary, drafts: Sequence[Draft]) -> Iterable[Draft]:
         found = breaks(step)
         for each in found:
             if each.kind == "unaligned":
@@ -51,7 +51,7 @@ def _draft(found: Break, rank: int, text: str, fix: str, ranks: Iterable[int]) -
     return structs.replace(draft, ranks=tuple(ranks), rank=rank)
 
 
-def absent_draft(step: Step, found: Break, fix: str) -> Draft:
+def absent_draft(step: StepSummary, found: Break, fix: str) -> Draft:
     entries, absent = found.entries, step.traffic.absent(found.line, found.position)
     waiting = [rank for rank, (call, _) in entries.items() if not call.done]
     if waiting:
@@ -67,7 +67,7 @@ def absent_draft(step: Step, found: Break, fix: str) -> Draft:
     return _draft(found, next(iter(entries)), text, fix, [*entries, *absent])
 
 
-def _crossed(step: Step, found: Break) -> Draft:
+def _crossed(step: StepSummary, found: Break) -> Draft:
     entries, line = found.entries, found.line
     if not all(call.done for call, _ in entries.values()):
         result = "Each waits for the others to make its own call."

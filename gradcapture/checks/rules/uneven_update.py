@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import structs
 
-from gradcapture.analysis.flow import Flow, action, numbers_in, stem
+from gradcapture.analysis.flow import Flow, action, numbers_in
 from gradcapture.analysis.replicas import Drift
 from gradcapture.checks.drift_rule import CAUSES, DriftRule, after_sync
 from gradcapture.checks.rule import HERE, NAMES, Draft
-from gradcapture.checks.step import Step
+from gradcapture.checks.step import StepSummary
 from gradcapture.ir import Node
-from gradcapture.ir.location import place_of
+from gradcapture.ir.location import location_of
+from gradcapture.ir.ops import stem
 from gradcapture.text.notation import op_text
 from gradcapture.text.wording import ranks_do, some
 
@@ -22,14 +23,14 @@ _FIX = "Clip and scale on every rank, by the same amount."
 
 
 def _edits(node: Node) -> bool:
-    return stem(node).removeprefix("_foreach_").rstrip("_") in _EDITS
+    return stem(node.op).removeprefix("_foreach_").rstrip("_") in _EDITS
 
 
 class UnevenUpdate(DriftRule):
     name = "uneven-update"
     follows = (*CAUSES, "unreduced-gradient", "dropped-partial", "ddp-bypassed")
 
-    def explain(self, step: Step, drift: Drift, pair: tuple[int, int]) -> Draft:
+    def explain(self, step: StepSummary, drift: Drift, pair: tuple[int, int]) -> Draft:
         tails = {rank: after_sync(step.flow(rank), drift.name) for rank in pair}
         opening = f"the gradients of {NAMES} agree after the sync, but"
         result = f"The copies drift apart ({drift.evidence})."
@@ -54,12 +55,12 @@ class UnevenUpdate(DriftRule):
             if not scaled:
                 text = f"{opening} the same update {HERE} gives different weights. {result}"
                 fix = "Check that all ranks have the same optimizer state, and draw the same random numbers."
-                place = place_of(step.flow(rank).updates.get(drift.name))
+                place = location_of(step.flow(rank).updates.get(drift.name))
                 return Draft(severity=drift.severity, text=text, fix=fix, key="state", place=place, rank=rank)
             node = scaled[0]
             text = f"{opening} {op_text(node.op)} {HERE} scales them by a tensor that differs by rank. {result}"
             fix = "Reduce the norm or count over all ranks before using it, with each shard counted once."
-        return Draft(severity=drift.severity, text=text, fix=fix, key=node.source, place=place_of(node), rank=rank)
+        return Draft(severity=drift.severity, text=text, fix=fix, key=node.source, place=location_of(node), rank=rank)
 
     def structure(self, flow: Flow) -> Iterable[Draft]:
         """Every line that scales gradients after their last collective. `across` keeps those that peers lack."""
@@ -70,19 +71,19 @@ class UnevenUpdate(DriftRule):
             if node.phase == "other" and _edits(node) and node.id > max(reduced[-1:], default=-1):
                 names = flow.gradients.names(node.writes)
                 if names:
-                    first = Draft(severity="error", text="", key=node.source, place=place_of(node))
+                    first = Draft(severity="error", text="", key=node.source, place=location_of(node))
                     draft = lines.setdefault(node.source, first)
                     draft.parameters += tuple(names)
         return lines.values()
 
-    def across(self, step: Step, drafts: Sequence[Draft]) -> Iterable[Draft]:
+    def across(self, step: StepSummary, drafts: Sequence[Draft]) -> Iterable[Draft]:
         compared = list(super().across(step, drafts))
         yield from compared
         explained = {name for draft in compared for name in draft.parameters}
         yield from (draft for draft in _one_sided(step, drafts) if explained.isdisjoint(draft.parameters))
 
 
-def _first_unshared(step: Step, tails: dict[int, list[Node]]) -> tuple[int, Node] | None:
+def _first_unshared(step: StepSummary, tails: dict[int, list[Node]]) -> tuple[int, Node] | None:
     """The first op on the way to a weight that the other rank runs nowhere after backward."""
     for rank, other in zip(tails, reversed(tails), strict=True):
         theirs = step.flow(other).after_backward
@@ -104,7 +105,7 @@ def _first_extra(tails: dict[int, list[Node]], detail: int) -> tuple[int, Node] 
     return min(found, key=lambda each: each[:2])[1:] if found else None
 
 
-def _one_sided(step: Step, drafts: Sequence[Draft]) -> Iterator[Draft]:
+def _one_sided(step: StepSummary, drafts: Sequence[Draft]) -> Iterator[Draft]:
     """Shards have no copy to drift from, and a clip may have had no effect this time. The ops still show it."""
     runners: dict[object, set[int]] = {}
     for draft in drafts:

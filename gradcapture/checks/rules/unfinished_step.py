@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from gradcapture.checks.rule import HERE, Draft, Rule
-from gradcapture.checks.step import Step
+from gradcapture.checks.step import StepSummary
 from gradcapture.text.notation import clipped, op_text
 
 _EXPLAINED_BY = ("recompute-differs", "skipped-collective", "collective-mismatch", "non-finite", "missing-wait")
@@ -15,7 +15,7 @@ class UnfinishedStep(Rule):
     name = "unfinished-step"
     follows = (*_EXPLAINED_BY, "ddp-bypassed", "no-gradient", "unfinished-step")
 
-    def across(self, step: Step, drafts: Sequence[Draft]) -> Iterable[Draft]:
+    def across(self, step: StepSummary, drafts: Sequence[Draft]) -> Iterable[Draft]:
         for rank, summary in step.summaries.items():
             info, last = step.run.info[rank], summary.structure.last
             if summary.structure.ended or info.outcome == "finished":

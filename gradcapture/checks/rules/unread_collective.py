@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from gradcapture.analysis.flow import Flow, is_float
-from gradcapture.analysis.summary import has_ended
 from gradcapture.checks.rule import HERE, NAMES, Draft, Rule
-from gradcapture.checks.step import Step
+from gradcapture.checks.step import StepSummary
 from gradcapture.ir import Node, Value
-from gradcapture.ir.location import place_of
+from gradcapture.ir.location import location_of
 from gradcapture.ir.memory import overlap
 from gradcapture.text.notation import op_text, type_text
 from gradcapture.text.wording import op_at
@@ -23,7 +22,7 @@ class UnreadCollective(Rule):
     def structure(self, flow: Flow) -> Iterable[Draft]:
         graph = flow.graph
         launches = [node for node in graph.nodes if node.collective and node.writes and len(node.collective.ranks) > 1]
-        if not launches or not has_ended(graph):
+        if not launches or not graph.ended:
             return
         kept = {
             writer
@@ -35,7 +34,7 @@ class UnreadCollective(Rule):
             if _is_unread(flow, node, kept) and (draft := _explain(flow, node)):
                 yield draft
 
-    def across(self, step: Step, drafts: Sequence[Draft]) -> Iterable[Draft]:
+    def across(self, step: StepSummary, drafts: Sequence[Draft]) -> Iterable[Draft]:
         """A result that any rank reads was wanted, if only for a log. `reduce` delivers to its root alone."""
         unread: dict[object, set[int]] = {}
         for draft in drafts:
@@ -102,7 +101,7 @@ def _explain(flow: Flow, node: Node) -> Draft | None:
         made = f" from {op_at(origin)}" if origin else ""
         victim, left = f"The original, {type_text(source)}{made},", f"{left} and goes on into {op_at(use)}"
     text = f"the {kind if not functional else op_text(node.op)} {HERE} {what}. {victim} {left}."
-    place = place_of(node)
+    place = location_of(node)
     key = node.source and str(node.source), bool(names)
     return Draft(severity="error", text=text, fix=fix, key=key, place=place, parameters=tuple(names), spreads=not names)
 

@@ -8,7 +8,7 @@ from gradcapture.analysis.replicas import Drift
 from gradcapture.checks.advice import more_ranks
 from gradcapture.checks.drift_rule import DriftRule, added_after_sync, reduces_over
 from gradcapture.checks.rule import HERE, NAMES, Draft
-from gradcapture.checks.step import Step
+from gradcapture.checks.step import StepSummary
 from gradcapture.ir import Run
 from gradcapture.text.wording import op_at, some, where
 
@@ -16,7 +16,7 @@ from gradcapture.text.wording import op_at, some, where
 class UnreducedGradient(DriftRule):
     name = "unreduced-gradient"
 
-    def explain(self, step: Step, drift: Drift, pair: tuple[int, int]) -> Draft:
+    def explain(self, step: StepSummary, drift: Drift, pair: tuple[int, int]) -> Draft:
         rank, other = pair if drift.name in step.flow(pair[0]).graph.gradients else pair[::-1]
         flow = step.flow(rank)
         syncs, severity = flow.syncs(drift.name), drift.severity

@@ -7,10 +7,9 @@ from collections.abc import Iterable
 
 from gradcapture.analysis.flops import flops
 from gradcapture.analysis.flow import Flow
-from gradcapture.analysis.summary import has_ended
 from gradcapture.checks.rule import HERE, Draft, Rule
 from gradcapture.ir import Node
-from gradcapture.ir.location import place_of
+from gradcapture.ir.location import location_of
 from gradcapture.text.notation import counted, size_text
 
 
@@ -19,7 +18,7 @@ class UnusedGradient(Rule):
 
     def structure(self, flow: Flow) -> Iterable[Draft]:
         graph = flow.graph
-        if not any(call.grad_inputs for call in graph.calls) or not has_ended(graph):
+        if not any(call.grad_inputs for call in graph.calls) or not graph.ended:
             return
         idle = _idle(flow)
         waste: dict[tuple[str, int], dict[Node, None]] = defaultdict(dict)
@@ -40,7 +39,7 @@ class UnusedGradient(Rule):
                 f"wastes {counted(len(nodes), 'op')} a step, with {work:,} FLOPs and {size_text(written)} of results."
             )
             fix = f"Return None unless ctx.needs_input_grad[{position}]."
-            place = place_of(max(nodes, key=flops))
+            place = location_of(max(nodes, key=flops))
             yield Draft(severity="advice", text=text, fix=fix, key=(function, position), place=place)
 
 

@@ -15,7 +15,7 @@ from gradcapture.execute.functionalize.rewriter import is_view
 from gradcapture.execute.functionalize.windows import WindowRewriter, contains, is_dense
 from gradcapture.ir import Graph, Node, Snapshot, Storage, Value
 from gradcapture.ir.node import UNINITIALISED
-from gradcapture.text.notation import op_stem
+from gradcapture.text.notation import op_word
 
 
 class Boundary(WindowRewriter):
@@ -106,7 +106,7 @@ class Boundary(WindowRewriter):
             self._moved[value] = self.value(source)
 
     def _exchange(self, node: Node) -> None:
-        stem = f"{node.collective.kind if node.collective else op_stem(node.op)}_{node.id}"
+        stem = f"{node.collective.kind if node.collective else op_word(node.op)}_{node.id}"
         if node.collective or node not in self._makers:
             for name, value in _numbered(f"{stem}.sent", node.reads):
                 self.name("outputs", name, self.value(value))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import datetime
+import functools
 import os
 import shutil
 import sys
@@ -26,13 +27,9 @@ from gradcapture.errors import ConfigError, GradcaptureError, GradcaptureWarning
 from gradcapture.ir import RankInfo
 from gradcapture.record.job.background import BackgroundFinisher
 from gradcapture.record.models import Models
-from gradcapture.record.step import Step
-from gradcapture.record.tape.interest import Interest
-from gradcapture.record.tape.place import Place
-from gradcapture.record.tape.saving import Allowance, Saver
-from gradcapture.record.tape.sources import Sources
+from gradcapture.record.step import Step, build_tape
+from gradcapture.record.tape.saving import Allowance
 from gradcapture.record.tape.tape import Tape
-from gradcapture.record.tape.values import ValueTable
 from gradcapture.render.finisher import Finisher
 from gradcapture.store.folder import GRAPH, RankFolder, Unwritable, step_folder
 from gradcapture.store.records import Header
@@ -155,14 +152,12 @@ class Session:
         return self.step
 
     def _tape(self, writer: GraphWriter, index: int, engine: CodeType) -> Tape:
-        capture, interest = self.config.capture, Interest()
-        values, saver = ValueTable(writer, interest), None
+        capture = self.config.capture
         if capture.tensors:
             self._allowance.begin(index, capture.keep)
-            folder = step_folder(self._folder.path, index) / "tensors"
-            saver = Saver(folder, writer, values, lambda nbytes: self._allowance.take(index, nbytes))
-        place = Place(Sources(writer, capture.source_text), engine)
-        return Tape(writer, values, interest, place, saver, capture, self.fail, self.warn)
+        folder = step_folder(self._folder.path, index)
+        take = functools.partial(self._allowance.take, index)
+        return build_tape(writer, folder, capture, engine, take, self.fail, self.warn)
 
     def end(self, interruption: str | None = None) -> None:
         """Close the step that is being recorded, as whole or with the reason why it is not."""

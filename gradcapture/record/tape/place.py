@@ -12,6 +12,7 @@ import torch
 from msgspec import Struct, structs
 from torch import is_grad_enabled
 
+from gradcapture.frameworks.labels import role_of
 from gradcapture.ir import Phase
 from gradcapture.record.tape.deep_graphs import SAFE_DEPTH, maybe_break
 from gradcapture.record.tape.sources import Line, Sources
@@ -173,7 +174,7 @@ class Place:
             if not recompute:
                 forward, annotations = origin[0], made.annotations
         where = phase, self.microbatch, model, module, source, grad_enabled, autograd, label
-        return forward, Context(*where, scope.call_id, recompute, scope.region, stream, annotations)
+        return forward, Context(*where, scope.call_id, recompute, scope.region, stream, annotations, role_of(label))
 
     @property
     def in_main_phase(self) -> bool:

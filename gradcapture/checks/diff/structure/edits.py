@@ -11,7 +11,7 @@ from gradcapture.checks.diff.flow import unfinished
 from gradcapture.checks.diff.structure.alignment import Alignment, constants
 from gradcapture.checks.diff.structure.expected import expected_nodes
 from gradcapture.ir import Graph, Node
-from gradcapture.text.notation import clipped, listed, op_stem, op_text, size_text
+from gradcapture.text.notation import clipped, listed, op_text, op_word, size_text
 
 _COMMUTATIVE = {"add", "mul", "maximum", "minimum"}
 _ARITHMETIC = {
@@ -210,7 +210,7 @@ def _other_arguments(twin: Node, node: Node, numbers: str) -> str | None:
         if type(item) not in (int, float, complex):
             return True
         # Sizes, offsets and indices may rightly depend on the rank or the batch.
-        factor = type(item) is not int or op_stem(node.op) in _ARITHMETIC
+        factor = type(item) is not int or op_word(node.op) in _ARITHMETIC
         return numbers == "all" or (numbers == "factors" and factor)
 
     before, after = list(filter(counts, before)), list(filter(counts, after))
@@ -238,7 +238,7 @@ def _other_sources(
         if any(isinstance(item, Node) and (item not in paired or item in expected) for item in side):
             return None
     mapped = [alignment.in_run[item] if isinstance(item, Node) else item for item in before]
-    if op_stem(node.op) in _COMMUTATIVE and mapped == after[::-1]:
+    if op_word(node.op) in _COMMUTATIVE and mapped == after[::-1]:
         mapped.reverse()
     for position, (old, new) in enumerate(zip(mapped, after, strict=True)):
         renamed = isinstance(old, str) and isinstance(new, str) and old not in run.parameters

@@ -15,7 +15,7 @@ from gradcapture.checks.diff.structure.sequences import common
 from gradcapture.checks.diff.values.group import Values
 from gradcapture.checks.diff.values.pairing import Pairing
 from gradcapture.ir import Graph, Node
-from gradcapture.text.notation import listed, op_stem
+from gradcapture.text.notation import listed, op_word
 
 _MOVES = {
     *("clone", "copy", "to_copy", "cat", "stack", "constant_pad_nd", "foreach_copy", "fill", "zero"),
@@ -87,7 +87,7 @@ def _by_module(pairing: Pairing, graph: Graph) -> dict[str, list[Node]]:
     for node in graph.nodes:
         if node.phase != "forward" or not node.reads or not node.writes or node not in live:
             continue
-        if node.collective or node.wait or _is_wrapper(node) or op_stem(node.op) in _MOVES:
+        if node.collective or node.wait or _is_wrapper(node) or op_word(node.op) in _MOVES:
             continue
         began, ended = bisect.bisect_right(starts, node.id), bisect.bisect_right(ends, node.id)
         if node.module or (began and (not ended or ends[ended - 1] <= starts[began - 1])):
@@ -96,7 +96,7 @@ def _by_module(pairing: Pairing, graph: Graph) -> dict[str, list[Node]]:
 
 
 def _token(node: Node) -> str:
-    stem = op_stem(node.op)
+    stem = op_word(node.op)
     return "product" if stem in _PRODUCTS else stem
 
 

@@ -11,7 +11,7 @@ from gradcapture.checks.diff.values.pairing import Pairing, of_batch
 from gradcapture.checks.diff.values.tensors import Tensor, written
 from gradcapture.checks.diff.values.tolerance import storage_rtol
 from gradcapture.ir import Graph, Node
-from gradcapture.text.notation import op_stem
+from gradcapture.text.notation import op_word
 
 
 def _fit(whole: Tensor, pieces: list[Tensor]) -> Fit | None:
@@ -71,7 +71,7 @@ def unequal_draws(pairing: Pairing) -> Iterator[str]:
         else:
             same = len(found) == 1 and all(_same_generator([found[0], other]) for other in runs[key])
         if not same:
-            yield f"{op_stem(node.op)} in {node.module}" if node.module else op_stem(node.op)
+            yield f"{op_word(node.op)} in {node.module}" if node.module else op_word(node.op)
 
 
 def _same_draw(pairing: Pairing, reference: tuple[Graph, Node], run: tuple[Graph, Node]) -> bool:

@@ -7,15 +7,16 @@ from collections import defaultdict
 
 from msgspec import Struct
 
-from gradcapture.analysis.flow import Flow, is_float, is_fsdp, owner, stem
+from gradcapture.analysis.flow import Flow, is_float, owner
 from gradcapture.analysis.masks import NOBODY, Mask, only, union
 from gradcapture.ir import Node, Storage
+from gradcapture.ir.ops import stem
 
 _JOINS = {"all_reduce", "all_gather", "reduce_scatter"}
 _NORM = re.compile(r"norm|(^|[._])ln([._\d]|$)", re.IGNORECASE)
 
 
-class Role(Struct):
+class ParallelHints(Struct):
     upstream: Mask = NOBODY
     """By position, the parameters that went into its inputs since ranks last joined their activations."""
     routed: bool = False
@@ -34,20 +35,20 @@ class _Mark(Struct):
     """The chain of the tensor that it is an all_gather of."""
 
 
-def find_roles(flow: Flow) -> dict[str, Role]:
+def find_hints(flow: Flow) -> dict[str, ParallelHints]:
     graph = flow.graph
     own = {name: only(number) for number, name in enumerate(graph.parameters)}
-    roles = {name: Role(norm=bool(_NORM.search(owner(name)))) for name in own}
+    hints = {name: ParallelHints(norm=bool(_NORM.search(owner(name)))) for name in own}
     applied: dict[Node, list[str]] = defaultdict(list)
     for name, nodes in flow.uses.items():
         for node in nodes:
             applied[node].append(name)
     marks: dict[Storage, _Mark] = {}
     for node in graph.nodes:
-        if node.phase != "forward" or not node.writes or node.wait or is_fsdp(node):
+        if node.phase != "forward" or not node.writes or node.wait or node.is_sharding:
             continue
         names = applied.get(node, [])
-        if names and stem(node) == "_to_copy":
+        if names and stem(node.op) == "_to_copy":
             continue
         inputs = [marks[value.storage] for value in node.reads if value.storage in marks]
         mark = _Mark(routed=any(each.routed for each in inputs))
@@ -58,7 +59,7 @@ def find_roles(flow: Flow) -> dict[str, Role]:
                 mark.upstream = union(mark.upstream, upstream)
             adds = bool(names) and all(len(graph.parameters[name].shape) < 2 for name in names)
             mark.chain = (*chain, *names) if adds else tuple(names) or chain
-            if stem(node) == "cat" and _along_features(node):
+            if stem(node.op) == "cat" and _along_features(node):
                 split = tuple(name for each in inputs for name in each.gathered)
             elif len(inputs) == 1:
                 mark.gathered = inputs[0].gathered
@@ -70,13 +71,13 @@ def find_roles(flow: Flow) -> dict[str, Role]:
         elif node.collective.kind == "all_to_all":
             mark.routed = is_float(node.writes[0]) and not mark.routed
         for name in split:
-            roles[name].split = True
+            hints[name].split = True
         for name in names:
-            roles[name].upstream = union(roles[name].upstream, mark.upstream)
-            roles[name].routed |= mark.routed
-            roles[name].norm |= "layer_norm" in node.op or "rms_norm" in node.op
+            hints[name].upstream = union(hints[name].upstream, mark.upstream)
+            hints[name].routed |= mark.routed
+            hints[name].norm |= "layer_norm" in node.op or "rms_norm" in node.op
         marks.update(dict.fromkeys((value.storage for value in node.writes), mark))
-    return roles
+    return hints
 
 
 def _along_features(cat: Node) -> bool:
