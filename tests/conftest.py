@@ -1,3 +1,4 @@
+import compileall
 import os
 import signal
 from pathlib import Path
@@ -18,6 +19,12 @@ os.environ.update(
 # A shell starts background commands with SIGINT ignored, and the jobs that tests start would inherit that.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_configure(config):
+    # Under PYTHONDONTWRITEBYTECODE, each of the hundreds of processes that tests start would compile the package anew.
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        compileall.compile_dir(config.rootpath / "gradcapture", quiet=2)
 
 
 @pytest.fixture(autouse=True)

@@ -301,7 +301,7 @@ def test_higher_order_ops_show_what_ran_inside(matrix, name, op, inside):
 
 def test_ddps_second_step_with_its_bucket_rebuild_replays(tmp_path):
     settings = "capture.dir=out", "capture.steps=[1]", "capture.tensors=true", "capture.formats=[]"
-    torchrun("-m", "gradcapture", "run", *settings, JOBS / "dying.py", "never", cwd=tmp_path)
+    torchrun("-m", "gradcapture", "run", *settings, JOBS / "dying.py", "never", cwd=tmp_path, fresh=True)
     for graph in gradcapture.load("out").graphs(1):
         assert any(node.collective.kind == "broadcast" for node in collectives(graph))
         assert graph.complete and gradcapture.replay(graph).ok

@@ -313,7 +313,7 @@ def test_dynamo_and_dump_logs_only_when_asked_and_refuses_bad_arguments():
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
-    torchrun(Path(__file__).with_name("compile_job.py"), cwd=folder)
+    torchrun(Path(__file__).with_name("compile_job.py"), cwd=folder, fresh=True)
     return folder
 
 

@@ -6,6 +6,7 @@ import json
 import os
 import resource
 import shutil
+import time
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -72,6 +73,13 @@ def train(reached=lambda moment: None):
     return digest([*model.parameters(), torch.get_rng_state()])
 
 
+def wait_for_readable_files(root, before_step):
+    """The process that writes them makes a step's folder again if it vanishes at the wrong moment."""
+    for step in (0, 2):
+        while step < before_step and not (root / f"rank1/step{step}/joint.py").exists():
+            time.sleep(0.01)
+
+
 def train_with(name, fault, moment):
     """Each rank has a folder of its own, as on two nodes. Rank 1 is the one that is struck."""
     root = Path(name, f"node{dist.get_rank()}")
@@ -82,6 +90,8 @@ def train_with(name, fault, moment):
 
             def reached(now):
                 if now == moment and dist.get_rank() == 1:
+                    if fault in (vanished, unwritable) and moment != "start":
+                        wait_for_readable_files(root, before_step=int(moment.split()[1]))
                     fault(root, undo)
 
             reached("start")

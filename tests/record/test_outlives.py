@@ -57,7 +57,7 @@ def test_a_hung_job_can_be_read_while_it_hangs_and_after_sigkill(tmp_path):
 
 
 def test_a_rank_that_is_not_chosen_writes_nothing_and_its_death_spares_the_others_file(tmp_path):
-    done = torchrun(*RUN, "capture.ranks=[0]", JOBS / "dying.py", "kill", cwd=tmp_path, check=False)
+    done = torchrun(*RUN, "capture.ranks=[0]", JOBS / "dying.py", "kill", cwd=tmp_path, check=False, fresh=True)
     run = gradcapture.load("out")
     assert done.returncode != 0 and run.ranks == [0] and run.missing_ranks == []
     assert not run.graph(0, 2).complete and any(node.collective for node in run.graph(0, 2).nodes)

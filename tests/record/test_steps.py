@@ -198,8 +198,8 @@ def test_a_script_with_no_module_is_captured_by_its_optimizer(tmp_path):
 
 def test_a_job_that_dies_in_another_step_is_told_the_setting_and_keeps_its_traceback(tmp_path):
     middle = "if index == 4: model(torch.ones(3))"
-    done = run(tmp_path, LOOP.format(steps=9, top="", middle=middle), check=False)
-    plain = python("train.py", cwd=tmp_path, check=False)
+    done = run(tmp_path, LOOP.format(steps=9, top="", middle=middle), check=False, fresh=True)
+    plain = python("train.py", cwd=tmp_path, check=False, fresh=True)
     assert done.returncode == plain.returncode == 1 and plain.stderr in done.stderr
     assert "failed in step 4" in done.stderr and "capture.steps=[4]" in done.stderr
     info = gradcapture.load("out").info[0]
