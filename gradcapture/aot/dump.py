@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import datetime
 import os
-import sys
 import warnings
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from msgspec import structs
@@ -16,14 +13,14 @@ from msgspec import structs
 from gradcapture import signals
 from gradcapture.config import Config, resolve
 from gradcapture.errors import ConfigError, FormatError, GradcaptureError, GradcaptureWarning, nearest
-from gradcapture.ir import Gap, Graph, RankInfo
+from gradcapture.ir import Gap, Graph
 from gradcapture.passes.relink import TABLES
-from gradcapture.render.finisher import Finisher
+from gradcapture.render.step_files import write_step_files
 from gradcapture.store.folder import GRAPH, RankFolder, load, step_folder
 from gradcapture.store.save import save_graph
-from gradcapture.text.notation import describe_error, encodable
+from gradcapture.text.notation import describe_error
 from gradcapture.torchapi import identity
-from gradcapture.torchapi.environment import versions
+from gradcapture.torchapi.rank_info import capture_folder, new_rank_info
 
 _KEYS = ("dir", "ranks", "wrt", "formats", "source_text", "strict")
 """The settings that mean something where no step runs."""
@@ -44,36 +41,28 @@ class Dump:
     """One rank's folder. Making it claims the folder, or raises ConfigError."""
 
     def __init__(self, config: Config, rank: int | None = None) -> None:
-        self.config, capture = config, config.capture
-        launched = identity.rank_and_world()
-        own, world_size = launched or (0, 1)
-        self.rank = own if rank is None else rank
-        run_id = identity.run_id(capture.dir, world_size)
-        self.dir = Path(capture.dir or f"gradcapture-runs/{run_id}").expanduser().absolute()
+        self.config = config
+        own_rank, world_size = identity.rank_and_world() or (0, 1)
+        self.rank = own_rank if rank is None else rank
+        run_id = identity.run_id(config.capture.dir, world_size)
+        self.dir = capture_folder(config, run_id)
         self.steps = 0
-        self.wanted = capture.wants_rank(self.rank)
+        self.wanted = config.capture.wants_rank(self.rank)
         self._last: Graph | None = None
         self._reported: set[Gap] = set()
         if not self.wanted:
             return
-        settings = dataclasses.asdict(config)
-        settings["capture"]["dir"] = encodable(str(self.dir))
-        by_hand = rank is not None and world_size == 1
-        if by_hand:
-            settings["capture"]["ranks"] = [rank]
-        info = RankInfo(
-            run_id=self._run_of_other_ranks() or run_id if by_hand else run_id,
-            rank=self.rank,
-            world_size=max(world_size, self.rank + 1),
-            attempt=identity.attempt(),
-            started=datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
-            command=[encodable(word) for word in sys.argv[:1]],
-            config=settings,
-            versions=versions(),
-        )
-        self._folder, self._pid = RankFolder(self.dir, info), os.getpid()
+        numbered_by_hand = rank is not None and world_size == 1
+        if numbered_by_hand:
+            run_id = self._run_of_other_ranks() or run_id
+        info = new_rank_info(config, self.dir, run_id, self.rank, max(world_size, self.rank + 1))
+        if numbered_by_hand:
+            info.config["capture"]["ranks"] = [rank]
+        self._pid = os.getpid()
+        self._folder = RankFolder(self.dir, info)
         self._folder.close()
-        self.dir, self.path = self._folder.root, self._folder.path
+        self.dir = self._folder.root
+        self.path = self._folder.path
 
     def _run_of_other_ranks(self) -> str | None:
         """Ranks that the user numbers by hand, one call each, make one capture."""
@@ -87,17 +76,22 @@ class Dump:
     def add(self, graph: Graph) -> None:
         """A first step that only held gaps gives way to it."""
         if self._last is not None and not self._last.fragment:
-            graph.gaps, self.steps = list(dict.fromkeys([*self._last.gaps, *graph.gaps])), 0
+            graph.gaps = list(dict.fromkeys([*self._last.gaps, *graph.gaps]))
+            self.steps = 0
         self._reported.update(graph.gaps)
-        graph.step, self.steps, self._last = self.steps, self.steps + 1, graph
+        graph.step = self.steps
+        self.steps += 1
+        self._last = graph
         self._write(graph)
 
     def add_gaps(self, gaps: Iterable[Gap]) -> None:
         """Code that gave no graph is listed with the latest that did, or else in an empty one."""
         new = [gap for gap in dict.fromkeys(gaps) if gap not in self._reported]
-        if new and self._last is None:
+        if not new:
+            return
+        if self._last is None:
             self.add(Graph(origin="compiled", gaps=new))
-        elif new and self._last is not None:
+        else:
             self._reported.update(new)
             self._last.gaps += new
             self._write(self._last)
@@ -105,16 +99,17 @@ class Dump:
     def _write(self, graph: Graph) -> None:
         if not self.wanted:
             return
-        capture, folder = self.config.capture, step_folder(self.path, graph.step)
-        graph.rank, graph.world_size = self.rank, self._folder.info.world_size
+        capture = self.config.capture
+        folder = step_folder(self.path, graph.step)
+        graph.rank = self.rank
+        graph.world_size = self._folder.info.world_size
         try:
             folder.mkdir(exist_ok=True)
             save_graph(graph if capture.source_text else _without_text(graph), folder / GRAPH)
         except OSError as error:
             raise GradcaptureError(f"cannot write to {folder}: {error.strerror}") from error
-        finisher = Finisher(str(self.path), list(capture.formats), capture.wrt, None)
-        finisher.finish(graph.step)
-        for note in finisher.close():
+        note = write_step_files(folder, graph.step, list(capture.formats), capture.wrt)
+        if note is not None:
             self.note(f"step {graph.step}: {note}")
 
     def note(self, message: str) -> None:
@@ -134,7 +129,8 @@ class Dump:
     def close(self, error: BaseException | None = None) -> None:
         if self.wanted and self._pid == os.getpid() and not self._folder.info.sealed:
             info = self._folder.info
-            info.outcome, info.error = ("finished", None) if error is None else ("failed", describe_error(error))
+            info.outcome = "finished" if error is None else "failed"
+            info.error = None if error is None else describe_error(error)
             info.sealed = True
             self._write_manifest()
 
@@ -147,6 +143,8 @@ def _without_text(graph: Graph) -> Graph:
     def bare(item: Any) -> Any:
         return structs.replace(item, source=item.source and structs.replace(item.source, text=None))
 
-    tables: dict[str, Any] = {table: {name: bare(s) for name, s in getattr(graph, table).items()} for table in TABLES}
+    tables: dict[str, Any] = {}
+    for table in TABLES:
+        tables[table] = {name: bare(snapshot) for name, snapshot in getattr(graph, table).items()}
     markers = {name: list(map(bare, occurrences)) for name, occurrences in graph.markers.items()}
     return dataclasses.replace(graph, nodes=list(map(bare, graph.nodes)), markers=markers, **tables)

@@ -18,6 +18,9 @@ CONNECT_SECONDS = 30.0
 JOB_SETTINGS = "GRADCAPTURE_JOB_SETTINGS"
 """How `launch` tells a job what its sweep varies, so that a dashboard can plot against it."""
 
+_IMPORT_ROOT = Path(__file__).parents[__name__.count(".")]
+"""The folder that holds our package, which the job may have put on its path by hand."""
+
 DISCREET: dict[str, Any] = {
     # Our run says nothing about the machine, the checkout or the console.
     "silent": True,
@@ -78,7 +81,7 @@ def _in_child(task: str, cwd: Path, timeout: float, **arguments: Any) -> str:
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as output:
         try:
             subprocess.run(
-                [sys.executable, "-P", "-c", code, str(Path(__file__).parents[3])],
+                [sys.executable, "-P", "-c", code, str(_IMPORT_ROOT)],
                 input=json.dumps(request).encode(),
                 stdout=output,
                 stderr=output,

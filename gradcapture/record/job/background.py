@@ -19,7 +19,7 @@ from collections import deque
 from pathlib import Path
 
 from gradcapture import signals
-from gradcapture.render.finisher import Finisher
+from gradcapture.record.job.finisher import Finisher
 
 _PROGRAM = f"""import os, socket, sys
 if os.fork():
@@ -28,6 +28,8 @@ sys.path.append(sys.argv[1])
 from {__name__} import serve
 with socket.socket(fileno=os.dup(0)) as link:
     serve(link, sys.argv[2])"""
+_IMPORT_ROOT = Path(__file__).parents[__name__.count(".")]
+"""The folder that holds our package, which the job may have put on its path by hand."""
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
@@ -40,7 +42,7 @@ class BackgroundFinisher(Finisher):
         ours, theirs = socket.socketpair()
         with theirs:
             # -P keeps the job's folder off the path. Its own session spares it the signals sent to the job's group.
-            command = [sys.executable, "-P", "-c", _PROGRAM, str(Path(__file__).parents[3]), settings]
+            command = [sys.executable, "-P", "-c", _PROGRAM, str(_IMPORT_ROOT), settings]
             subprocess.call(command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, start_new_session=True)
         ours.setblocking(False)
         return ours
@@ -49,7 +51,8 @@ class BackgroundFinisher(Finisher):
         self._socket = self._socket or self._start()
         self._unsent += line.encode() + b"\n"
         try:
-            self._unsent = self._unsent[self._socket.send(self._unsent, _NO_SIGPIPE) :]
+            sent = self._socket.send(self._unsent, _NO_SIGPIPE)
+            self._unsent = self._unsent[sent:]
         except BlockingIOError:  # it is stuck; the next line takes this one along
             pass
         except ConnectionError:  # it has died, which `close` reports

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import datetime
 import functools
 import os
 import shutil
-import sys
 import threading
 import warnings
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from types import CodeType
 from typing import Any
 
@@ -24,22 +20,22 @@ from gradcapture import signals
 from gradcapture.config import Config
 from gradcapture.config.schema import SIMULATED_RUN
 from gradcapture.errors import ConfigError, GradcaptureError, GradcaptureWarning
-from gradcapture.ir import RankInfo
 from gradcapture.record.job.background import BackgroundFinisher
+from gradcapture.record.job.finisher import Finisher
 from gradcapture.record.models import Models
 from gradcapture.record.step import Step, build_tape
 from gradcapture.record.tape.saving import Allowance
 from gradcapture.record.tape.tape import Tape
-from gradcapture.render.finisher import Finisher
 from gradcapture.store.folder import GRAPH, RankFolder, Unwritable, step_folder
 from gradcapture.store.records import Header
 from gradcapture.store.writer import GraphWriter
-from gradcapture.text.notation import describe_error, encodable
+from gradcapture.text.notation import describe_error
 from gradcapture.text.terminal import say
 from gradcapture.torchapi import identity
-from gradcapture.torchapi.environment import environment, versions
+from gradcapture.torchapi.environment import environment
 from gradcapture.torchapi.patches import Patches
 from gradcapture.torchapi.private import hidden
+from gradcapture.torchapi.rank_info import capture_folder, new_rank_info
 
 _GOES_ON = "Training goes on; capture.strict=true raises the error instead"
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
@@ -74,7 +70,7 @@ class Session:
         if self.ranks[-1] >= world_size:
             raise ConfigError(f"capture.ranks has rank {self.ranks[-1]}, but this job's last is {world_size - 1}")
         run_id = identity.run_id(capture.dir, world_size)
-        self.dir = Path(capture.dir or f"gradcapture-runs/{run_id}").expanduser().absolute()
+        self.dir = capture_folder(config, run_id)
         self.step: Step | None = None
         self.captured: list[int] = []
         self.failure: str | None = None
@@ -86,18 +82,7 @@ class Session:
         self.stopped = self.closed = not capture.wants_rank(self.rank)
         if self.stopped:
             return
-        settings = dataclasses.asdict(config)
-        settings["capture"]["dir"] = encodable(str(self.dir))
-        info = RankInfo(
-            run_id=run_id,
-            rank=self.rank,
-            world_size=world_size,
-            attempt=identity.attempt(),
-            started=datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
-            command=[encodable(word) for word in sys.argv[:1]],
-            config=settings,
-            versions=versions(),
-        )
+        info = new_rank_info(config, self.dir, run_id, self.rank, world_size)
         try:
             self._folder = RankFolder(self.dir, info)
         except Unwritable as error:

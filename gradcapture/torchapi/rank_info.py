@@ -1,0 +1,33 @@
+"""Where a new capture goes, and the manifest that a rank starts it with, for recorded and ahead-of-time graphs alike."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import sys
+from pathlib import Path
+
+from gradcapture.config import Config
+from gradcapture.ir import RankInfo
+from gradcapture.text.notation import encodable
+from gradcapture.torchapi import identity
+from gradcapture.torchapi.environment import versions
+
+
+def capture_folder(config: Config, run_id: str) -> Path:
+    return Path(config.capture.dir or f"gradcapture-runs/{run_id}").expanduser().absolute()
+
+
+def new_rank_info(config: Config, folder: Path, run_id: str, rank: int, world_size: int) -> RankInfo:
+    settings = dataclasses.asdict(config)
+    settings["capture"]["dir"] = encodable(str(folder))
+    return RankInfo(
+        run_id=run_id,
+        rank=rank,
+        world_size=world_size,
+        attempt=identity.attempt(),
+        started=datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
+        command=[encodable(word) for word in sys.argv[:1]],
+        config=settings,
+        versions=versions(),
+    )
