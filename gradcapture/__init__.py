@@ -17,15 +17,15 @@ if TYPE_CHECKING:
     from gradcapture.execute.fx import to_fx
     from gradcapture.execute.fx.export import to_exported_program
     from gradcapture.execute.replay import replay
+    from gradcapture.integrations.entry import attach, capture
     from gradcapture.passes.select import select
     from gradcapture.passes.split import split
-    from gradcapture.record.job.entry import attach, capture
     from gradcapture.store.folder import load
 
 # Imported on first use, so that reading a capture never imports torch.
 _LAZY = {
-    "attach": "record.job.entry",
-    "capture": "record.job.entry",
+    "attach": "integrations.entry",
+    "capture": "integrations.entry",
     "check": "checks.runner",
     "cost": "analysis.cost",
     "diff": "checks.diff",
@@ -65,7 +65,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'gradcapture' has no attribute {name!r}")
-    found = globals()[name] = getattr(importlib.import_module(f"gradcapture.{_LAZY[name]}"), name)
+    module = importlib.import_module(f"gradcapture.{_LAZY[name]}")
+    found = globals()[name] = getattr(module, name)
     return found
 
 

@@ -28,6 +28,7 @@ def launch(
     model:    transformer or moe
     fault:    unreduced, copy, clip, hang or nonfinite
     """
+    from gradcapture.demo.command import demo_command
     from gradcapture.integrations.launch.hydra_app import drive
 
-    raise typer.Exit(drive(settings or [], multirun=multirun))
+    raise typer.Exit(drive(settings or [], demo_command, multirun=multirun))

@@ -32,9 +32,10 @@ def run(arguments: list[str]) -> int:
         if SIMULATED_RUN not in os.environ:
             return simulate(config, command)
 
+    from gradcapture.integrations.wandb.destination import WandbDestination
     from gradcapture.record.job.script import run_script
 
-    return run_script(config, target, args, module=module)
+    return run_script(config, target, args, WandbDestination(), module=module)
 
 
 def asks_for_help(arguments: list[str]) -> bool:

@@ -1,0 +1,1 @@
+"""Joins the recorder to other tools: wandb, Hydra, torchrun, accelerate and transformers."""

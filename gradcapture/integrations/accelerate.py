@@ -10,24 +10,30 @@ def is_accelerator(item: object) -> bool:
     return isinstance(item, getattr(sys.modules.get("accelerate.accelerator"), "Accelerator", ()))
 
 
-def prepared(accelerator: Any) -> tuple[Any, list[Any] | None]:
-    """Its model and optimizers, each None if they are better found by watching the job."""
+# accelerate has no public list of what it has prepared.
+def prepared_model(accelerator: Any) -> Any:
+    """None if it has several or none, which are better found by watching the job."""
+    models = getattr(accelerator, "_models", [])
+    return models[0] if len(models) == 1 else None
+
+
+def prepared_optimizers(accelerator: Any) -> list[Any] | None:
+    """None if it has no torch optimizer."""
     import torch
 
-    # accelerate has no public list of what it has prepared.
-    models, optimizers = getattr(accelerator, "_models", []), getattr(accelerator, "_optimizers", [])
+    optimizers = getattr(accelerator, "_optimizers", [])
     usual = [each for each in optimizers if isinstance(getattr(each, "optimizer", each), torch.optim.Optimizer)]
-    return models[0] if len(models) == 1 else None, usual or None
+    return usual or None
 
 
 def run_finder(accelerator: Any) -> Callable[[], Any]:
     """A way to get the run of its wandb tracker, which need not be `wandb.run`, without keeping its models alive."""
-    if accelerator is None:
-        return lambda: None
     weak = weakref.ref(accelerator)
 
     def find() -> Any:
-        trackers = getattr(weak(), "trackers", ())
-        return next((getattr(tracker, "run", None) for tracker in trackers if tracker.name == "wandb"), None)
+        for tracker in getattr(weak(), "trackers", ()):
+            if tracker.name == "wandb":
+                return getattr(tracker, "run", None)
+        return None
 
     return find

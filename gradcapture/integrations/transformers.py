@@ -6,7 +6,8 @@ import torch
 from transformers import TrainerCallback
 
 from gradcapture.config import resolve
-from gradcapture.record.job.entry import Hook, attach
+from gradcapture.integrations.entry import attach
+from gradcapture.record.job.hook import Hook
 
 __all__ = ["CaptureCallback"]
 
@@ -39,6 +40,7 @@ class CaptureCallback(TrainerCallback):
             self._hook._mark(inside_step=False)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        hook, self._hook = self._hook, None
+        hook = self._hook
+        self._hook = None
         if hook is not None:
             hook.close()

@@ -1,4 +1,4 @@
-"""Where a new capture goes, and the manifest that a rank starts it with, for recorded and ahead-of-time graphs alike."""
+"""Where a new capture goes, and the manifest that a rank starts it with, whether it is recorded or compiled."""
 
 from __future__ import annotations
 

@@ -172,7 +172,7 @@ def captured(tmp_path, monkeypatch):
 def publish(folder, ranks, *settings):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        publisher = publishing.Publisher(resolve(list(settings)), folder, ranks)
+        publisher = publishing.WandbPublisher(resolve(list(settings)), folder, ranks)
         publisher.start()
         publisher.close()
     return [str(warning.message) for warning in caught if warning.category is gradcapture.GradcaptureWarning]

@@ -23,7 +23,7 @@ from gradcapture.config.composition import VERSION_BASE, compose_settings, confi
 from gradcapture.config.overrides import combinations, parse
 from gradcapture.config.schema import LaunchConfig, WandbConfig
 from gradcapture.errors import ConfigError, GradcaptureError
-from gradcapture.integrations.launch.torchrun import Job
+from gradcapture.integrations.launch.torchrun import DemoCommand, TorchrunJob
 from gradcapture.integrations.sweep import Sweep, SweepJob
 from gradcapture.integrations.wandb.process import publish_sweep
 from gradcapture.integrations.wandb.publisher import WAIT_FOR_WANDB
@@ -34,7 +34,7 @@ _RUNS = Path("gradcapture-runs")
 _FOLDER_RESOLVER = "gradcapture.folder"
 
 
-def drive(arguments: list[str], *, multirun: bool) -> int:
+def drive(arguments: list[str], demo_command: DemoCommand, *, multirun: bool) -> int:
     """Run the job, or each job of the sweep. Returns the highest exit status."""
     overrides = parse(LaunchConfig, arguments, sweeps=multirun)
     keys = {override.key_or_group for override in overrides}
@@ -47,12 +47,13 @@ def drive(arguments: list[str], *, multirun: bool) -> int:
         dirs.add(chosen := build(LaunchConfig, settings).capture.dir)
         _check_unused(Path(chosen or _RUNS / "new"))
         if not multirun:
-            Job(settings)
+            TorchrunJob(settings, demo_command)
     if len(dirs) > 1:
         raise ConfigError("capture.dir cannot be swept. Give one folder, and each job gets a numbered folder in it.")
 
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    jobs = _Jobs(overrides, Sweep(f"sweep-{stamp}") if multirun else None)
+    sweep = Sweep(f"sweep-{stamp}") if multirun else None
+    jobs = _Jobs(overrides, sweep, demo_command)
 
     def run_job(composed: DictConfig) -> None:
         jobs.run(composed)
@@ -67,8 +68,10 @@ def drive(arguments: list[str], *, multirun: bool) -> int:
 class _Jobs:
     """Runs each job that Hydra hands over, and keeps the score."""
 
-    def __init__(self, overrides: list[Override], sweep: Sweep | None) -> None:
-        self._overrides, self._sweep = overrides, sweep
+    def __init__(self, overrides: list[Override], sweep: Sweep | None, demo_command: DemoCommand) -> None:
+        self._overrides = overrides
+        self._sweep = sweep
+        self._demo_command = demo_command
         self.statuses: list[int] = []
         self._root = Path()
         self._wandb: WandbConfig | None = None
@@ -86,7 +89,7 @@ class _Jobs:
             say(f"job {entry.number}: {entry.label}")
         try:
             _check_unused(folder)
-            job = Job(settings_in(LaunchConfig, composed, self._overrides))
+            job = TorchrunJob(settings_in(LaunchConfig, composed, self._overrides), self._demo_command)
             if self._sweep is not None and entry is not None and job.config.wandb.mode != "disabled":
                 job.join_sweep(self._sweep.group, entry.label, entry.settings)
                 self._wandb = replace(job.config.wandb, name=None)

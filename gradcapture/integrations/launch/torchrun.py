@@ -8,23 +8,25 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from gradcapture.config.checking import build
 from gradcapture.config.overrides import arguments_for
 from gradcapture.config.schema import Config, LaunchConfig
-from gradcapture.demo import choices
 from gradcapture.errors import ConfigError, GradcaptureError
 from gradcapture.integrations.wandb.process import JOB_SETTINGS
 from gradcapture.text.terminal import say
 
+DemoCommand = Callable[[LaunchConfig], tuple[int, list[str]]]
+"""Gives the number of processes and the arguments for Python that run the demo. Raises ConfigError."""
 
-class Job:
+
+class TorchrunJob:
     """Making one checks its settings, and raises ConfigError if they do not fit together."""
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
+    def __init__(self, settings: Mapping[str, Any], demo_command: DemoCommand) -> None:
         self.is_demo = settings.get("script") is None
         self._environment = {"OMP_NUM_THREADS": "1", **os.environ} if self.is_demo else dict(os.environ)
         if settings.get("fault") == "nonfinite" and settings.get("capture.stats", "params") == "params":
@@ -36,7 +38,10 @@ class Job:
             if config.nproc is not None:
                 raise ConfigError("in a simulation, simulate.world_size is the number of ranks. Leave out nproc.")
             config.nproc = config.simulate.world_size
-        self.nproc, self.target = _demo(config) if config.script is None else _script(config, config.script)
+        if config.script is None:
+            self.nproc, self.target = demo_command(config)
+        else:
+            self.nproc, self.target = _script_command(config, config.script)
         if config.capture.ranks != "all" and max(config.capture.ranks) >= self.nproc:
             raise ConfigError(
                 f"capture.ranks has rank {max(config.capture.ranks)}, but with nproc={self.nproc} "
@@ -124,16 +129,7 @@ def _diagnose(folder: Path, command: str, ending: str) -> None:
     print_text(f"\nThe job {ending}. This is what `{command}` says:\n\n{diagnosis}")
 
 
-def _demo(config: LaunchConfig) -> tuple[int, list[str]]:
-    if config.args:
-        raise ConfigError("args are for a script of your own. Add script=FILE, or leave them out.")
-    model, parallel, nproc = choices.choose(config.model, config.parallel, config.nproc, config.fault)
-    steps = max(choices.STEPS, 0 if config.capture.steps == "all" else max(config.capture.steps) + 2)
-    options = [f"--model={model}", f"--parallel={parallel}", f"--steps={steps}"]
-    return nproc, ["-m", "gradcapture.demo", *options, *[f"--fault={config.fault}"] * bool(config.fault)]
-
-
-def _script(config: LaunchConfig, script: str) -> tuple[int, list[str]]:
+def _script_command(config: LaunchConfig, script: str) -> tuple[int, list[str]]:
     if config.model or config.parallel:
         raise ConfigError("model and parallel choose the built-in demo, so they cannot go with script.")
     if config.fault:

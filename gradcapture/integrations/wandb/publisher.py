@@ -4,6 +4,7 @@ This module never imports wandb. Importing it wraps stdout, and starting a run r
 `sys.excepthook`, so a run of our own lives in a child process, which can also be stopped if it hangs.
 """
 
+import functools
 import os
 import shlex
 import sys
@@ -21,6 +22,7 @@ from gradcapture.errors import GradcaptureError, GradcaptureWarning
 from gradcapture.integrations.wandb.artifact import log_capture
 from gradcapture.integrations.wandb.process import digested, publish_in_own_run
 from gradcapture.ir import RankInfo
+from gradcapture.record.job.destination import EndWaitingStep
 from gradcapture.store.folder import load
 from gradcapture.text.terminal import say
 
@@ -34,14 +36,12 @@ WAIT_FOR_WANDB = 300.0
 _POLL = 0.05
 
 
-class Publisher:
+class WandbPublisher:
     """Logs the capture in `folder` as one artifact, once `ranks` have all sealed their parts.
 
-    `settle` is called when the job is about to finish its own wandb run. It ends a step that has nothing left to do,
-    and returns whether this rank is then sealed or about to be. `job_run` gives that run where it need not be
-    `wandb.run`.
+    `find_job_run` gives the job's own wandb run, where that need not be `wandb.run`.
 
-    Each node has a publisher, on the first of its `nearby` ranks. Of those that share the folder, the lowest acts.
+    Each node has a publisher, on the first of its `node_ranks`. Of those that share the folder, the lowest acts.
     """
 
     def __init__(
@@ -49,12 +49,14 @@ class Publisher:
         config: Config,
         folder: Path,
         ranks: list[int],
-        settle: Callable[[], bool] = lambda: False,
-        nearby: list[int] | None = None,
-        job_run: Callable[[], Any] = lambda: None,
+        node_ranks: list[int] | None = None,
+        find_job_run: Callable[[], Any] | None = None,
     ) -> None:
-        self._nearby, self._find_job_run = sorted(nearby or ranks), job_run
-        self._config, self._folder, self._ranks, self._settle = config, folder.absolute(), sorted(ranks), settle
+        self._config = config
+        self._folder = folder.absolute()
+        self._ranks = sorted(ranks)
+        self._node_ranks = sorted(node_ranks or ranks)
+        self._find_job_run = find_job_run
         self._cwd = Path.cwd()
         self._pid = os.getpid()
         self._thread: threading.Thread | None = None
@@ -67,13 +69,18 @@ class Publisher:
         self._job_run_finished = False
         self._using_job_run = threading.Lock()
 
-    def watch(self) -> None:
+    def step_begins(self, end_waiting_step: EndWaitingStep | None) -> None:
+        self._watch_job_run(end_waiting_step)
+
+    def _watch_job_run(self, end_waiting_step: EndWaitingStep | None = None) -> None:
         """Take note of the job's own run, if it has one by now, so that its `finish()` lets us log first."""
         with signals.suppress(Exception):
-            run = self._find_job_run() or getattr(sys.modules.get("wandb"), "run", None)
+            run = self._find_job_run() if self._find_job_run else None
+            run = run or getattr(sys.modules.get("wandb"), "run", None)
             if run is None or run is self._job_run or self._done.is_set() or run.disabled:
                 return
-            self._job_run, self._job_run_finished = run, False
+            self._job_run = run
+            self._job_run_finished = False
             asked = self._config.wandb
             self._own_run = replace(
                 asked,
@@ -83,13 +90,14 @@ class Publisher:
             )
             # wandb has no public way to act before a run finishes. Without this one we fall back to a run of our own.
             runs = sys.modules["wandb.sdk.wandb_run"]
-            run._teardown_hooks.append(runs.TeardownHook(self._before_finish, runs.TeardownStage.EARLY))
+            before_finish = functools.partial(self._before_finish, end_waiting_step)
+            run._teardown_hooks.append(runs.TeardownHook(before_finish, runs.TeardownStage.EARLY))
 
     def start(self) -> None:
         """Begin to publish, now that this rank is sealed. Returns at once."""
         if self._thread is not None:
             return
-        self.watch()
+        self._watch_job_run()
         self._deadline = time.monotonic() + WAIT_FOR_RANKS
         self._thread = threading.Thread(target=self._work, name="gradcapture-wandb", daemon=True)
         with signals.suppress(RuntimeError):  # Python 3.12 starts no thread during exit; `close` then does the work
@@ -101,7 +109,7 @@ class Publisher:
             return
         self._closed = True
         self.start()
-        own = self._info(self._nearby[0])
+        own = self._info(self._node_ranks[0])
         if own is None or own.outcome == "failed":
             self._deadline = min(self._deadline, time.monotonic() + WAIT_AFTER_FAILURE)
         if self._thread is not None and self._thread.ident is None:
@@ -113,8 +121,8 @@ class Publisher:
 
     def _work(self) -> None:
         try:
-            sharing = [rank for rank in self._ranks if rank in self._nearby or (self._folder / f"rank{rank}").exists()]
-            if sharing[0] != self._nearby[0]:
+            sharing = [rank for rank in self._ranks if self._shares_folder(rank)]
+            if sharing[0] != self._node_ranks[0]:
                 return
             sealed = self._wait_for_ranks(sharing)
             where = self._publish(sealed)
@@ -133,6 +141,9 @@ class Publisher:
         finally:
             self._done.set()
 
+    def _shares_folder(self, rank: int) -> bool:
+        return rank in self._node_ranks or (self._folder / f"rank{rank}").exists()
+
     def _later(self) -> str:
         return f"To send it later: gradcapture upload {shlex.quote(str(self._folder))}"
 
@@ -141,10 +152,14 @@ class Publisher:
         waiting = list(ranks)
         while True:
             late = time.monotonic() >= self._deadline
-            waiting = [rank for rank in waiting if not ((info := self._info(rank)) and info.sealed)]
+            waiting = [rank for rank in waiting if not self._is_sealed(rank)]
             if late or not waiting:
                 return [rank for rank in ranks if rank not in waiting]
             time.sleep(_POLL * min(len(waiting), 20))
+
+    def _is_sealed(self, rank: int) -> bool:
+        info = self._info(rank)
+        return info is not None and info.sealed
 
     def _info(self, rank: int) -> RankInfo | None:
         try:
@@ -155,7 +170,7 @@ class Publisher:
     def _publish(self, ranks: list[int]) -> str:
         if not ranks:
             raise GradcaptureError("no rank had finished writing it")
-        self.watch()
+        self._watch_job_run()
         with self._using_job_run:
             if self._job_run is not None and not self._job_run_finished:
                 try:
@@ -165,13 +180,13 @@ class Publisher:
                     # At exit, wandb may have shut down before us. Any other cause will show again below.
                     self._job_run_finished = True
         where = publish_in_own_run(self._own_run, self._folder, ranks, self._cwd, WAIT_FOR_WANDB)
-        return where + (" (the job's own run had ended)" if self._job_run is not None else "")
+        return where if self._job_run is None else f"{where} (the job's own run had ended)"
 
-    def _before_finish(self) -> None:
+    def _before_finish(self, end_waiting_step: EndWaitingStep | None) -> None:
         if self._done.is_set() or os.getpid() != self._pid:
             return
         with signals.suppress(Exception):
-            if self._thread is not None or self._settle():
+            if self._thread is not None or (end_waiting_step is not None and end_waiting_step()):
                 limit = time.monotonic() + WAIT_IN_FINISH
                 while not self._using_job_run.locked() and time.monotonic() < limit and not self._done.wait(_POLL):
                     pass

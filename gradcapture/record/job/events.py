@@ -17,6 +17,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradcapture.record.job.session import Session
+from gradcapture.record.job.states import SessionState
 from gradcapture.record.step import Step
 from gradcapture.torchapi import private
 from gradcapture.torchapi.compiler.inductor import updates_parameters, watch_compiled_calls
@@ -24,6 +25,7 @@ from gradcapture.torchapi.patches import Patches
 from gradcapture.torchapi.private import is_tracing, never_compiled, passes_through
 
 _is_compiling = torch.compiler.is_dynamo_compiling
+_CLOSED = SessionState.CLOSED
 
 
 class Listener(Protocol):
@@ -40,13 +42,16 @@ class Listener(Protocol):
 
 class Events:
     def __init__(self, session: Session, listener: Listener) -> None:
-        self._session, self._listener = session, listener
+        self._session = session
+        self._listener = listener
         self._patches = Patches()
         self._thread: int | None = None
         self.inside = 0
         """How many model calls and backward passes the training thread is in."""
         self._scaling = False
+        """Between a GradScaler's `step` and its `update`."""
         self._in_update = False
+        self.removed = False
         self.engine_code: CodeType = self._install()
 
     def _install(self) -> CodeType:
@@ -56,8 +61,9 @@ class Events:
         patches.wrap(torch.amp.GradScaler, "step", self._watch_scaler_step)
         patches.wrap(torch.amp.GradScaler, "update", self._watch_scaler_update)
         patches.wrap(torch.inference_mode, "__exit__", _watch_inference_exit)
-        for name in ("send", "recv", "recv_anysource") if dist.is_available() else ():
-            patches.wrap(dist.ProcessGroup, name, self._watch_exchange)
+        if dist.is_available():
+            for name in ("send", "recv", "recv_anysource"):
+                patches.wrap(dist.ProcessGroup, name, self._watch_exchange)
         watch_compiled_calls(patches, self._watch_compiled)
         patches.on_restore(register_optimizer_step_pre_hook(self._before_step).remove)
         self._post_hook = register_optimizer_step_post_hook(self._after_step)
@@ -67,6 +73,7 @@ class Events:
         return type(engine).run_backward.__code__
 
     def remove(self) -> None:
+        self.removed = True
         self._patches.restore()
 
     @never_compiled
@@ -78,7 +85,9 @@ class Events:
                 self._session.fail(error)
 
     def is_training_thread(self) -> bool:
-        return self._thread in (None, threading.get_ident()) and not self._session.closed and not is_tracing()
+        if self._thread is not None and self._thread != threading.get_ident():
+            return False
+        return self._session.state is not _CLOSED and not is_tracing()
 
     @property
     def is_computing(self) -> bool:
@@ -109,7 +118,8 @@ class Events:
         return True
 
     def _watch_module(self, original: Any) -> Any:
-        session, stand_in = self._session, private.only_picks_a_call(original)
+        session = self._session
+        stand_in = private.only_picks_a_call(original)
 
         def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if _is_compiling():
@@ -152,7 +162,8 @@ class Events:
                 if step and not step.tape.guarded(step.enter_backward, named["tensors"], named["create_graph"]):
                     step = None
                 events.inside += counted
-                result, raised = None, True
+                result = None
+                raised = True
                 try:
                     result = original.run_backward(*args, **kwargs)
                     raised = False

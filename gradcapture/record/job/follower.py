@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import gc
 import os
 import shlex
 import weakref
@@ -11,14 +10,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from gradcapture.config import Config
 from gradcapture.errors import GradcaptureError
 from gradcapture.record.job import workers
+from gradcapture.record.job.destination import Destination
+from gradcapture.record.job.optimizers import existing_optimizers
 from gradcapture.record.job.session import Session
-from gradcapture.record.job.watcher import Watcher
+from gradcapture.record.job.watcher import LoopOptions, Watcher
 from gradcapture.record.models import Models
 from gradcapture.text.terminal import say
 from gradcapture.torchapi import identity, private
@@ -28,8 +28,7 @@ from gradcapture.torchapi.patches import Patches
 class Follower:
     """Holds the session and its watcher. Until training begins, it can trade them for ones with the right rank.
 
-    `whole_job` is for `run`, where the script has no part in the capture. `prepare` sees each new pair.
-    `roll` is given to a worker; see `workers.Roll`.
+    `before_recording` is called before each captured step. A worker is given the `worker_flag` of its parent.
     """
 
     def __init__(
@@ -37,32 +36,36 @@ class Follower:
         config: Config,
         models: Models,
         optimizers: list[Any] | None,
+        options: LoopOptions,
+        destination: Destination,
         *,
-        whole_job: bool,
-        prepare: Callable[[Session, Watcher], None] = lambda session, watcher: None,
-        roll: workers.Roll | None = None,
+        before_recording: Callable[[], None] | None = None,
+        worker_flag: workers.WorkerFlag | None = None,
     ) -> None:
-        self.config, self.whole_job = config, whole_job
-        self._models, self._prepare = models, prepare
+        self.config = config
+        self.options = options
+        self.destination = destination
+        self._models = models
+        self._tell_owner_of_recording = before_recording
         self._optimizers = None if optimizers is None else weakref.WeakKeyDictionary(dict.fromkeys(optimizers))
-        self._roll = roll or workers.Roll.inherited()
+        self._worker_flag = worker_flag or workers.WorkerFlag.inherited()
         self._pid = os.getpid()
         self._patches = Patches()
         self._workers: workers.Workers | None = None
         self._closed = False
         self.session: Session | None = None
         self.watcher: Watcher | None = None
-        self.before_recording: Callable[[], None] = lambda: None
 
-        waits = dist.is_available() and not dist.is_initialized() and (self._roll or identity.rank_is_withheld())
-        if not waits:
+        has_no_group = dist.is_available() and not dist.is_initialized()
+        waits_for_group = has_no_group and (self._worker_flag is not None or identity.rank_is_withheld())
+        if not waits_for_group:
             self.start()
-        if waits or identity.may_change():
+        if waits_for_group or identity.may_change():
             if config.capture.dir is not None:  # the script may change its folder before we start again
                 capture = dataclasses.replace(config.capture, dir=os.path.abspath(config.capture.dir))
                 self.config = dataclasses.replace(config, capture=capture)
             self._patches.wrap(*private.default_group_setter(), self._watch_group)
-            if self._roll is None:
+            if self._worker_flag is None:
                 self._workers = workers.Workers(self, self._patches)
 
     @property
@@ -75,26 +78,28 @@ class Follower:
 
     def start(self, late: bool = False) -> None:
         """`late` says that the job may have made its optimizers while we were not watching."""
-        session = self.session = Session(self.config, self._models, background=True)
-        if self._roll is not None:
-            self._roll.answer()
+        session = self.session = Session(self.config, self._models, self.destination, background=True)
+        if self._worker_flag is not None:
+            self._worker_flag.set()
         if session.stopped:
             return
         optimizers = None if self._optimizers is None else list(self._optimizers)
-        watcher = self.watcher = Watcher(session, optimizers, count_to_the_end=self.whole_job)
-        watcher.before_recording = self._before_recording
-        self._prepare(session, watcher)
-        for item in gc.get_objects() if late and self.whole_job else ():
-            if issubclass(type(item), torch.optim.Optimizer) and hasattr(item, "param_groups"):
-                watcher.optimizer_made(item)
+        watcher = self.watcher = Watcher(session, optimizers, self.options, self._before_recording)
+        if late and self.options.whole_job:
+            for optimizer in existing_optimizers():
+                if hasattr(optimizer, "param_groups"):  # its constructor has finished
+                    watcher.optimizer_made(optimizer)
 
     def _before_recording(self) -> None:
-        self.before_recording()
-        if not self.whole_job and self.watcher and not self.config.capture.wants_after(self.watcher.index):
+        if self._tell_owner_of_recording is not None:
+            self._tell_owner_of_recording()
+        if self.options.whole_job or self.watcher is None:
+            return
+        if not self.config.capture.wants_after(self.watcher.index):
             self._patches.restore()
 
     @property
-    def is_here(self) -> bool:
+    def is_active(self) -> bool:
         """Whether this is still the process, and the time, that we were asked to capture."""
         return not self._closed and os.getpid() == self._pid
 
@@ -110,7 +115,7 @@ class Follower:
     def _watch_group(self, original: Any) -> Any:
         def set_default_group(group: Any) -> None:
             original(group)
-            if group is not None and self.is_here:
+            if group is not None and self.is_active:
                 self._group_made(group.rank(), group.size())
 
         return set_default_group
@@ -128,18 +133,19 @@ class Follower:
             )
 
     def close(self, error: BaseException | None) -> None:
-        if not self.is_here:
+        if not self.is_active:
             return
         self._closed = True
         self._patches.restore()
-        session, watcher = self.session, self.watcher
-        delegated = self._workers is not None and self._workers.close()
-        if session is None and not delegated and self._roll is None and error is None:
+        session = self.session
+        watcher = self.watcher
+        workers_captured = self._workers is not None and self._workers.close()
+        if session is None and not workers_captured and self._worker_flag is None and error is None:
             say(f"nothing was captured, because {workers.NO_GROUP}")
         if session is None or watcher is None or session.closed:
             return
         watcher.close(error)
-        if self.whole_job and session.captured and session.rank == session.ranks[0] and session.dir.exists():
+        if self.options.whole_job and session.captured and session.rank == session.ranks[0] and session.dir.exists():
             inside = session.dir.is_relative_to(os.getcwd())
             where = shlex.quote(os.path.relpath(session.dir) if inside else str(session.dir))
             say(f"the capture is in {where}; start with: gradcapture info {where}")

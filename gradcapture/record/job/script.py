@@ -10,19 +10,18 @@ from types import TracebackType
 
 from gradcapture.config import Config
 from gradcapture.errors import ConfigError, is_clean_exit
+from gradcapture.record.job.destination import Destination
 from gradcapture.record.job.follower import Follower
+from gradcapture.record.job.watcher import LoopOptions
 from gradcapture.record.models import Models
 from gradcapture.record.simulation import rank
 from gradcapture.torchapi.frames import is_ours
 
 
-def run_script(config: Config, target: str, args: list[str], *, module: bool) -> int:
+def run_script(config: Config, target: str, args: list[str], destination: Destination, *, module: bool) -> int:
     """Returns the exit status. The script's own SystemExit passes through."""
     _prepare(target, args, module)
-    simulated = config.simulate.world_size is not None
-    follower = Follower(rank.settings(config) if simulated else config, Models(None), None, whole_job=True)
-    session, watcher = follower.session, follower.watcher
-    simulation = rank.SimulatedRank(session, watcher) if simulated and session and watcher else None
+    follower, simulation = _start_capture(config, destination)
     error: BaseException | None = None
     try:
         _run(target, module)
@@ -30,7 +29,7 @@ def run_script(config: Config, target: str, args: list[str], *, module: bool) ->
         error = exit
         raise
     except BaseException as raised:
-        error = raised.with_traceback(_own_frames(raised.__traceback__))
+        error = raised.with_traceback(_without_our_frames(raised.__traceback__))
         sys.excepthook(type(error), error, error.__traceback__)
         if simulation is not None and isinstance(error, Exception):
             simulation.explain(error)
@@ -40,6 +39,15 @@ def run_script(config: Config, target: str, args: list[str], *, module: bool) ->
     finally:
         follower.close(None if is_clean_exit(error) else error)
     return 0 if error is None else 1
+
+
+def _start_capture(config: Config, destination: Destination) -> tuple[Follower, rank.SimulatedRank | None]:
+    if config.simulate.world_size is None:
+        return Follower(config, Models(None), None, LoopOptions(whole_job=True), destination), None
+    follower = Follower(rank.settings(config), Models(None), None, rank.loop_options(config), destination)
+    if follower.session is None or follower.watcher is None:
+        return follower, None
+    return follower, rank.SimulatedRank(follower.session, follower.watcher)
 
 
 def _prepare(target: str, args: list[str], module: bool) -> None:
@@ -70,7 +78,7 @@ def _run(target: str, module: bool) -> None:
     exec(code, vars(main))
 
 
-def _own_frames(traceback: TracebackType | None) -> TracebackType | None:
+def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
     """The traceback without our wrappers, as it would be without us."""
     kept = []
     while traceback is not None:

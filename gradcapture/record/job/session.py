@@ -10,7 +10,7 @@ import threading
 import warnings
 import weakref
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
@@ -21,7 +21,9 @@ from gradcapture.config import Config
 from gradcapture.config.schema import SIMULATED_RUN
 from gradcapture.errors import ConfigError, GradcaptureError, GradcaptureWarning
 from gradcapture.record.job.background import BackgroundFinisher
+from gradcapture.record.job.destination import Destination, EndWaitingStep
 from gradcapture.record.job.finisher import Finisher
+from gradcapture.record.job.states import SessionState
 from gradcapture.record.models import Models
 from gradcapture.record.step import Step, build_tape
 from gradcapture.record.tape.saving import Allowance
@@ -41,24 +43,26 @@ _GOES_ON = "Training goes on; capture.strict=true raises the error instead"
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
-def _disown() -> None:
+def _close_in_forked_child() -> None:
     """A forked child, such as a DataLoader worker, must not write to its parent's files."""
     for session in _sessions:
-        session.stopped = session.closed = True
+        session.state = SessionState.CLOSED
         if session.step is not None:
             session.step.tape.stop()
             session.step.tape.lock = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown)
+    os.register_at_fork(after_in_child=_close_in_forked_child)
 
 
 class Session:
-    """Making one claims the folder, or raises ConfigError. On a rank that is not captured it is `stopped` at once."""
+    """Making one claims the folder, or raises ConfigError. On a rank that is not captured it is closed at once."""
 
-    def __init__(self, config: Config, models: Models, background: bool) -> None:
-        self.config, self._models = config, models
+    def __init__(self, config: Config, models: Models, destination: Destination, background: bool) -> None:
+        """With `background`, a second process writes the readable files."""
+        self.config = config
+        self._models = models
         capture = config.capture
         if config.simulate.world_size is not None and SIMULATED_RUN not in os.environ:
             raise ConfigError(
@@ -75,12 +79,9 @@ class Session:
         self.captured: list[int] = []
         self.failure: str | None = None
         """Why the capture stopped early. The user is told once, and not of what follows from it."""
-        self.settle: Callable[[], bool] = lambda: False
-        """Ends a step that only waits for the next to begin, and says whether it was the last chosen one."""
-        self.job_run: Callable[[], Any] = lambda: None
-        """The job's wandb run, where that need not be `wandb.run`."""
-        self.stopped = self.closed = not capture.wants_rank(self.rank)
-        if self.stopped:
+        self.state = SessionState.ACTIVE
+        if not capture.wants_rank(self.rank):
+            self.state = SessionState.CLOSED
             return
         info = new_rank_info(config, self.dir, run_id, self.rank, world_size)
         try:
@@ -89,7 +90,7 @@ class Session:
             # A wrong capture.dir is refused by the first rank. Trouble on one node must not cost the job.
             if capture.strict or (self.rank == self.ranks[0] and not error.is_disks_fault):
                 raise
-            self.stopped = self.closed = True
+            self.state = SessionState.CLOSED
             self.failure = str(error)
             self._announce(f"nothing is captured: {error}. {_GOES_ON}")
             return
@@ -100,34 +101,47 @@ class Session:
         self._allowance = Allowance(capture.max_tensor_gb, self._folder.path, self.warn)
         self._manifest_lock = threading.Lock()
         self._sealing: threading.Thread | None = None
-        self._publisher: Any = None
-        nearby = [rank for rank in identity.node_ranks(self.rank, world_size) if capture.wants_rank(rank)]
-        if config.wandb.mode != "disabled" and self.rank == nearby[0]:
-            from gradcapture.integrations.wandb.publisher import Publisher
-
-            self._publisher = Publisher(
-                config, self.dir, self.ranks, lambda: self.settle(), nearby, lambda: self.job_run()
-            )
+        self._publisher = None
+        node_ranks = [rank for rank in identity.node_ranks(self.rank, world_size) if capture.wants_rank(rank)]
+        if self.rank == node_ranks[0]:
+            self._publisher = destination.publisher(config, self.dir, self.ranks, node_ranks)
         _sessions.add(self)
+
+    @property
+    def stopped(self) -> bool:
+        """No more steps are recorded. A closed session is stopped too."""
+        return self.state is not SessionState.ACTIVE
+
+    @property
+    def closed(self) -> bool:
+        return self.state is SessionState.CLOSED
 
     def reached(self, index: int) -> None:
         self._folder.note_progress(index)
 
-    def begin(self, index: int, engine: CodeType, global_step: int | None = None) -> Step:
-        info, folder = self._folder.info, step_folder(self._folder.path, index)
+    def begin(
+        self,
+        index: int,
+        engine: CodeType,
+        global_step: int | None = None,
+        end_waiting_step: EndWaitingStep | None = None,
+    ) -> Step:
+        folder = step_folder(self._folder.path, index)
         shutil.rmtree(folder, ignore_errors=True)  # a pass that turned out not to be training
         folder.mkdir()
         with hidden():
-            settings = {**environment(), "random_state": f"{zlib.crc32(torch.get_rng_state().numpy().data):08x}"}
-        header = Header(self.rank, info.world_size, index, threads=torch.get_num_threads(), environment=settings)
+            random_state = zlib.crc32(torch.get_rng_state().numpy().data)
+            settings = {**environment(), "random_state": f"{random_state:08x}"}
+        header = Header(self.rank, self.world_size, index, threads=torch.get_num_threads(), environment=settings)
         if self.config.simulate.world_size is not None:
             header.origin = "simulated"
         header.global_step = global_step
         if self._needs_finisher:
             self._finisher.begin(index)
         if self._publisher is not None:
-            self._publisher.watch()
-        patches, writer = Patches(), GraphWriter(folder / GRAPH, header)
+            self._publisher.step_begins(end_waiting_step)
+        patches = Patches()
+        writer = GraphWriter(folder / GRAPH, header)
         try:
             self.step = Step(self._tape(writer, index, engine), self._models, self.rank, patches)
         except BaseException:
@@ -146,14 +160,19 @@ class Session:
 
     def end(self, interruption: str | None = None) -> None:
         """Close the step that is being recorded, as whole or with the reason why it is not."""
-        step, self.step = self.step, None
-        if step is not None:
-            try:
-                step.tape.guarded(*((step.seal,) if interruption is None else (step.abandon, interruption)))
-                step.close()
-            except BaseException:  # also a signal in the middle of `close`
-                step.close()
-                raise
+        step = self.step
+        self.step = None
+        if step is None:
+            return
+        try:
+            if interruption is None:
+                step.tape.guarded(step.seal)
+            else:
+                step.tape.guarded(step.abandon, interruption)
+            step.close()
+        except BaseException:  # also a signal in the middle of `close`
+            step.close()
+            raise
 
     def keep(self, index: int) -> None:
         """The closed step is one of the capture's."""
@@ -177,18 +196,18 @@ class Session:
 
         What a signal handler raised goes on to the job. It has left our work half done, so it too stops the capture.
         """
-        is_jobs = signals.from_handler(error)
+        from_signal_handler = signals.from_handler(error)
         if self.stopped:
-            if self.config.capture.strict or is_jobs:
+            if self.config.capture.strict or from_signal_handler:
                 raise error  # on its way out, through another of our frames
             return
-        self.stopped = True
+        self.state = SessionState.STOPPED
         message = self.failure = f"the capture was stopped by {describe_error(error)}"
         if self.step is not None:
             self.step.tape.stop()
             with signals.suppress(Exception):
                 self.step.abandon(message)
-        if is_jobs:
+        if from_signal_handler:
             self.warn(f"{message}, which the job's signal handler raised")
             raise error
         if self.config.capture.strict:
@@ -197,12 +216,13 @@ class Session:
         self.warn(f"{message}. {_GOES_ON}")
 
     def _remember(self, note: str) -> bool:
+        """Put it in the manifest, and say whether it is new."""
         new = note not in self._folder.info.notes
         if new:
-            self._update(notes=[*self._folder.info.notes, note])
+            self._update_manifest(notes=[*self._folder.info.notes, note])
         return new
 
-    def _update(self, **fields: Any) -> OSError | None:
+    def _update_manifest(self, **fields: Any) -> OSError | None:
         with self._manifest_lock:
             for name, value in fields.items():
                 setattr(self._folder.info, name, value)
@@ -224,11 +244,15 @@ class Session:
             say(f"rank {self.rank}: {message}")
 
     def note(self, message: str, every_rank: bool = False) -> None:
-        if self._remember(message) and (every_rank or self.rank == self.ranks[0]):
-            say(f"rank {self.rank}: {message}" if every_rank else message)
+        if not self._remember(message):
+            return
+        if every_rank:
+            say(f"rank {self.rank}: {message}")
+        elif self.rank == self.ranks[0]:
+            say(message)
 
     def seal(self) -> None:
-        """No more steps will come. The files are finished, and sent to wandb, while training goes on."""
+        """No more steps will come. The files are finished, and published, while training goes on."""
         self._models.release()
         if self._sealing is None:
             self._sealing = threading.Thread(target=self._seal, name="gradcapture", daemon=True)
@@ -238,23 +262,23 @@ class Session:
         for note in self._finisher.close():
             if self.failure is None:
                 self.note(note, every_rank=True)
-        self._update(sealed=True)
+        self._update_manifest(sealed=True)
         if self._publisher is not None:
             self._publisher.start()
 
     def withdraw(self) -> None:
         """Close, and leave the folder free for another run."""
         self.end()
-        self.stopped = self.closed = True
+        self.state = SessionState.CLOSED
         self._finisher.close()
         self._folder.remove()
 
     def close(self, error: str | None) -> None:
         if self.closed:
             return
-        self.stopped = self.closed = True
+        self.state = SessionState.CLOSED
         self._models.release()
-        unwritten = self._update(outcome="finished" if error is None else "failed", error=error)
+        unwritten = self._update_manifest(outcome="finished" if error is None else "failed", error=error)
         if unwritten is not None and self.failure is None:
             self.failure = f"the capture's folder could not be written at the end: {describe_error(unwritten)}"
             self._announce(self.failure)

@@ -8,14 +8,14 @@ import traceback
 
 from gradcapture.config import Config
 from gradcapture.record.job.session import Session
-from gradcapture.record.job.watcher import Watcher
+from gradcapture.record.job.watcher import LoopOptions, Watcher
 from gradcapture.record.simulation.world import fake_process_groups
 from gradcapture.text.notation import describe_error
 from gradcapture.torchapi.frames import is_users, user_frames
 from gradcapture.torchapi.patches import Patches
 
 
-class Done(SystemExit):
+class SimulationDone(SystemExit):
     """Ends the script after the last chosen step, before it can save weights that mean nothing."""
 
 
@@ -25,25 +25,30 @@ def settings(config: Config) -> Config:
     return dataclasses.replace(config, capture=capture)
 
 
+def loop_options(config: Config) -> LoopOptions:
+    # Steps stay open so that a loss logged after the update is among the step's invented values.
+    return LoopOptions(whole_job=True, keep_steps_open=config.simulate.tensors == "fake", after_last_step=_end_script)
+
+
+def _end_script() -> None:
+    raise SimulationDone(0)
+
+
 class SimulatedRank:
     def __init__(self, session: Session, watcher: Watcher) -> None:
-        self._session, self._fake = session, session.config.simulate.tensors == "fake"
+        self._session = session
+        self._fake = session.config.simulate.tensors == "fake"
         patches = Patches()  # for the life of the process
         if self._fake:
             from gradcapture.record.simulation.fakes import FakeTensors
 
-            FakeTensors(lambda: watcher.is_computing, self._invented).install(patches)
-            watcher.lingers = True  # so that a loss logged after the update is among the step's invented values
+            FakeTensors(lambda: watcher.is_computing, self._note_invented_value).install(patches)
         fake_process_groups(patches, session.rank, int(os.environ["WORLD_SIZE"]))
-        watcher.after_last_step = self._stop
 
-    @staticmethod
-    def _stop() -> None:
-        raise Done(0)
-
-    def _invented(self) -> None:
-        step, frame = self._session.step, next(user_frames(), None)
+    def _note_invented_value(self) -> None:
+        step = self._session.step
         if step is not None:
+            frame = next(user_frames(), None)
             where = f" at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
             message = f"the job read a number{where} that fake tensors do not have, so one was invented"
             step.tape.guarded(step.tape.gap, "invented_value", message, step.tape.writer.next_node)

@@ -1,0 +1,49 @@
+"""What the user is told when a job ends without the steps that were asked for, or fails outside them."""
+
+from __future__ import annotations
+
+from gradcapture.config.schema import CaptureConfig
+from gradcapture.record.job.states import OptimizerUse
+
+FAILED_AFTER_LAST_STEP = "the job failed after its last captured step; capture.steps=all capture.keep=2 would catch it"
+NOTHING_RAN = (
+    "nothing was captured, because this process called no nn.Module with parameters and ran no "
+    "backward pass. If the script starts its own workers, call gradcapture.attach in them, or have "
+    "torchrun start them: `torchrun --nproc-per-node N -m gradcapture run SCRIPT`"
+)
+
+
+def failed_in(step: int) -> str:
+    return f"the job failed in step {step}, which was not captured; 'capture.steps=[{step}]' would catch it"
+
+
+def failed_after(step: int, capture: CaptureConfig) -> str:
+    """`step` is the last one that had its update, or -1."""
+    if step < 0:
+        return "the job failed before its first step; to capture what it did, put it in `with gradcapture.capture():`"
+    if capture.wants_step(step) and capture.wants_step(step + 1):
+        return f"the job failed after the update of step {step}, whose graph ends with the ops that ran since"
+    setting = f"'capture.steps=[{step},{step + 1}]'"
+    return f"the job failed between steps {step} and {step + 1}, outside the capture; {setting} would catch it"
+
+
+def only_predicted(capture: CaptureConfig) -> str:
+    outcome = "step 0 is its first forward pass" if capture.wants_step(0) else "capture step 0 to see one"
+    return f"the job ran no backward pass and no optimizer step; {outcome}"
+
+
+def never_updated(use: OptimizerUse) -> str:
+    if use is OptimizerUse.NONE:
+        return "no optimizer stepped, so each backward pass counts as a step"
+    return "no optimizer stepped, so all its work counts as one step"
+
+
+def ended_early(steps_done: int, capture: CaptureConfig) -> str | None:
+    """None if the job reached every chosen step."""
+    if capture.steps == "all":
+        return None
+    missing = [step for step in capture.steps if step >= steps_done]
+    if not missing:
+        return None
+    count = "1 step" if steps_done == 1 else f"{steps_done} steps"
+    return f"the job ended after {count}, before capture.steps {missing}; its last was step {steps_done - 1}"
