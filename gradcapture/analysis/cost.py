@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from msgspec import Struct, structs
 
+from gradcapture.analysis.activations import saved_activations
 from gradcapture.analysis.flops import flops
 from gradcapture.analysis.memory import live_bytes
 from gradcapture.errors import ConfigError
-from gradcapture.ir import Graph, Node, Snapshot, Storage
+from gradcapture.ir import Graph, Node, Storage
 from gradcapture.ir.collector import collector_paused
-from gradcapture.ir.windows import Bytes
 
 
 class Cost(Struct, frozen=True):
@@ -44,7 +44,7 @@ def cost(graph: Graph) -> Cost:
 
 @collector_paused()
 def node_costs(graph: Graph) -> list[Cost]:
-    saved = _saved_activations(graph)
+    saved = _saved_bytes_by_node(graph)
     return [
         Cost(1, flops(node), saved.get(node, 0), node.collective.bytes if node.collective else 0, live)
         for node, live in zip(graph.nodes, live_bytes(graph), strict=True)
@@ -61,37 +61,17 @@ def total(costs: Sequence[Cost]) -> Cost:
     )
 
 
-def weights_and_inputs(graph: Graph) -> tuple[set[Storage], list[Snapshot]]:
-    """The storages that never count as activations, and the inputs that do, latest first."""
-    states = (*graph.parameters.values(), *graph.buffers.values())
-    weights = {value.storage for state in states for value in (state.value, *state.gathered)}
-    named = (*graph.inputs.values(), *graph.externals.values())
-    given = sorted((snapshot for snapshot in named if snapshot.phase != "backward"), key=lambda snapshot: -snapshot.at)
-    return weights, given
-
-
-def _saved_activations(graph: Graph) -> Counter[Node]:
+def _saved_bytes_by_node(graph: Graph) -> Counter[Node]:
     """The bytes by the node that made them. An input's count for the first node that uses it."""
-    owners: dict[Storage, Node] = {}
-    weights, given = weights_and_inputs(graph)
-    activations, saved = Bytes(), Bytes()
+    unassigned: dict[Storage, int] = {}
+    for storage, start, stop, _ in saved_activations(graph).spans():
+        unassigned[storage] = unassigned.get(storage, 0) + stop - start
+    by_node: Counter[Node] = Counter()
     for node in graph.nodes:
-        while given and given[-1].at <= node.id:
-            activations.add(given.pop().value)
+        if not unassigned:
+            break
         for value in (*node.reads, *node.writes):
             for part in value.parts or (value,):
-                owners.setdefault(part.storage, node)
-        if node.phase == "backward":
-            for value in node.reads:
-                for storage, start, stop in activations.within(value):
-                    if storage not in weights:
-                        saved.mark(storage, start, stop, inside=True)
-            for value in node.writes:
-                activations.remove(value)
-        elif node.phase == "forward":
-            for value in node.writes:
-                activations.add(value)
-    by_node: Counter[Node] = Counter()
-    for storage, nbytes in saved.counts().items():
-        by_node[owners[storage]] += nbytes
+                if part.storage in unassigned:
+                    by_node[node] += unassigned.pop(part.storage)
     return by_node

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from gradcapture.ir import Node, Value
-from gradcapture.ir.ops import Registry, family
+from gradcapture.ir.ops import Registry
 
 FORMULAS: Registry[Callable[[Node], int]] = Registry()
 
@@ -58,34 +58,52 @@ def _convolution_backward(node: Node) -> int:
     return _filtering(source, weight, grad, transposed) * (mask[0] + mask[1] * groups)
 
 
-def _attention(query: Sequence[int], key: Sequence[int], value: Sequence[int], backward: bool) -> int:
+def _attention(shapes: Sequence[Sequence[int]], backward: bool) -> int:
     """For shapes that end in (sequence, width). Backward repeats the scores, then differentiates both products."""
+    query, key, value = shapes
     scores = math.prod(query[:-1]) * key[-2]
-    return 2 * scores * (3 * query[-1] + 2 * value[-1] if backward else query[-1] + value[-1])
+    if backward:
+        return 2 * scores * (3 * query[-1] + 2 * value[-1])
+    return 2 * scores * (query[-1] + value[-1])
 
 
-@FORMULAS.register(
-    *(
-        f"aten._scaled_dot_product_{kernel}{direction}"
-        for kernel in ("efficient_attention", "flash_attention", "cudnn_attention", "flash_attention_for_cpu")
-        for direction in ("", "_backward")
-    ),
-    "higher_order.flex_attention",
-    "higher_order.flex_attention_backward",
-)
-def _heads_first_attention(node: Node) -> int:
-    backward = family(node.op).endswith("_backward")
-    first = int(backward and node.op.startswith("aten."))
-    query, key, value = node.args[first : first + 3]
-    return _attention(query.shape, key.shape, value.shape, backward)
+_SDPA_KERNELS = [
+    "aten._scaled_dot_product_efficient_attention",
+    "aten._scaled_dot_product_flash_attention",
+    "aten._scaled_dot_product_cudnn_attention",
+    "aten._scaled_dot_product_flash_attention_for_cpu",
+]
 
 
-@FORMULAS.register(
-    *(f"aten._{kernel}_attention_{way}" for kernel in ("efficient", "flash") for way in ("forward", "backward"))
-)
-def _sequence_first_attention(node: Node) -> int:
-    """Sequences that are packed into one tensor are priced as a single long one: their lengths are not recorded."""
-    backward = family(node.op).endswith("_backward")
-    shapes = (value.shape for value in node.args[backward : backward + 3])
-    query, key, value = ((*batch, heads, length, width) for *batch, length, heads, width in shapes)
-    return _attention(query, key, value, backward)
+def _shapes(tensors: Sequence[Value]) -> list[tuple[int, ...]]:
+    return [tensor.shape for tensor in tensors]
+
+
+def _heads_first_shapes(tensors: Sequence[Value]) -> list[tuple[int, ...]]:
+    """Sequences that are packed into one tensor count as a single long one: their lengths are not recorded."""
+    return [(*batch, heads, length, width) for *batch, length, heads, width in _shapes(tensors)]
+
+
+@FORMULAS.register(*_SDPA_KERNELS, "higher_order.flex_attention")
+def _attention_forward(node: Node) -> int:
+    return _attention(_shapes(node.args[:3]), backward=False)
+
+
+@FORMULAS.register(*(f"{kernel}_backward" for kernel in _SDPA_KERNELS))
+def _attention_backward(node: Node) -> int:
+    return _attention(_shapes(node.args[1:4]), backward=True)
+
+
+@FORMULAS.register("higher_order.flex_attention_backward")
+def _flex_attention_backward(node: Node) -> int:
+    return _attention(_shapes(node.args[:3]), backward=True)
+
+
+@FORMULAS.register("aten._efficient_attention_forward", "aten._flash_attention_forward")
+def _sequence_first_attention_forward(node: Node) -> int:
+    return _attention(_heads_first_shapes(node.args[:3]), backward=False)
+
+
+@FORMULAS.register("aten._efficient_attention_backward", "aten._flash_attention_backward")
+def _sequence_first_attention_backward(node: Node) -> int:
+    return _attention(_heads_first_shapes(node.args[1:4]), backward=True)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import bisect
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from gradcapture.ir import Storage, Value
-from gradcapture.ir.memory import RangeMap, byte_ranges
+from gradcapture.ir.memory import RangeMap, byte_ranges, mark_range
 
 Mask = tuple[int, ...]
 """Where runs of members start and stop: {0, 2, 3} is (0, 1, 2, 4).
@@ -50,9 +49,7 @@ def intersection(a: Mask, b: Mask) -> Mask:
 def _with_runs(mask: Mask, runs: Mask, inside: bool) -> Mask:
     edges = list(mask)
     for index in range(0, len(runs), 2):
-        start, stop = runs[index], runs[index + 1]
-        first, past = bisect.bisect_left(edges, start), bisect.bisect_right(edges, stop)
-        edges[first:past] = [start] * (first % 2 != inside) + [stop] * (past % 2 != inside)
+        mark_range(edges, runs[index], runs[index + 1], inside)
     return tuple(edges)
 
 
@@ -101,27 +98,35 @@ class MaskedBytes:
     def remove(self, value: Value, mask: Mask = EVERYBODY) -> None:
         """As with `Bytes`, a view too scattered to describe exactly removes nothing."""
         for part in value.parts or (value,):
-            if masks := self._masks.get(part.storage):
-                ranges, exact = byte_ranges(part)
-                for start, stop in ranges if exact else ():
-                    if mask is EVERYBODY:
-                        masks.set(start, stop, NOBODY)
-                        continue
+            masks = self._masks.get(part.storage)
+            if masks is None:
+                continue
+            ranges, exact = byte_ranges(part)
+            if not exact:
+                continue
+            for start, stop in ranges:
+                if mask is EVERYBODY:
+                    masks.set(start, stop, NOBODY)
+                else:
                     for low, high, before in list(masks.get(start, stop)):
                         masks.set(low, high, without(before, mask))
 
     def within(self, values: Iterable[Value]) -> list[Span]:
         """The bytes of these values that are in some set."""
-        return [
-            (part.storage, *piece)
-            for value in values
-            for part in value.parts or (value,)
-            if part.storage in self._masks
-            for start, stop in byte_ranges(part)[0]
-            for piece in self._masks[part.storage].get(start, stop)
-            if piece[2]
-        ]
+        found = []
+        for value in values:
+            for part in value.parts or (value,):
+                masks = self._masks.get(part.storage)
+                if masks is None:
+                    continue
+                for start, stop in byte_ranges(part)[0]:
+                    for low, high, mask in masks.get(start, stop):
+                        if mask:
+                            found.append((part.storage, low, high, mask))
+        return found
 
     def spans(self) -> Iterator[Span]:
         for storage, masks in self._masks.items():
-            yield from ((storage, *piece) for piece in masks.get(0, 1 << 63) if piece[2])
+            for start, stop, mask in masks.get(0, sys.maxsize):
+                if mask:
+                    yield storage, start, stop, mask

@@ -21,13 +21,15 @@ def live_bytes(graph: Graph) -> list[int]:
             for part in value.parts or (value,):
                 first.setdefault(part.storage, position)
                 last[part.storage] = position
-    ids, end = [node.id for node in graph.nodes], len(graph.nodes)
+    ids = [node.id for node in graph.nodes]
+    end = len(graph.nodes)
     for snapshot in graph.snapshots():
         for part in snapshot.value.parts or (snapshot.value,):
             first.setdefault(part.storage, 0)
             last[part.storage] = max(last.get(part.storage, 0), bisect.bisect_left(ids, snapshot.at))
     devices = {storage.device for storage in first} - {"meta"}
-    devices = devices - {"cpu"} or devices
+    if len(devices) > 1:
+        devices.discard("cpu")
     changes = [0] * (end + 1)
     for storage, position in first.items():
         if storage.device not in devices:

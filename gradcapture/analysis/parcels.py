@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from gradcapture.ir import Collective, Node, Value
-from gradcapture.ir.windows import is_contiguous, narrowed, window
+from gradcapture.ir.memory import is_contiguous_value
+from gradcapture.ir.ops import stem
+from gradcapture.ir.windows import narrowed, window
 
 Key = tuple[int, int, int]
 """Names a parcel within one collective: (which of the coalesced tensors, sender, receiver), by place in the group."""
@@ -37,15 +39,21 @@ def parcels(node: Node, rank: int) -> Parcels | None:
 
 
 def _parcels(collective: Collective, node: Node, rank: int) -> Parcels:
-    kind, size, root = collective.kind, len(collective.ranks), collective.peer == rank
+    kind = collective.kind
+    size = len(collective.ranks)
+    root = collective.peer == rank
     me = collective.ranks.index(rank)
-    reads, writes = node.reads, node.writes
+    reads = node.reads
+    writes = node.writes
     if kind == "barrier":
         return Parcels({}, {})
     if kind in ("all_reduce", "reduce", "broadcast", "send", "recv"):
         sent = () if kind == "recv" or (kind == "broadcast" and not root) else reads
         received = () if kind == "send" or (kind == "reduce" and not root) else writes or reads
-        return Parcels(*({(lane, ANY, ANY): value for lane, value in enumerate(side)} for side in (sent, received)))
+        return Parcels(
+            {(lane, ANY, ANY): value for lane, value in enumerate(sent)},
+            {(lane, ANY, ANY): value for lane, value in enumerate(received)},
+        )
     if kind in ("all_gather", "gather"):
         rows = _by_member(writes, len(reads), size, member_major=True) if kind == "all_gather" or root else []
         return Parcels(
@@ -59,7 +67,9 @@ def _parcels(collective: Collective, node: Node, rank: int) -> Parcels:
             {(lane, ANY, me): value for lane, value in enumerate(writes)},
         )
     if kind == "all_to_all":
-        send_dim, receive_dim = (node.args[2], node.args[1]) if "shard_dim_alltoall" in node.op else (0, 0)
+        send_dim = receive_dim = 0
+        if stem(node.op) == "shard_dim_alltoall":
+            receive_dim, send_dim = node.args[1:3]
         outgoing = _chunks(reads[0], size, collective.send_splits, send_dim) if len(reads) == 1 else reads
         incoming = _chunks(writes[0], size, collective.receive_splits, receive_dim) if len(writes) == 1 else writes
         return Parcels(
@@ -75,7 +85,9 @@ def _by_member(values: Sequence[Value], lanes: int, size: int, member_major: boo
         return [_chunks(value, size) for value in values]
     if len(values) != lanes * size:
         raise ValueError(len(values))
-    return [values[lane::lanes] if member_major else values[lane * size : (lane + 1) * size] for lane in range(lanes)]
+    if member_major:
+        return [values[lane::lanes] for lane in range(lanes)]
+    return [values[lane * size : (lane + 1) * size] for lane in range(lanes)]
 
 
 def _chunks(value: Value, count: int, sizes: Sequence[int] = (), dim: int = 0) -> list[Value]:
@@ -85,7 +97,7 @@ def _chunks(value: Value, count: int, sizes: Sequence[int] = (), dim: int = 0) -
     if dim == 0 and len(value.shape) == 2 and value.shape[0] == count:
         return [window(value, value.shape[1:], value.strides[1:], row * value.strides[0]) for row in range(count)]
     if not value.shape or value.shape[dim] % count:
-        if not is_contiguous(value) or value.numel % count:
+        if not is_contiguous_value(value) or value.numel % count:
             raise ValueError(value)
         value = window(value, (value.numel,), (1,))
     return _chunks(value, count, [value.shape[dim] // count] * count, dim)

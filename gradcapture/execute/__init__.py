@@ -1,0 +1,1 @@
+"""Graphs that run again: replayed, made functional, or turned into FX. Everything here needs torch."""

@@ -33,6 +33,18 @@ def span(value: Value) -> Range:
     return hull(value.shape, value.strides, value.offset, value.itemsize)
 
 
+def span_nbytes(value: Value) -> int:
+    start, stop = span(value)
+    return stop - start
+
+
+def span_contains(outer: Value, inner: Value) -> bool:
+    """Whether one value's span lies within another's. Their storages are not compared."""
+    outer_start, outer_stop = span(outer)
+    inner_start, inner_stop = span(inner)
+    return outer_start <= inner_start and inner_stop <= outer_stop
+
+
 def strided_parts(values: Iterable[Value]) -> Iterator[Value]:
     """The strided values that hold the data of these."""
     return (part for value in values for part in value.parts or (value,))
@@ -67,10 +79,36 @@ def byte_ranges(value: Value) -> tuple[list[Range], bool]:
     return merged([(start * value.itemsize, (start + run) * value.itemsize) for start in starts]), True
 
 
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """The strides that torch gives a new tensor of this shape."""
+    strides = []
+    stride = 1
+    for size in reversed(shape):
+        strides.append(stride)
+        stride *= max(size, 1)
+    return tuple(reversed(strides))
+
+
 def is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether the elements lie in row-major order, with no gaps."""
-    dims = enumerate(zip(shape, strides, strict=True))
-    return all(size == 1 or stride == math.prod(shape[dim + 1 :]) for dim, (size, stride) in dims)
+    dims = zip(shape, strides, contiguous_strides(shape), strict=True)
+    return all(size <= 1 or stride == wanted for size, stride, wanted in dims)
+
+
+def is_contiguous_value(value: Value) -> bool:
+    return value.layout == "strided" and is_contiguous(value.shape, value.strides)
+
+
+def mark_range(edges: list[int], start: int, stop: int, inside: bool) -> None:
+    """Add [start, stop) to a set of numbers, or take it out. The set is a sorted list: start, stop, start, ..."""
+    first = bisect.bisect_left(edges, start)
+    past = bisect.bisect_right(edges, stop)
+    new_edges = []
+    if first % 2 != inside:  # An odd position lies within a range of the set.
+        new_edges.append(start)
+    if past % 2 != inside:
+        new_edges.append(stop)
+    edges[first:past] = new_edges
 
 
 def is_one_run(value: Value) -> bool:
@@ -113,7 +151,8 @@ class RangeMap(Generic[T]):
         while start < stop:
             end = min(stop, self._starts[index + 1]) if index + 1 < len(self._starts) else stop
             yield start, end, self._items[index]
-            start, index = end, index + 1
+            start = end
+            index += 1
 
     def set(self, start: int, stop: int, item: T) -> None:
         if start >= stop:

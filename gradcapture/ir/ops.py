@@ -36,6 +36,16 @@ def family(op: str) -> str:
     return ".".join(op.split(".", 2)[:2])
 
 
+def overload(op: str) -> str:
+    """The last part of the name: "Tensor" for "aten.add.Tensor". Ops of our own have none, and give ""."""
+    return op.removeprefix(family(op)).removeprefix(".")
+
+
+def with_stem(op: str, name: str) -> str:
+    """The same overload of another operator: "aten.slice_copy.Tensor" for "aten.slice.Tensor" and "slice_copy"."""
+    return f"{namespace(op)}.{name}{op.removeprefix(family(op))}"
+
+
 def is_foreach(op: str) -> bool:
     """Whether it does the same to each tensor of a list."""
     return op.startswith("aten._foreach_")

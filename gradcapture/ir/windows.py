@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import bisect
-import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from gradcapture.ir import Storage, Value
-from gradcapture.ir.memory import Range, byte_ranges
+from gradcapture.ir.memory import Range, byte_ranges, is_contiguous_value, mark_range
 
 UNNUMBERED = -1
 """The id of a window until it enters a graph."""
@@ -37,20 +36,9 @@ def narrowed(value: Value, dim: int, start: int, length: int) -> Value:
     return window(value, shape, value.strides, start * value.strides[dim])
 
 
-def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
-
-
-def is_contiguous(value: Value) -> bool:
-    if value.layout != "strided":
-        return False
-    dims = zip(value.shape, value.strides, contiguous_strides(value.shape), strict=True)
-    return all(size <= 1 or stride == wanted for size, stride, wanted in dims)
-
-
 def is_flat(value: Value) -> bool:
     """Whether it is one row of adjacent elements, as buckets and flat parameters are."""
-    return len(value.shape) == 1 and is_contiguous(value)
+    return len(value.shape) == 1 and is_contiguous_value(value)
 
 
 class Bytes:
@@ -71,13 +59,12 @@ class Bytes:
         for part in value.parts or (value,):
             if self._edges.get(part.storage):
                 ranges, exact = byte_ranges(part)
-                for start, stop in ranges if exact or roughly else ():
-                    self.mark(part.storage, start, stop, inside=False)
+                if exact or roughly:
+                    for start, stop in ranges:
+                        self.mark(part.storage, start, stop, inside=False)
 
     def mark(self, storage: Storage, start: int, stop: int, *, inside: bool) -> None:
-        edges = self._edges.setdefault(storage, [])
-        first, past = bisect.bisect_left(edges, start), bisect.bisect_right(edges, stop)
-        edges[first:past] = [start] * (first % 2 != inside) + [stop] * (past % 2 != inside)
+        mark_range(self._edges.setdefault(storage, []), start, stop, inside)
 
     def within(self, value: Value) -> Iterator[tuple[Storage, int, int]]:
         """The value's bytes that are in the set."""
@@ -110,9 +97,12 @@ class Bytes:
         if not is_flat(value):
             return [(0, value.numel)] if self.touches(value) else []
         size = value.itemsize
-        return [
-            (start // size - value.offset, -(-stop // size) - value.offset) for _, start, stop in self.within(value)
-        ]
+        found = []
+        for _, start, stop in self.within(value):
+            first = start // size
+            past = (stop + size - 1) // size
+            found.append((first - value.offset, past - value.offset))
+        return found
 
     def spans(self) -> Iterator[tuple[Storage, int, int]]:
         for storage, edges in self._edges.items():

@@ -14,6 +14,7 @@ from msgspec import structs
 from gradcapture.ir import Graph, Node, Snapshot, State, Storage, Value
 from gradcapture.ir.dataflow import Memory
 from gradcapture.ir.matching import match_collectives
+from gradcapture.ir.traversal import in_time_order
 from gradcapture.ir.windows import UNNUMBERED, Bytes, window
 from gradcapture.passes.relink import TABLES, all_values, relink, with_values
 from gradcapture.passes.select.liveness import Goal
@@ -61,12 +62,19 @@ def outside_backward(graphs: Sequence[Graph]) -> list[set[int]]:
         backward = any(node.phase == "backward" for node in match.nodes.values())
         out = not backward and any(node.id in outside[rank] for rank, node in match.nodes.items())
         for rank, node in match.nodes.items():
-            (outside[rank].add if out else outside[rank].discard)(node.id)
+            if out:
+                outside[rank].add(node.id)
+            else:
+                outside[rank].discard(node.id)
     for graph in graphs:
         ids = outside[graph.rank]
         for node in graph.nodes:
-            if node.wait and node.wait.collective is not None:
-                (ids.add if node.wait.collective in ids else ids.discard)(node.id)
+            if node.wait is None or node.wait.collective is None:
+                continue
+            if node.wait.collective in ids:
+                ids.add(node.id)
+            else:
+                ids.discard(node.id)
     return list(outside.values())
 
 
@@ -77,27 +85,23 @@ def cut_out(pruned: Graph, goal: Goal, wanted: Collection[Snapshot], taken: Coll
     """
     cutter = _Cutter(goal.graph, {*goal.graph.inputs, *taken})
     own = {node.id: node for node in pruned.nodes}
-    waiting = sorted(pruned.snapshots(), key=lambda snapshot: (-snapshot.at, snapshot in wanted))
-    nodes, moved = [], {}
-
-    def name_until(moment: float) -> None:
-        while waiting and waiting[-1].at <= moment:
-            snapshot = waiting.pop()
-            if snapshot in wanted:
-                cutter.read(snapshot.value, snapshot.at)
-            if not cutter.foreign.touches(snapshot.value):
-                moved[snapshot] = structs.replace(snapshot, value=cutter.current(snapshot.value))
-
-    for original in goal.graph.nodes:
-        name_until(original.id)
-        node = own.get(original.id)
+    # Among those of one moment the wanted come first, because reading them can make the others available.
+    snapshots = sorted(pruned.snapshots(), key=lambda snapshot: snapshot in wanted)[::-1]
+    nodes = []
+    moved = {}
+    for item in in_time_order(goal.graph.nodes, snapshots):
+        if isinstance(item, Snapshot):
+            if item in wanted:
+                cutter.read(item.value, item.at)
+            if not cutter.foreign.touches(item.value):
+                moved[item] = structs.replace(item, value=cutter.current(item.value))
+            continue
+        node = own.get(item.id)
         if node:
             nodes.append(cutter.run(node))
-        theirs = original.writes if original.id in goal.outside else goal.given.get(original.id, ())
-        for value in theirs:
+        for value in goal.written_by_others(item):
             if node is None or value not in node.writes:
-                cutter.written_by_others(value, original)
-    name_until(float("inf"))
+                cutter.written_by_others(value, item)
     for snapshot in moved.values():
         if isinstance(snapshot, State):
             snapshot.gathered = tuple(copy for value in snapshot.gathered for copy in cutter.copies[value].values())
@@ -161,13 +165,16 @@ class _Cutter:
 
     def missing(self, value: Value) -> list[Value]:
         """What must be handed over before the value can be read."""
-        runs, size = [(start, stop) for _, start, stop in self.foreign.within(value)], value.itemsize
+        runs = [(start, stop) for _, start, stop in self.foreign.within(value)]
         if not runs:
             return []
-        mixed = self.written.touches(value)
-        if any(self.used.meets(value.storage, *run) or (mixed and (run[0] % size or run[1] % size)) for run in runs):
+        size = value.itemsize
+        partly_ours = self.written.touches(value)
+        refilled = any(self.used.meets(value.storage, start, stop) for start, stop in runs)
+        splits_elements = partly_ours and any(start % size or stop % size for start, stop in runs)
+        if refilled or splits_elements:
             self.start_again(value.storage)
-        elif mixed:
+        elif partly_ours:
             return [
                 window(value, ((stop - start) // size,), (1,), start // size - value.offset) for start, stop in runs
             ]
@@ -182,13 +189,8 @@ class _Cutter:
                     return [written]
         if 0 not in value.strides:
             return [value]
-        return [
-            window(
-                value,
-                [size if step else 1 for size, step in zip(value.shape, value.strides, strict=True)],
-                value.strides,
-            )
-        ]
+        shape = [size if stride else 1 for size, stride in zip(value.shape, value.strides, strict=True)]
+        return [window(value, shape, value.strides)]
 
     def start_again(self, storage: Storage) -> None:
         self.versions[storage] = structs.replace(storage, id=next(self.storage_ids), external=True, saved=())

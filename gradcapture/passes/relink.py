@@ -56,7 +56,8 @@ def relink(graph: G) -> G:
         if old.storage not in storages:
             intact = old.storage.external or old.storage in allocated
             storages[old.storage] = old.storage if intact else structs.replace(old.storage, external=True)
-        storage, parts = storages[old.storage], tuple(values[part] for part in old.parts)
+        storage = storages[old.storage]
+        parts = tuple(values[part] for part in old.parts)
         if old.id == UNNUMBERED or storage is not old.storage or parts != old.parts:
             id = next(numbers) if old.id == UNNUMBERED else old.id
             values[old] = structs.replace(old, id=id, storage=storage, parts=parts)

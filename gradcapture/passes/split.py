@@ -13,7 +13,7 @@ from gradcapture.ir.windows import Bytes
 from gradcapture.passes.part import Part, cut_out, outside_backward
 from gradcapture.passes.select import keep_only
 from gradcapture.passes.select.goals import goal_of
-from gradcapture.passes.select.liveness import trace
+from gradcapture.passes.select.liveness import find_needs
 from gradcapture.passes.select.prune import prune
 from gradcapture.passes.select.targets import Targets
 
@@ -48,13 +48,13 @@ def split(graph: Graph) -> Split:
 
     inputs = Targets(input_gradients=whole.input_gradients)
     first = goal_of(whole, inputs, alone, outside)
-    (first_needs,) = trace([first])
+    (first_needs,) = find_needs([first])
     waits = {node.id: node.wait.collective for node in whole.nodes if node.wait}
     given = first_needs.valid | {id: first_needs.valid[at] for id, at in waits.items() if at in first_needs.valid}
 
     weights = Targets(gradients=whole.gradients)
     second = dataclasses.replace(goal_of(whole, weights, alone, outside), given=given)
-    weight_graph = cut_out(prune(trace([second]), [weights])[0], second, set(weights.snapshots()))
+    weight_graph = cut_out(prune(find_needs([second]), [weights])[0], second, set(weights.snapshots()))
 
     writers = Dataflow(whole.nodes, weight_graph.sources.values()).writers
     handed = {

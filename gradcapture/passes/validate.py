@@ -9,7 +9,7 @@ from gradcapture.analysis.parcels import Key, parcels
 from gradcapture.errors import GradcaptureError
 from gradcapture.ir import Graph, Node, Storage, Value
 from gradcapture.ir.matching import match_collectives
-from gradcapture.ir.memory import hull
+from gradcapture.ir.memory import span
 from gradcapture.passes.relink import all_values
 
 
@@ -22,8 +22,9 @@ def validate(*graphs: Graph) -> None:
     for graph in graphs:
         for problem in itertools.chain(_values(graph), _order(graph), _references(graph)):
             raise InvalidGraph(f"the graph of rank {graph.rank}, step {graph.step} is not valid: {problem}")
-    for problem in _collectives(graphs) if len(graphs) > 1 else ():
-        raise InvalidGraph(f"the graphs of step {graphs[0].step} do not fit together: {problem}")
+    if len(graphs) > 1:
+        for problem in _collectives(graphs):
+            raise InvalidGraph(f"the graphs of step {graphs[0].step} do not fit together: {problem}")
 
 
 def _values(graph: Graph) -> Iterator[str]:
@@ -38,7 +39,7 @@ def _values(graph: Graph) -> Iterator[str]:
         if len(value.shape) != len(value.strides):
             yield f"{value} has strides {value.strides}"
         elif value.numel and value.layout == "strided":
-            start, stop = hull(value.shape, value.strides, value.offset, value.itemsize)
+            start, stop = span(value)
             if start < 0 or stop > storage.nbytes:
                 yield f"{value} covers bytes {start} to {stop} of a storage of {storage.nbytes}"
 
@@ -75,7 +76,8 @@ def _counts(node: Node) -> Iterator[str]:
 
 
 def _references(graph: Graph) -> Iterator[str]:
-    calls, regions = {None, *graph.calls}, {None, *graph.regions}
+    calls = {None, *graph.calls}
+    regions = {None, *graph.regions}
     for node in graph.nodes:
         if node.call not in calls or node.region not in regions:
             yield f"{node.describe()} belongs to a Function call or region that the graph does not list"

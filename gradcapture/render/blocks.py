@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-import heapq
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from gradcapture.ir import FunctionCall, Graph, Node, Region, Snapshot
+from gradcapture.ir.traversal import in_time_order
 
 
-class Block(NamedTuple):
+class EnclosingBlock(NamedTuple):
     kind: str
     """"forward" or "backward" of a Function, "region", or "recompute"."""
     call: FunctionCall | None = None
     region: Region | None = None
 
 
-def timeline(graph: Graph) -> Iterator[tuple[Node | Snapshot, tuple[Block, ...]]]:
+def timeline(graph: Graph) -> Iterator[tuple[Node | Snapshot, tuple[EnclosingBlock, ...]]]:
     """Nodes and markers in the order in which they happened, each with its blocks, outermost first."""
-    markers = sorted((marker for group in graph.markers.values() for marker in group), key=lambda marker: marker.at)
+    markers = itertools.chain.from_iterable(graph.markers.values())
     started: set[FunctionCall] = set()
-    blocks: tuple[Block, ...] = ()
-    streams: list[Iterable[Node | Snapshot]] = [markers, graph.nodes]
-    for item in heapq.merge(*streams, key=_moment) if markers else graph.nodes:
+    blocks: tuple[EnclosingBlock, ...] = ()
+    for item in in_time_order(graph.nodes, markers):
         if item.call is None and not item.recompute and (type(item) is not Node or item.region is None):
             blocks = ()
             yield item, blocks
@@ -35,16 +35,12 @@ def timeline(graph: Graph) -> Iterator[tuple[Node | Snapshot, tuple[Block, ...]]
         inside = [_direction(item, call, blocks, started) for call in reversed(calls)]
         if _recomputed(item):  # A Function's backward may recompute, and other Functions run forward inside that.
             depth = max((index + 1 for index, block in enumerate(inside) if block.kind == "backward"), default=0)
-            inside.insert(depth, Block("recompute"))
+            inside.insert(depth, EnclosingBlock("recompute"))
         if isinstance(item, Node) and item.region:
-            inside.append(Block("region", region=item.region))
+            inside.append(EnclosingBlock("region", region=item.region))
         started.update(calls)
         blocks = tuple(inside)
         yield item, blocks
-
-
-def _moment(item: Node | Snapshot) -> int:
-    return item.id if isinstance(item, Node) else item.at
 
 
 def _recomputed(item: Node | Snapshot) -> bool:
@@ -53,17 +49,20 @@ def _recomputed(item: Node | Snapshot) -> bool:
 
 
 def _direction(
-    item: Node | Snapshot, call: FunctionCall, before: tuple[Block, ...], started: set[FunctionCall]
-) -> Block:
+    item: Node | Snapshot, call: FunctionCall, before: tuple[EnclosingBlock, ...], started: set[FunctionCall]
+) -> EnclosingBlock:
     """A Function's forward can also run in the backward phase: when recomputed, or called by another's backward."""
-    forward, backward = Block("forward", call), Block("backward", call)
+    forward = EnclosingBlock("forward", call)
+    backward = EnclosingBlock("backward", call)
     if item.phase != "backward":
         return forward
     if backward in before:
         return backward
     if isinstance(item, Node) and item.autograd == f"{call.name}Backward" and item.call is call:
         nested_in_itself = call.parent is not None and call.parent.name == call.name and call not in started
-        return forward if nested_in_itself or (_recomputed(item) and forward in before) else backward
+        if nested_in_itself or (_recomputed(item) and forward in before):
+            return forward
+        return backward
     if forward in before and call.parent is not None:
         return forward
     if _recomputed(item) and item.call is call:

@@ -53,18 +53,17 @@ def _table(data: dict[str, Any]) -> Iterator[str]:
     named = [("total", _cost(data)), *((f"phase {phase}", _cost(each)) for phase, each in data["phases"].items())]
     named += [(f"module {name}", each) for name, each in _folded(data["modules"])]
     for group in data["groups"]:
-        name = (
-            f"{group['axis']}, {len(group['ranks'])} ranks"
-            if group["axis"]
-            else f"of ranks {numbers_text(group['ranks'])}"
-        )
+        if group["axis"]:
+            name = f"{group['axis']}, {len(group['ranks'])} ranks"
+        else:
+            name = f"of ranks {numbers_text(group['ranks'])}"
         named.append((f"group {name}", _cost(group)))
     rows = [["", *_HEADINGS]]
     for name, each in named:
-        sizes = each.saved_activation_bytes, each.peak_bytes, each.communication_bytes
-        rows.append(
-            [name, f"{each.ops:,}", _flops_text(each.flops), *(size_text(size) if size else "-" for size in sizes)]
-        )
+        row = [name, f"{each.ops:,}", _flops_text(each.flops)]
+        for size in (each.saved_activation_bytes, each.peak_bytes, each.communication_bytes):
+            row.append(size_text(size) if size else "-")
+        rows.append(row)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for first, *cells in rows:
         yield "  ".join(
@@ -82,8 +81,10 @@ def _folded(modules: dict[str, Any]) -> list[tuple[str, Cost]]:
         if len(rows) <= _MODULE_ROWS:
             break
     folded = [(name, total(parts)) for name, parts in rows.items()]
-    rest = [(f"({len(folded) - _MODULE_ROWS} more)", total([each for _, each in folded[_MODULE_ROWS:]]))]
-    return folded[:_MODULE_ROWS] + rest * (len(folded) > _MODULE_ROWS)
+    shown = folded[:_MODULE_ROWS]
+    if rest := folded[_MODULE_ROWS:]:
+        shown.append((f"({len(rest)} more)", total([each for _, each in rest])))
+    return shown
 
 
 def _flops_text(flops: float) -> str:

@@ -36,7 +36,8 @@ class _Document:
         self._tensors: dict[Value, str] = {}
 
     def build(self) -> dict[str, Any]:
-        excerpt, graph = self._excerpt, self._excerpt.graph
+        excerpt = self._excerpt
+        graph = self._excerpt.graph
         nodes = [self._node(node) for node in excerpt.nodes]
         tables: dict[str, Any] = {
             title: {name: self._snapshot(snapshot) for name, snapshot in getattr(graph, title).items()}

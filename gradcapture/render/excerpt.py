@@ -11,10 +11,16 @@ from pathlib import PurePosixPath
 
 from gradcapture.errors import ConfigError, nearest
 from gradcapture.ir import PHASES, Graph, Node, Snapshot, Source, Value
-from gradcapture.render.subject import Share, Subject, Use
+from gradcapture.render.shown_graph import NodeGroup, ShownGraph, Use
 from gradcapture.text.notation import counted, size_text
 
 JOINT = "joint"
+_PHASE_TITLES = {
+    "forward": "Forward pass",
+    "backward": "Backward pass",
+    "optimizer": "Optimizer",
+    "other": "Other work",
+}
 
 
 class Excerpt:
@@ -29,21 +35,28 @@ class Excerpt:
         phase: str = JOINT,
         module: str | None = None,
         *,
-        subject: Subject | None = None,
+        shown_graph: ShownGraph | None = None,
         notes: Sequence[str] = (),
     ) -> None:
         if phase not in (*PHASES, JOINT):
             raise ConfigError(f"there is no phase {phase!r}; the phases are {', '.join(PHASES)} and {JOINT}")
-        self.graph, self.phase, self.module, self.notes = graph, phase, module, list(notes)
-        self.subject = subject = subject or Subject(graph)
-        self.names, self.device = subject.names, subject.device
-        self.remarks, self.differentiates, self.find = subject.remarks, subject.differentiates, subject.find
+        self.graph = graph
+        self.phase = phase
+        self.module = module
+        self.notes = list(notes)
+        shown_graph = shown_graph or ShownGraph(graph)
+        self.shown_graph = shown_graph
+        self.names = shown_graph.names
+        self.device = shown_graph.device
+        self.remarks = shown_graph.remarks
+        self.differentiates = shown_graph.differentiates
+        self.find = shown_graph.find
         self.is_whole = phase == JOINT and module is None
         self._modules = None if module is None else _matching_modules(graph, module)
-        self.share = subject.whole if phase == JOINT else subject.phases[phase]
+        self.node_group = shown_graph.whole if phase == JOINT else shown_graph.phases[phase]
         if self._modules is not None:
-            self.share = Share.of([node for node in self.share.nodes if node.module in self._modules])
-        self.nodes = list(self.share.nodes)
+            self.node_group = NodeGroup.of([node for node in self.node_group.nodes if node.module in self._modules])
+        self.nodes = list(self.node_group.nodes)
         markers = (snapshot for occurrences in graph.markers.values() for snapshot in occurrences)
         self.markers = sorted(filter(self.has, markers), key=lambda snapshot: snapshot.at)
 
@@ -54,15 +67,29 @@ class Excerpt:
     def title(self) -> str:
         """What this is a picture of. It holds none of the user's text."""
         graph = self.graph
-        ahead = {"traced": "traced", "compiled": f"compiled fragment {graph.step}"}.get(graph.origin)
-        whole = "Selection" if graph.selection else "Joint graph" if ahead else "Whole step"
-        part = {JOINT: whole, "optimizer": "Optimizer", "other": "Other work"}.get(self.phase)
-        step = f"step {graph.step}" + ("" if graph.global_step is None else f" (global step {graph.global_step})")
-        return f"{part or self.phase.capitalize() + ' pass'}: rank {graph.rank} of {graph.world_size}, {ahead or step}"
+        if graph.origin == "traced":
+            when = "traced"
+        elif graph.origin == "compiled":
+            when = f"compiled fragment {graph.step}"
+        elif graph.global_step is None:
+            when = f"step {graph.step}"
+        else:
+            when = f"step {graph.step} (global step {graph.global_step})"
+        return f"{self._kind}: rank {graph.rank} of {graph.world_size}, {when}"
+
+    @property
+    def _kind(self) -> str:
+        if self.phase != JOINT:
+            return _PHASE_TITLES[self.phase]
+        if self.graph.selection:
+            return "Selection"
+        if self.graph.origin in ("traced", "compiled"):
+            return "Joint graph"
+        return "Whole step"
 
     def summary(self) -> list[str]:
         """The lines under the title: size, filters, and every gap."""
-        collectives = self.share.collectives
+        collectives = self.node_group.collectives
         size = counted(len(self.nodes), "op")
         if collectives:
             size += f", {counted(len(collectives), 'collective')} ({size_text(sum(c.bytes for c in collectives))})"
@@ -81,7 +108,9 @@ class Excerpt:
     @cached_property
     def takes(self) -> list[Value]:
         """The tensors that are used here and made elsewhere, in order of first use."""
-        here, hidden, definer = self._here, self.subject.hidden_views, self.graph.dataflow.definer
+        here = self._here
+        hidden = self.shown_graph.hidden_views
+        definer = self.graph.dataflow.definer
         used = [value for node, value, _ in self._uses if node in here]
         used += [snapshot.value for snapshot in (*self.markers, *self.results.values())]
         if hidden:
@@ -90,15 +119,19 @@ class Excerpt:
 
     def is_hidden_view(self, value: Value) -> bool:
         """A view that no op took, and that is best shown as a piece of its base."""
-        return value in self.subject.hidden_views
+        return value in self.shown_graph.hidden_views
 
     @cached_property
     def results(self) -> dict[str, Snapshot]:
         """The graph's outputs and gradients that are finished here."""
-        subject = self.subject
+        shown_graph = self.shown_graph
         if self.is_whole:
-            return subject.results
-        return {name: snapshot for name, snapshot in subject.results.items() if self.has(subject.finishers[snapshot])}
+            return shown_graph.results
+        return {
+            name: snapshot
+            for name, snapshot in shown_graph.results.items()
+            if self.has(shown_graph.finishers[snapshot])
+        }
 
     @cached_property
     def hands_on(self) -> dict[str, list[Value]]:
@@ -119,7 +152,7 @@ class Excerpt:
     def updates(self) -> list[Value]:
         """The parameters, buffers and inputs that are written in place here."""
         here = self._here
-        return list(dict.fromkeys([value for node, value in self.subject.updaters if node in here]))
+        return list(dict.fromkeys([value for node, value in self.shown_graph.updaters if node in here]))
 
     def place(self, source: Source) -> str:
         """ "train.py:12", with as many folders as it takes to tell the graph's files apart."""
@@ -128,7 +161,7 @@ class Excerpt:
     @cached_property
     def files(self) -> dict[str, str]:
         """The short name of each source file."""
-        paths = self.subject.whole.paths | {marker.source.file for marker in self.markers if marker.source}
+        paths = self.shown_graph.whole.paths | {marker.source.file for marker in self.markers if marker.source}
         return _short_paths(frozenset(paths))
 
     @cached_property
@@ -139,7 +172,7 @@ class Excerpt:
     def _uses(self) -> list[Use]:
         """In order, the uses of values that may cross the border."""
         if self.module is None:
-            return self.subject.crossings
+            return self.shown_graph.crossings
         flow = self.graph.dataflow
         return [(node, value, flow.definer.get(value)) for node, inputs in flow.inputs.items() for value in inputs]
 

@@ -16,7 +16,7 @@ from gradcapture.render.diagram.dot import render_dot
 from gradcapture.render.diagram.svg import render_svg
 from gradcapture.render.document import render_json
 from gradcapture.render.excerpt import JOINT, Excerpt
-from gradcapture.render.subject import Subject
+from gradcapture.render.shown_graph import ShownGraph
 from gradcapture.render.table import render_table
 
 
@@ -42,13 +42,15 @@ def write_files(graph: Graph, folder: Path, formats: Sequence[str]) -> None:
         raise ConfigError(f"there is no format {unknown[0]!r}; the formats are {', '.join(FORMATS)}")
     if not formats:
         return
-    subject = Subject(graph)
-    chosen = [Format(".py", Listing(subject).render) if name == "code" else FORMATS[name] for name in formats]
+    shown_graph = ShownGraph(graph)
+    chosen = [Format(".py", Listing(shown_graph).render) if name == "code" else FORMATS[name] for name in formats]
     folder.mkdir(parents=True, exist_ok=True)
-    for phase in [JOINT] if graph.selection else ["forward", "backward", "optimizer", JOINT]:
-        excerpt = Excerpt(graph, phase, subject=subject)
+    phases = [JOINT] if graph.selection else ["forward", "backward", "optimizer", JOINT]
+    for phase in phases:
+        excerpt = Excerpt(graph, phase, shown_graph=shown_graph)
+        name = "selected" if graph.selection else phase
         for extension, render in chosen:
-            write_atomically(folder / (("selected" if graph.selection else phase) + extension), render(excerpt))
+            write_atomically(folder / (name + extension), render(excerpt))
 
 
 def write_atomically(path: Path, text: str) -> None:

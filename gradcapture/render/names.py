@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterator
 from itertools import chain, filterfalse
 
 from gradcapture.ir import Graph, Node, Snapshot, State, Storage, Value
-from gradcapture.ir.memory import hull
+from gradcapture.ir.memory import span_contains, span_nbytes
 from gradcapture.text.notation import identifier, op_word
 
 LONG_LIST = 5
@@ -41,7 +41,7 @@ _RESULTS = {
 }
 
 
-class Names(dict[Value, str]):
+class VariableNames(dict[Value, str]):
     """`names[value]` is an identifier, or `list_12[3]` for an element of a long list that an op returned."""
 
     def __init__(self, graph: Graph) -> None:
@@ -72,11 +72,11 @@ class Names(dict[Value, str]):
         """An identifier like `wanted` that nothing else has."""
         return self._unique(identifier(wanted))
 
-    def _unique(self, stem: str) -> str:
-        name = stem
+    def _unique(self, word: str) -> str:
+        name = word
         while name in self._taken:
-            self._taken[stem] += 1
-            name = f"{stem}_v{self._taken[stem]}"
+            self._taken[word] += 1
+            name = f"{word}_v{self._taken[word]}"
         self._taken[name] = 1
         return name
 
@@ -99,16 +99,20 @@ class Names(dict[Value, str]):
         inputs = graph.dataflow.inputs
         for value in [value for node in backward for value in inputs[node] if value.storage in buckets]:
             if value not in self and value not in graph.dataflow.definer:
-                piece = "" if _span(value) == value.storage.nbytes else f"_at_{value.offset}"
-                window = (value.storage, value.dtype, value.offset, value.shape, value.strides) if piece else value
-                self[value] = self.shared(window, f"bucket_{value.storage.id}{piece}")
+                name = f"bucket_{value.storage.id}"
+                if span_nbytes(value) == value.storage.nbytes:
+                    self[value] = self.shared(value, name)
+                else:
+                    window = (value.storage, value.dtype, value.offset, value.shape, value.strides)
+                    self[value] = self.shared(window, f"{name}_at_{value.offset}")
 
     def _name_results(self, definer: dict[Value, Node]) -> None:
         done = None
         for value, node in definer.items():
             if node is done:
                 continue
-            done, prefix = node, None if node.collective or node.id < 0 else _prefix(node.op)
+            done = node
+            prefix = None if node.collective or node.id < 0 else _prefix(node.op)
             if prefix and value is node.result and (not node.writes or node.writes == (value,)):
                 self.made[node] = node.writes or (value,)  # Nearly every op: one result, called after the op.
                 if value not in self:
@@ -124,23 +128,23 @@ class Names(dict[Value, str]):
         new = [*made, *[value for value in node.writes if definer.get(value) is node]]
         if not new:
             return
-        stem = _stem(node.collective.kind if node.collective else _op_word(node.op))
-        if len(results) >= LONG_LIST and "attention" not in stem and len(made) == len(outputs):
+        word = node.collective.kind if node.collective else _base_name(node.op)
+        if len(results) >= LONG_LIST and "attention" not in word and len(made) == len(outputs):
             flat = all(isinstance(result, Value) for result in results)
             if flat:
-                self.lists[node] = self.fresh(f"{stem}_{node.id}")
+                self.lists[node] = self.fresh(f"{word}_{node.id}")
                 for index, result in enumerate(results):
                     self.setdefault(result, f"{self.lists[node]}[{index}]")
-        stems = _RESULTS.get(op_word(node.op), ()) if len(results) > 1 else ()
-        if "attention" in stem:
-            stems = ("grad_query", "grad_key", "grad_value") if "backward" in stem else ("attention", "logsumexp")
-        for result, own in zip(results, stems, strict=False):
+        words = _RESULTS.get(op_word(node.op), ()) if len(results) > 1 else ()
+        if "attention" in word:
+            words = ("grad_query", "grad_key", "grad_value") if "backward" in word else ("attention", "logsumexp")
+        for result, own in zip(results, words, strict=False):
             if isinstance(result, Value) and result not in self:
                 self[result] = self.fresh(f"{own}_{node.id}")
         distinct = dict.fromkeys(new)
         for index, value in enumerate(distinct):
             if value not in self:
-                self[value] = self.fresh(f"{stem}_{node.id}" + (f"_{index}" if len(distinct) > 1 else ""))
+                self[value] = self.fresh(f"{word}_{node.id}" + (f"_{index}" if len(distinct) > 1 else ""))
 
     def _name_outsiders(self, graph: Graph) -> None:
         """Values that no op made: tensors from outside, and views taken out of sight, such as DDP's of its buckets."""
@@ -159,14 +163,14 @@ class Names(dict[Value, str]):
                 made = graph.dataflow.allocator[value.storage]
                 whole = (result for result in (*made.outputs, *made.writes) if result.storage is value.storage)
                 widest.setdefault(value.storage, next(whole, value))
-            elif _span(value) > _span(widest.setdefault(value.storage, value)):  # Named values come first.
+            elif span_nbytes(value) > span_nbytes(widest.setdefault(value.storage, value)):  # Named values come first.
                 widest[value.storage] = value
         for value in loose:
             base = widest[value.storage]
-            if base is not value and _contains(base, value) and self.get(value) != self[base]:
+            if base is not value and value.numel and span_contains(base, value) and self.get(value) != self[base]:
                 self.bases[value] = base
                 if value not in self:
-                    part = "alias" if _span(value) == _span(base) else f"at_{value.offset}"
+                    part = "alias" if span_nbytes(value) == span_nbytes(base) else f"at_{value.offset}"
                     self[value] = self.fresh(f"{self[base]}_{part}")
 
 
@@ -200,31 +204,16 @@ def _named(graph: Graph) -> Iterator[tuple[str, list[tuple[str, Value]]]]:
         yield role, [(f"{name}.after", after) for name, before, after in ends if after is not before]
 
 
-def _op_word(op: str) -> str:
-    return op_word(op).removeprefix("foreach_")
-
-
-def _stem(stem: str) -> str:
-    if stem.startswith("scaled_dot_product"):
-        return "attention_backward" if "backward" in stem else "attention"
-    return stem.removesuffix("_data").removeprefix("unsafe_").removeprefix("native_")
+def _base_name(op: str) -> str:
+    """What the variables for an op's results are called after. This is for display only."""
+    word = op_word(op).removeprefix("foreach_")
+    if word.startswith("scaled_dot_product"):
+        return "attention_backward" if "backward" in word else "attention"
+    return word.removesuffix("_data").removeprefix("unsafe_").removeprefix("native_")
 
 
 @functools.lru_cache(maxsize=4096)
 def _prefix(op: str) -> str:
     """What comes before the node's id in the name of an op's only result; "" if it is not as simple as that."""
-    stem = _stem(_op_word(op))
-    return "" if "attention" in stem else identifier(f"{stem}_0").removesuffix("0")
-
-
-def _hull(value: Value) -> tuple[int, int]:
-    return hull(value.shape, value.strides, value.offset, value.itemsize)
-
-
-def _span(value: Value) -> int:
-    start, stop = _hull(value)
-    return stop - start
-
-
-def _contains(base: Value, value: Value) -> bool:
-    return value.numel > 0 and _hull(base)[0] <= _hull(value)[0] and _hull(value)[1] <= _hull(base)[1]
+    word = _base_name(op)
+    return "" if "attention" in word else identifier(f"{word}_0").removesuffix("0")

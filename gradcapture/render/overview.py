@@ -15,6 +15,7 @@ from gradcapture.text.notation import counted, listed, numbers_text, printable, 
 
 Data = dict[str, Any]
 _OUTCOMES = {"running": "still running, or killed"}
+_SIMULATED = "these ranks ran alone, so shapes and ops are right and values mean nothing"
 
 
 def overview(run: Run, seen: Callable[[Graph], None] = lambda graph: None) -> Data:
@@ -86,18 +87,20 @@ def overview_text(run: Run) -> str:
     data = overview(run, groups.add)
     graphs = data["graphs"]
     sections = [_facts(run, data), _table(graphs), groups.lines(), _contents(graphs), cost_lines(graphs), _gaps(graphs)]
-    return "\n\n".join(filter(None, ("\n".join(map(printable, lines)) for lines in sections))) + "\n"
+    texts = ["\n".join(map(printable, lines)) for lines in sections]
+    return "\n\n".join(text for text in texts if text) + "\n"
 
 
 def _facts(run: Run, data: Data) -> Iterator[str]:
-    first, jobs = run.info[run.ranks[0]], data["jobs"]
+    first = run.info[run.ranks[0]]
+    jobs = data["jobs"]
     missing = f"; MISSING: {numbers_text(run.missing_ranks)}" if run.missing_ranks else ""
     simulated = any(graph["origin"] == "simulated" for graph in data["graphs"])
     facts = {
         "capture": [str(run.path or "")],
         "command": [" ".join(first.command)],
         "started": [first.started],
-        "simulated": ["these ranks ran alone, so shapes and ops are right and values mean nothing"] * simulated,
+        "simulated": [_SIMULATED] if simulated else [],
         "versions": _by_rank(jobs, lambda job: [", ".join(map(" ".join, job["versions"].items()))]),
         "ranks": [f"{numbers_text(run.ranks)} of {run.world_size}{missing}"],
         "steps": [numbers_text(run.steps) or "none"],

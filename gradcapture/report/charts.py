@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from gradcapture.ir import Graph, Snapshot
@@ -24,16 +25,18 @@ def _norm(snapshot: Snapshot | None) -> float | str:
     """A number, or why there is none."""
     if snapshot is None:
         return "no gradient"
-    if snapshot.stats is None or not snapshot.value.numel:
-        return "not measured" if snapshot.value.numel else "empty shard"
-    return (
-        "not finite" if snapshot.stats.nonfinite or snapshot.stats.norm > 1e308 else float(f"{snapshot.stats.norm:.6g}")
-    )
+    if not snapshot.value.numel:
+        return "empty shard"
+    if snapshot.stats is None:
+        return "not measured"
+    if snapshot.stats.nonfinite or snapshot.stats.norm > 1e308:
+        return "not finite"
+    return float(f"{snapshot.stats.norm:.6g}")
 
 
 def live_memory(graph: Graph, live: list[int]) -> dict[str, Any]:
     """The bytes live after each node. Of a long step, only the highest of each stretch, which keeps every peak."""
-    stride = max(1, -(-len(live) // _MOST_SAMPLES))
+    stride = max(1, math.ceil(len(live) / _MOST_SAMPLES))
     stretches = (range(first, min(first + stride, len(live))) for first in range(0, len(live), stride))
     samples = [max(stretch, key=live.__getitem__) for stretch in stretches]
     peaks: dict[str, int] = {}

@@ -28,7 +28,8 @@ class Table(Generic[T]):
 
 
 def differences(numbers: Iterable[int]) -> list[int]:
-    found, last = [], 0
+    found = []
+    last = 0
     for number in numbers:
         found.append(number - last)
         last = number
@@ -37,10 +38,14 @@ def differences(numbers: Iterable[int]) -> list[int]:
 
 def first_uses(numbers: Iterable[int]) -> list[int]:
     """For a `Table`'s numbers in order: 0 where a row is new, and otherwise one more than its number."""
-    found, count = [], 0
+    found = []
+    count = 0
     for number in numbers:
-        found.append(0 if number == count else number + 1)
-        count += number == count
+        if number == count:
+            found.append(0)
+            count += 1
+        else:
+            found.append(number + 1)
     return found
 
 
@@ -60,5 +65,6 @@ class Pointers:
         elif 0 < origin - target <= NEAR:
             self.codes.append(origin - target)
         else:
-            step, self._far = target - self._far, target
+            step = target - self._far
+            self._far = target
             self.codes.append(NEAR + 1 + (2 * step if step >= 0 else -2 * step - 1))

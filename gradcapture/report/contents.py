@@ -14,11 +14,12 @@ from gradcapture.checks.runner import Checker
 from gradcapture.errors import ConfigError, FormatError, GradcaptureError
 from gradcapture.ir import Graph, Run, Source
 from gradcapture.ir.collector import collector_paused
+from gradcapture.ir.graph import Gap
 from gradcapture.render.overview import job_summary
 from gradcapture.report.assembly import Page
 from gradcapture.report.charts import gradient_norms, live_memory
 from gradcapture.report.lanes import Lanes
-from gradcapture.report.structure import Structure
+from gradcapture.report.structure import GraphEncoder
 from gradcapture.text.notation import numbers_text, printable
 
 Data = dict[str, Any]
@@ -49,9 +50,11 @@ def side_data(
     try:
         if len(run.ranks) == len(run.steps) == 1:  # Then checking and drawing read it once between them.
             held.append(run.graph())
-        findings, unchecked = Checker(run).findings(advance), None
+        findings = Checker(run).findings(advance)
+        unchecked = None
     except GradcaptureError as error:  # The graphs that can be read are still worth showing.
-        findings, unchecked = [], printable(str(error))
+        findings = []
+        unchecked = printable(str(error))
     flat = list(_with_consequences(findings))
     named = {*wanted, *((each.rank, each.step) for each in flat)}
     first = run.info[run.ranks[0]]
@@ -110,9 +113,14 @@ def _step(
     findings: list[Finding],
     advance: Callable[[], object],
 ) -> Data:
-    groups, lanes, entries, unreadable = Groups(), Lanes(), [], []
+    groups = Groups()
+    lanes = Lanes()
+    entries = []
+    unreadable = []
     norms: dict[int, Data] = {}
-    for rank in (rank for rank, info in run.info.items() if step in info.steps):
+    for rank, info in run.info.items():
+        if step not in info.steps:
+            continue
         try:
             graph = run.graph(rank, step)
         except FormatError as error:
@@ -122,8 +130,12 @@ def _step(
         alike = groups.of_rank(graph.step, graph.rank).ranks
         lanes.add(graph)
         norms[rank] = gradient_norms(graph)
-        drawn = len(alike) <= MOST_DRAWN or (rank, step) in named or not graph.complete
-        entries.append({**_entry(graph), **(_parts(page, graph) if drawn else {"like": alike[0]})})
+        entry = _entry(graph)
+        if len(alike) <= MOST_DRAWN or (rank, step) in named or not graph.complete:
+            entry |= _parts(page, graph)
+        else:
+            entry["like"] = alike[0]
+        entries.append(entry)
         advance()
     blamed = {
         (each.rank, each.node)
@@ -144,24 +156,29 @@ def _step(
 
 
 def _entry(graph: Graph) -> Data:
-    last = next((node.id for node in graph.nodes if not node.finished), graph.nodes[-1].id if graph.nodes else None)
-    places = (last if gap.node is None and gap.kind == "interrupted" else gap.node for gap in graph.gaps)
     return {
         "rank": graph.rank,
         "ops": len(graph.nodes),
         "collectives": sum(node.collective is not None for node in graph.nodes),
         "globalStep": graph.global_step,
         "fragment": printable(graph.fragment),
-        "gaps": [(printable(gap.kind), printable(gap.message), at) for gap, at in zip(graph.gaps, places, strict=True)],
+        "gaps": [(printable(gap.kind), printable(gap.message), _gap_node(gap, graph)) for gap in graph.gaps],
     }
+
+
+def _gap_node(gap: Gap, graph: Graph) -> int | None:
+    """The id of the node at which the page shows a gap. An interruption is shown where the step stopped."""
+    if gap.node is not None or gap.kind != "interrupted" or not graph.nodes:
+        return gap.node
+    return next((node.id for node in graph.nodes if not node.finished), graph.nodes[-1].id)
 
 
 @collector_paused()
 def _parts(page: Page, graph: Graph) -> Data:
     costs = node_costs(graph)
-    structure = Structure(graph, costs)
+    encoder = GraphEncoder(graph, costs)
     return {
-        "structure": page.add(structure.shared()),
-        "statistics": list(map(page.add, structure.statistics())),
+        "structure": page.add(encoder.shared()),
+        "statistics": list(map(page.add, encoder.statistics())),
         "memory": page.add(live_memory(graph, [each.peak_bytes for each in costs])),
     }

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 def write_diff_report(reference: Run, run: Run, result: Diff, path: str | os.PathLike[str]) -> None:
     """Write the page for `result`, which is `diff(reference, run)`."""
-    page, pairs = Page(), list[dict[str, Any]]()
+    page = Page()
+    pairs = list[dict[str, Any]]()
     named = {(place.rank, place.step) for each in result for place in each.in_run[:1]}
     for alignment in result.alignments():
         theirs, ours = ((graph.rank, graph.step) for graph in (alignment.reference, alignment.run))

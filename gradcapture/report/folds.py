@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from gradcapture.ir import Graph, Node, Snapshot, Value
-from gradcapture.render.blocks import Block, timeline
+from gradcapture.render.blocks import EnclosingBlock, timeline
 
 
 class Fold(NamedTuple):
@@ -34,7 +34,8 @@ def folded(graph: Graph) -> Iterator[tuple[Node | Snapshot, Path]]:
     owners = _owners(graph)
     differentiating = False
     for item, blocks in entries:
-        module, tail = item.module, False
+        module = item.module
+        tail = False
         if isinstance(item, Node):
             differentiating = item.phase == "backward" and (differentiating or item.autograd is not None)
             if item.collective and item.autograd == "AccumulateGrad":
@@ -55,10 +56,14 @@ def folded(graph: Graph) -> Iterator[tuple[Node | Snapshot, Path]]:
 
 def _modules(name: str) -> Path:
     """An index stays with its list: "blocks.0.attn" is "attn" inside "blocks.0"."""
+    if not name:
+        return ()
     path: list[Fold] = []
-    for part in name.split(".") if name else ():
+    for part in name.split("."):
         full = f"{path[-1].key}.{part}" if path else part
-        label = f"{path.pop().label}.{part}" if path and part.isdigit() and not path[-1].label[-1:].isdigit() else part
+        label = part
+        if path and part.isdigit() and not path[-1].label[-1:].isdigit():
+            label = f"{path.pop().label}.{part}"
         path.append(Fold("module", label, full))
     return tuple(path)
 
@@ -71,14 +76,16 @@ def _common(first: Path, second: Path) -> Path:
 
 
 def _with_block_folds(graph: Graph) -> Iterator[tuple[Node | Snapshot, Path]]:
-    recomputations, before = 0, False
+    recomputations = 0
+    before = False
     for item, blocks in timeline(graph):
-        recomputations += item.recompute and not before
+        if item.recompute and not before:
+            recomputations += 1
         before = item.recompute
         yield item, tuple(_block_fold(block, recomputations) for block in blocks) if blocks else ()
 
 
-def _block_fold(block: Block, recomputation: int) -> Fold:
+def _block_fold(block: EnclosingBlock, recomputation: int) -> Fold:
     if block.call:
         return Fold("function", f"{block.call.name}.{block.kind}", block.call.id)
     if block.region:
@@ -92,7 +99,8 @@ def _owners(graph: Graph) -> dict[Node, str]:
     owner.update((snapshot.value, name) for name, snapshot in graph.gradients.items())
     states = ((state.value, name.rpartition(".")[0]) for name, state in graph.optimizer_state.items())
     owner.update((value, name) for value, name in states if name in graph.parameters)
-    found, inputs = {}, graph.dataflow.inputs
+    found = {}
+    inputs = graph.dataflow.inputs
     for node in graph.nodes:
         if node.phase == "optimizer" and not (node.collective or node.wait):
             names = {owner[value] for value in (*inputs[node], *node.outputs) if value in owner}

@@ -36,10 +36,12 @@ class Items:
     def __init__(self, excerpt: Excerpt) -> None:
         self.items: list[Item] = []
         self.index: dict[Node, int] = {}
-        self._graph, self._excerpt = excerpt.graph, excerpt
+        self._graph = excerpt.graph
+        self._excerpt = excerpt
         self._tensors: dict[tuple[Value, object], int] = {}
         self._written: dict[Node, dict[Storage, list[Value]]] = {}
-        results, inputs = _results(self._graph), self._graph.dataflow.inputs
+        results = _results(self._graph)
+        inputs = self._graph.dataflow.inputs
         for subject, path in folded(self._graph):
             if isinstance(subject, Snapshot):
                 self._add(Item("marker", path, subject, subject.name), [subject.value])
@@ -51,12 +53,15 @@ class Items:
 
     def _add(self, item: Item, values: Sequence[Value]) -> None:
         assert not isinstance(item.subject, Value)
-        flow, names = self._graph.dataflow, self._excerpt.names
+        flow = self._graph.dataflow
+        names = self._excerpt.names
         carried, rewriters = self._carried(flow.writers[item.subject], values)
         filled = {value.storage for value in rewriters}
         edges: dict[int, Edge] = {}
-        for value in dict.fromkeys(values) if len(values) > 1 else values:
-            maker, writers = flow.definer.get(value), rewriters.get(value)
+        distinct = dict.fromkeys(values) if len(values) > 1 else values
+        for value in distinct:
+            maker = flow.definer.get(value)
+            writers = rewriters.get(value)
             rewritten = writers is not None and (len(writers) > 1 or maker not in writers)
             if maker in self.index:
                 source = item.origins[value] = self.index[maker]
@@ -69,7 +74,8 @@ class Items:
         if others := self._other_producers(item.subject, edges):
             views = {edge.value.storage for edge in edges.values() if edge.value and not edge.implied}
             for producer in others:
-                source, held = self.index[producer], carried.get(producer)
+                source = self.index[producer]
+                held = carried.get(producer)
                 # What reads a view of a result already hangs from that result, through the op that took the view.
                 implied = held is not None and held.storage in views and flow.allocator.get(held.storage) is producer
                 edges[source] = Edge(source, held, implied)

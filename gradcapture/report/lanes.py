@@ -29,7 +29,7 @@ class Lanes:
         self._lanes[graph.rank] = {
             "rank": graph.rank,
             "phases": [(run[0].phase, run[0].microbatch, run[0].id, run[-1].id + 1) for run in runs],
-            "stopped": bool(unfinished) or any(gap.kind in ("unfinished", "interrupted") for gap in graph.gaps),
+            "stopped": bool(unfinished) or not graph.ended,
         }
 
     def data(self, drawn: Collection[int], blamed: Collection[tuple[int, int]]) -> dict[str, Any]:
@@ -59,4 +59,6 @@ class Lanes:
             return "absent", absent
         if faulted or (len(kinds) > 1 and kinds != {"send", "recv"}):
             return "mismatch", []
-        return "" if self._stuck.isdisjoint(match.nodes.values()) else "stuck", []
+        if not self._stuck.isdisjoint(match.nodes.values()):
+            return "stuck", []
+        return "", []

@@ -11,7 +11,7 @@ from gradcapture.analysis.cost import Cost, total
 from gradcapture.analysis.masks import NOBODY, Mask
 from gradcapture.ir import Graph, Node, Snapshot, Source, Value
 from gradcapture.ir.value import collect_values
-from gradcapture.passes.select.every_gradient import Price, every_gradient
+from gradcapture.passes.select.every_gradient import GradientCost, every_gradient
 from gradcapture.render.code.statements import literal, worth_showing
 from gradcapture.render.excerpt import Excerpt
 from gradcapture.report.columns import Pointers, Table, differences, first_uses
@@ -25,13 +25,15 @@ Statistics = dict[int, list[tuple[str, str]]]
 Token = str | tuple[int] | tuple[int, str]
 """A piece of an argument: text, the type of a tensor that an item made, or the type and name of another tensor."""
 
-_NODE_ID, _MODULE, _FLAT_MODULE = "\n", "\t", "\r"
+_NODE_ID = "\n"
+_MODULE = "\t"
+_FLAT_MODULE = "\r"
 """In names, these stand for the node's id, the module that it is folded in, and that with underscores for dots.
 Then layers share their signatures. No printable name holds them."""
 _LONGEST_LITERAL = 400
 
 
-class Signature(NamedTuple):
+class ItemDescription(NamedTuple):
     """What many items have in common."""
 
     kind: str
@@ -48,10 +50,11 @@ class Signature(NamedTuple):
     saved: int = 0
 
 
-class Structure:
+class GraphEncoder:
     def __init__(self, graph: Graph, costs: list[Cost]) -> None:
         self._costs = dict(zip(graph.nodes, costs, strict=True))
-        self._graph, self._excerpt = graph, Excerpt(graph)
+        self._graph = graph
+        self._excerpt = Excerpt(graph)
         self._names = self._excerpt.names
         self._items = Items(self._excerpt)
         self._types = Table[str]()
@@ -64,9 +67,14 @@ class Structure:
         self._numbers: dict[Node, dict[Value, int]] = {}
 
     def shared(self) -> Data:
-        items, index = self._items.items, self._items.index
-        signatures, contexts, modules = Table[Signature](), Table[tuple[Any, ...]](), Table[str]()
-        forward, sources, origins = Pointers(), Pointers(), Pointers()
+        items = self._items.items
+        index = self._items.index
+        signatures = Table[ItemDescription]()
+        contexts = Table[tuple[Any, ...]]()
+        modules = Table[str]()
+        forward = Pointers()
+        sources = Pointers()
+        origins = Pointers()
         numbers = {node.id: position for node, position in index.items()}
         columns: dict[str, list[int]] = {name: [] for name in ("signature", "context", "module", "edge", "result")}
         places: dict[tuple[Any, ...], tuple[int, int]] = {}
@@ -84,7 +92,8 @@ class Structure:
             forward.add(position, None if differentiated is None else numbers.get(differentiated))
             for edge in item.edges:
                 sources.add(position, edge.source)
-                columns["edge"].append(2 * (self._type(edge.value) + 1 if edge.value else 0) + edge.implied)
+                type_code = self._type(edge.value) + 1 if edge.value else 0
+                columns["edge"].append(2 * type_code + edge.implied)
             for origin, result in slots:
                 origins.add(position, origin)
                 columns["result"].append(result)
@@ -110,7 +119,8 @@ class Structure:
     def statistics(self) -> tuple[Statistics, Statistics]:
         """Those of weights and gradients, which replicas share, and the rest. A weight's are on its first item."""
         named = {snapshot.value: snapshot for snapshot in reversed(list(self._graph.snapshots()))}
-        found: tuple[Statistics, Statistics] = {}, {}
+        of_parameters: Statistics = {}
+        of_others: Statistics = {}
         seen: set[Value] = set()
         for position, item in enumerate(self._items.items):
             subject = item.subject
@@ -135,19 +145,26 @@ class Structure:
                 shown = {"before": state, "gradient": self._graph.gradients.get(item.name), "after": state.after}
             else:
                 shown = {"": named.get(subject)}
-            if rows := [(title, text) for title, each in shown.items() if each and (text := stats_text(each))]:
-                found[item.name.removesuffix(".grad") not in self._graph.parameters][position] = rows
-        return found
+            rows = [(title, text) for title, each in shown.items() if each and (text := stats_text(each))]
+            if not rows:
+                continue
+            if item.name.removesuffix(".grad") in self._graph.parameters:
+                of_parameters[position] = rows
+            else:
+                of_others[position] = rows
+        return of_parameters, of_others
 
     def _needs(self) -> Data:
         """For each op, the parameters whose gradients need it, as the edges of runs of indices into `names`."""
-        found, whole, classes = every_gradient(self._graph), total(list(self._costs.values())), Table[Mask]()
+        found = every_gradient(self._graph)
+        whole = total(list(self._costs.values()))
+        classes = Table[Mask]()
         return {
             "names": [printable(name) for name in found.names],
             "class": differences(classes(found.masks.get(node.id, NOBODY)) for node in self._items.index),
             "classes": classes.rows,
             "prices": found.prices,
-            "whole": [getattr(whole, name) for name in Price._fields],
+            "whole": [getattr(whole, name) for name in GradientCost._fields],
         }
 
     def _type(self, value: Value) -> int:
@@ -162,7 +179,8 @@ class Structure:
         number = -1
         for item in self._items.items:
             if item.path is not path:
-                path, number = item.path, self._fold(item.path)
+                path = item.path
+                number = self._fold(item.path)
             yield number
 
     def _fold(self, path: Path) -> int:
@@ -186,22 +204,25 @@ class Structure:
         texts = (autograd, scope.removesuffix(f" ({subject.module})"), subject.function)
         return subject.phase, self._source(subject.source), subject.recompute, *(printable(t or "") for t in texts)
 
-    def _signature(self, item: Item, slots: list[tuple[int, int]]) -> Signature:
+    def _signature(self, item: Item, slots: list[tuple[int, int]]) -> ItemDescription:
         subject = item.subject
         if isinstance(subject, Node):
             return self._op(item, subject, slots)
-        value, name = subject if isinstance(subject, Value) else subject.value, printable(item.name)
-        role = (
-            self._names.roles.get(value, ("tensor from outside the step",))[0] if item.kind == "tensor" else item.kind
-        )
+        value = subject if isinstance(subject, Value) else subject.value
+        name = printable(item.name)
+        role = item.kind
+        if item.kind == "tensor":
+            role, _ = self._names.roles.get(value, ("tensor from outside the step", ""))
         remarks = (printable(sharding_text(value.sharding)),) if value.sharding else ()
         if module := _folded_module(item):
             name = name.replace(module, _MODULE, 1)
-        return Signature(item.kind, name, "", role, (), (("", self._type(value)),), remarks)
+        return ItemDescription(item.kind, name, "", role, (), (("", self._type(value)),), remarks)
 
-    def _op(self, item: Item, node: Node, slots: list[tuple[int, int]]) -> Signature:
+    def _op(self, item: Item, node: Node, slots: list[tuple[int, int]]) -> ItemDescription:
         arguments = [self._tokens(argument, item, slots) for argument in node.args]
-        flow, cost, shown = self._graph.dataflow, self._costs[node], _shown(node)
+        flow = self._graph.dataflow
+        cost = self._costs[node]
+        shown = _shown(node)
         taken: Sequence[Value] = flow.inputs[node]
         if node.kwargs:
             kwargs = worth_showing(node.kwargs)
@@ -214,13 +235,16 @@ class Structure:
         ]
         allocator = flow.allocator
         allocated = {value.storage for value in (*shown, *node.writes) if allocator.get(value.storage) is node}
-        label, detail = _label(node.op), ""
+        label = _label(node.op)
+        detail = ""
         kind = "op" if node.reads or node.writes or allocated else "view"
         if node.collective:
-            kind, label, detail = "collective", node.collective.kind, size_text(node.collective.bytes)
+            kind = "collective"
+            label = node.collective.kind
+            detail = size_text(node.collective.bytes)
         elif node.wait:
             kind = "wait"
-        return Signature(
+        return ItemDescription(
             kind,
             printable(label),
             printable(node.op),

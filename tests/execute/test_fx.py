@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import pickle
 
 import pytest
 import torch
@@ -216,6 +217,19 @@ def test_a_plain_function_returns_what_it_made(form):
     module = to_fx(form(record(None, lambda: function(a, b))))
     a, b = torch.randn(2, 4), torch.randn(4, 3)
     same(module(a, b), function(a, b))
+
+
+def test_a_plain_function_returns_every_result_of_a_foreach_norm():
+    a, b = torch.randn(3), torch.randn(4)
+    module = to_fx(record(None, lambda: torch._foreach_norm([a, b])))
+    a, b = torch.randn(3), torch.randn(4)
+    same(module(a, b), torch._foreach_norm([a, b]))
+
+
+def test_a_module_can_be_pickled():
+    model, x = nn.Linear(4, 3), torch.randn(2, 4)
+    module = pickle.loads(pickle.dumps(to_fx(record_call(model, x))))
+    same(module(x, *model.parameters()), model(x))
 
 
 def _resized(x):

@@ -22,6 +22,12 @@ def test_a_stem_is_spelled_as_torch_spells_it(op, stem, out_of_place):
     assert (ops.stem(op), ops.out_of_place_stem(op)) == (stem, out_of_place)
 
 
+def test_an_overload_stays_when_the_stem_changes():
+    assert ops.overload("aten.slice.Tensor") == "Tensor"
+    assert ops.overload("gradcapture.wait") == ""
+    assert ops.with_stem("aten.slice.Tensor", "slice_copy") == "aten.slice_copy.Tensor"
+
+
 def aten_overloads():
     for name in torch._C._dispatch_get_all_op_names():
         if name.startswith("aten::"):

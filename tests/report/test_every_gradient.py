@@ -8,7 +8,7 @@ from matrix_runs import CASES
 import gradcapture
 from gradcapture.analysis.cost import cost
 from gradcapture.analysis.masks import classes, intersection, members, union, without
-from gradcapture.passes.select.every_gradient import Price, every_gradient
+from gradcapture.passes.select.every_gradient import GradientCost, every_gradient
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -21,7 +21,7 @@ def test_it_agrees_with_select(matrix, case):
             selection = gradcapture.select(graph, f"param:{found.names[index]}")
             assert {id for id, mask in found.masks.items() if index in members(mask)} == {n.id for n in selection.nodes}
             expected = cost(selection)
-            assert found.prices[index] == Price(*(getattr(expected, field) for field in Price._fields))
+            assert found.prices[index] == GradientCost(*(getattr(expected, field) for field in GradientCost._fields))
 
 
 def mask_of(numbers):

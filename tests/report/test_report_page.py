@@ -13,7 +13,7 @@ from report_models import HOSTILE, captured
 import gradcapture
 from gradcapture.analysis.cost import cost
 from gradcapture.cli import main
-from gradcapture.render.names import Names
+from gradcapture.render.names import VariableNames
 from gradcapture.report import contents, write_report
 from gradcapture.text.notation import size_text, type_text
 
@@ -73,7 +73,7 @@ def test_every_op_is_drawn_once_and_no_boxes_overlap(visit, small):
 
 def test_the_panel_tells_what_the_graph_does(visit, small):
     graph, path = small
-    report, names = visit(path), Names(graph)
+    report, names = visit(path), VariableNames(graph)
     for node in graph.nodes[::7]:
         report.go(f"node={node.id}")
         assert report.nodes(".chosen") == {node.id}

@@ -6,13 +6,13 @@ from typing import Any
 
 from msgspec import structs
 
+from gradcapture.analysis.overwritten import overwritten_later
 from gradcapture.errors import ConfigError
 from gradcapture.execute.functionalize.aliases import entries, with_explicit_aliases
 from gradcapture.execute.functionalize.contents import Contents
 from gradcapture.execute.functionalize.copies import without_views
 from gradcapture.execute.functionalize.out_of_place import (
     is_mutable,
-    is_random,
     layouts,
     out_of_place,
     strides_are_known,
@@ -22,13 +22,19 @@ from gradcapture.execute.functionalize.rewriter import is_view, without
 from gradcapture.execute.functionalize.windows import inverse, is_dense, memory_order
 from gradcapture.ir import Graph, Node, Snapshot, Value
 from gradcapture.ir.descriptors import UPDATED
+from gradcapture.ir.memory import is_contiguous_value
 from gradcapture.ir.node import WAIT
+from gradcapture.ir.ops import family, namespace
+from gradcapture.ir.randomness import is_random
 from gradcapture.ir.value import map_values, values_in
-from gradcapture.ir.windows import Bytes, is_contiguous
 from gradcapture.passes.relink import relink
-from gradcapture.render.names import Names
+from gradcapture.render.names import VariableNames
 
 _GPU_BATCH_NORMS = ("aten.cudnn_batch_norm.default", "aten.miopen_batch_norm.default")
+_BLANK_FACTORIES = {
+    *("aten.empty", "aten.empty_like", "aten.empty_permuted", "aten.empty_quantized", "aten.empty_strided"),
+    *("aten.new_empty", "aten.new_empty_strided", "aten.full", "aten.zeros"),
+}
 
 
 def functionalize(graph: Graph, *, remove_views: bool = False) -> Graph:
@@ -42,7 +48,7 @@ def functionalize(graph: Graph, *, remove_views: bool = False) -> Graph:
     """
     require_graph(graph, "functionalize")
     functional = _Functionalizer(with_explicit_aliases(with_results(graph))).run()
-    functional = _without_scaffolding(functional)
+    functional = _without_unused_targets(functional)
     return relink(without_views(functional) if remove_views else functional)
 
 
@@ -51,12 +57,12 @@ def require_graph(graph: object, caller: str) -> None:
         raise ConfigError(f"{caller} takes one rank's graph, not a {type(graph).__name__}; pass run.graph(rank, step)")
 
 
-def _without_scaffolding(graph: Graph) -> Graph:
+def _without_unused_targets(graph: Graph) -> Graph:
     """Drop the views and blank tensors that only served to be written to."""
     used = {snapshot.value for snapshot in graph.snapshots()}
     dead = set()
     for node in reversed(graph.nodes):
-        blank = node.op.startswith(("aten.empty", "aten.new_empty", "aten.full.", "aten.zeros."))
+        blank = family(node.op) in _BLANK_FACTORIES
         if (blank or is_view(node)) and used.isdisjoint(node.outputs):
             dead.add(node)
         else:
@@ -126,9 +132,10 @@ class _Functionalizer(Contents):
     def _compute(self, node: Node) -> None:
         op, args, kwargs, kept, targets = out_of_place(node)
         written = list(values_in(targets))
-        args, kwargs = map_values(args, self.value), map_values(kwargs, self.value)
+        args = map_values(args, self.value)
+        kwargs = map_values(kwargs, self.value)
         order = None
-        if op == "aten.bernoulli.p" and not is_contiguous(written[0]):
+        if op == "aten.bernoulli.p" and not is_contiguous_value(written[0]):
             order = memory_order(written[0])  # In place it draws in memory order, and out of place in index order.
             args[0] = self.permute(args[0], order)
         shown = layouts(op, args, kwargs) if not any(value.parts for value in values_in(args)) else None
@@ -136,9 +143,12 @@ class _Functionalizer(Contents):
         new = [self._result(value, shown[skipped + index] if shown else None) for index, value in enumerate(written)]
         queue = iter(new)
         results = [*kept, *(map_values(target, lambda _: next(queue)) for target in targets)]
-        random = {"rng": node.rng, "saved": () if order else node.saved} if is_random(node) else {}
+        random: dict[str, Any] = {}
+        if is_random(node):
+            random = {"rng": node.rng, "saved": () if order else node.saved}
         self.emit(op, args, results[0] if len(results) == 1 else results, kwargs, **random)
-        trusted, writes = strides_are_known(op, args), set(node.writes)
+        trusted = strides_are_known(op, args)
+        writes = set(node.writes)
         for value, tensor in zip(written, new, strict=True):
             if value not in writes:
                 continue
@@ -166,18 +176,11 @@ class _Functionalizer(Contents):
             return self._received.get((launch, value)) or self.value(value)
 
         reads = [current(value) for value in node.reads]
-        news = [
-            value
-            if value not in given
-            else self.fresh(value)
-            if is_dense(value) or value.parts
-            else self.fresh(value, value.shape)
-            for value in node.writes
-        ]
-        if not given.intersection(node.writes) and not node.op.startswith("c10d."):
+        news = [self.fresh_dense(value) if value in given else value for value in node.writes]
+        if not given.intersection(node.writes) and namespace(node.op) != "c10d":
             self.keep(node)
         else:
-            op = WAIT if node.wait else f"gradcapture.{node.collective.kind if node.collective else 'opaque'}"
+            op = _functional_op(node)
             self.append(
                 structs.replace(
                     node, op=op, args=(reads,), kwargs={}, result=news, reads=tuple(reads), writes=tuple(news)
@@ -191,7 +194,7 @@ class _Functionalizer(Contents):
 
     def finish(self) -> None:
         graph = self.graph
-        names = Names(graph)
+        names = VariableNames(graph)
         supplied = {
             snapshot.value: snapshot.name
             for snapshot in reversed(entries(graph))
@@ -214,14 +217,16 @@ class _Functionalizer(Contents):
         return tensor
 
 
+def _functional_op(node: Node) -> str:
+    """The op of our own that stands for a collective, a wait or an opaque op."""
+    if node.wait:
+        return WAIT
+    if node.collective:
+        return f"gradcapture.{node.collective.kind}"
+    return "gradcapture.opaque"
+
+
 def _made_and_changed(graph: Graph) -> list[Snapshot]:
     """The inputs that the step makes, and writes to after it has given them to the model."""
-    made = sorted((item for item in graph.inputs.values() if graph.producers(item)), key=lambda item: item.at)
-    later, nodes, found = Bytes(), list(graph.nodes), []
-    for snapshot in reversed(made):
-        while nodes and nodes[-1].id >= snapshot.at:
-            for value in nodes.pop().writes:
-                later.add(value)
-        if later.touches(snapshot.value):
-            found.append(snapshot)
-    return found[::-1]
+    made = [snapshot for snapshot in graph.inputs.values() if graph.producers(snapshot)]
+    return overwritten_later(graph.nodes, made)

@@ -13,27 +13,37 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from gradcapture.execute.functionalize.rewriter import is_view, span
+from gradcapture.execute.functionalize.rewriter import is_view, snapshots_in_rewrite_order
 from gradcapture.execute.functionalize.windows import (
     WindowRewriter,
     bytes_like,
-    contains,
     flat_like,
     is_dense,
     same_window,
 )
-from gradcapture.ir import Graph, Node, Snapshot, Storage, Value
+from gradcapture.ir import Graph, Node, Role, Snapshot, Storage, Value
+from gradcapture.ir.memory import span, span_contains, span_nbytes
 from gradcapture.ir.node import REGION_OUTPUT
+from gradcapture.ir.ops import family, out_of_place_stem, with_stem
+from gradcapture.ir.traversal import in_time_order
 from gradcapture.ir.value import map_values
 from gradcapture.ir.windows import Bytes, is_flat
 from gradcapture.passes.relink import with_values
 
 LITERAL = "aten.lift_fresh_copy.default"
-RECEIVED = "received"
-"""The scope of a copy that stands for a collective."""
-_AS_VIEW = {"t_", "transpose_", "squeeze_", "unsqueeze_", "detach_"}
-_REPOSITIONING = {"as_strided", "as_strided_", "_reshape_alias", "resize_", "resize_as_", "set_", "slice_inverse"}
-_NO_EFFECT = {"record_stream", "_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size"}
+RECEIVED = Role("gradcapture", "received")
+"""The role of a copy that stands for a collective, in a graph that is on its way to FX."""
+_AS_VIEW = {"aten.t_", "aten.transpose_", "aten.squeeze_", "aten.unsqueeze_", "aten.detach_"}
+_REPOSITIONING = {
+    *("aten.as_strided", "aten.as_strided_", "aten._reshape_alias", "aten.slice_inverse"),
+    *("aten.resize_", "aten.resize_as_", "aten.set_"),
+}
+_NO_EFFECT = {
+    "aten.record_stream",
+    "aten._assert_tensor_metadata",
+    "aten._assert_scalar",
+    "aten.sym_constrain_range_for_size",
+}
 _ALIGNMENT = 16
 
 
@@ -62,33 +72,38 @@ def entries(graph: Graph) -> list[Snapshot]:
     return [snapshot for table in tables for snapshot in table.values()]
 
 
-def _stem(node: Node) -> str:
-    return node.op.split(".")[1] if node.op.startswith("aten.") else ""
-
-
 def _repositions(node: Node) -> bool:
     """Its result is only a place in a storage, given in terms that mean nothing outside the recorded process."""
-    if _stem(node) == "as_strided" and all(offset is None for offset in (*node.args[3:], *node.kwargs.values())):
-        return not (is_flat(node.args[0]) and contains(node.args[0], node.result))
-    return _stem(node) in _REPOSITIONING
+    if family(node.op) == "aten.as_strided" and all(
+        offset is None for offset in (*node.args[3:], *node.kwargs.values())
+    ):
+        return not (is_flat(node.args[0]) and span_contains(node.args[0], node.result))
+    return family(node.op) in _REPOSITIONING
 
 
-def _is_plumbing(node: Node) -> bool:
-    return bool(
-        node.phase == "backward" or node.collective or node.wait or "FSDP" in node.scope or node.scope == RECEIVED
-    )
+def _is_dropped(node: Node) -> bool:
+    return not node.finished or _repositions(node) or family(node.op) in _NO_EFFECT
+
+
+def _writes_workspace(node: Node) -> bool:
+    """What it writes belongs to autograd or to a framework, so the user does not look at it after the step."""
+    if node.collective or node.wait:
+        return True
+    return node.phase == "backward" or node.is_sharding or node.role == RECEIVED
 
 
 def _prepared(node: Node) -> Node:
     """The node with its results given as arguments wherever it only fills them."""
     if node.op == REGION_OUTPUT and not node.opaque:
-        (source,), (target,) = node.inputs, node.outputs
+        (source,) = node.inputs
+        (target,) = node.outputs
         if source is target:
             return structs.replace(node, op="aten.alias.default", reads=(), writes=(), stats=(), saved=())
         return structs.replace(node, op="aten.copy_.default", args=(target, source), reads=(source,), writes=(target,))
-    if _stem(node) in _AS_VIEW:
-        op = node.op.replace("_.", ".", 1)
-        return structs.replace(node, op=op.replace("transpose.default", "transpose.int"), reads=(), writes=())
+    if family(node.op) in _AS_VIEW:
+        name = out_of_place_stem(node.op)
+        op = "aten.transpose.int" if name == "transpose" else with_stem(node.op, name)
+        return structs.replace(node, op=op, reads=(), writes=())
     given = set(node.inputs)
     resized = {value.storage: value for value in node.writes if value not in given}
     if any(value.storage in resized for value in given) and not node.collective:  # `out=` of another shape
@@ -102,8 +117,7 @@ def _prepared(node: Node) -> Node:
 class _Aliases(WindowRewriter):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
-        dropped = (node for node in graph.nodes if not node.finished or _repositions(node) or _stem(node) in _NO_EFFECT)
-        self._dropped = set(dropped)
+        self._dropped = set(filter(_is_dropped, graph.nodes))
         self._prepared = {node: _prepared(node) for node in graph.nodes if node not in self._dropped}
         self._entries = set(entries(graph)) - set(graph.externals.values())
         self._inputs = {snapshot.value for snapshot in graph.inputs.values()}
@@ -125,8 +139,8 @@ class _Aliases(WindowRewriter):
     def _survey(self) -> Bytes:
         """Fill in the uses. Returns the bytes that are read before anything is written to them."""
         known: set[Value] = set()
-        needed, written = Bytes(), Bytes()
-        waiting = sorted(self.graph.snapshots(), key=lambda snapshot: -snapshot.at)
+        needed = Bytes()
+        written = Bytes()
 
         def meet(value: Value, reads: bool) -> None:
             if value not in known and not value.parts:
@@ -139,17 +153,20 @@ class _Aliases(WindowRewriter):
                 for storage, start, stop in unread.within(value):
                     needed.mark(storage, start, stop, inside=True)
 
-        for node in [*(self._prepared.get(node, node) for node in self.graph.nodes if node.finished), None]:
-            while waiting and (node is None or waiting[-1].at <= node.id):
-                snapshot = waiting.pop()
-                value, seeds = snapshot.value, self._uses[snapshot.value.storage].seeds
+        nodes = [self._prepared.get(node, node) for node in self.graph.nodes if node.finished]
+        for item in in_time_order(nodes, snapshots_in_rewrite_order(self.graph)):
+            if isinstance(item, Snapshot):
+                value = item.value
+                use = self._uses[value.storage]
                 meet(value, reads=True)
-                supplied = snapshot in self._entries and value.storage.external and not written.touches(value)
-                if supplied and value in self._uses[value.storage].loose and value not in seeds:
-                    seeds.append(value)
-            for value in node.inputs if node else ():
+                supplied = item in self._entries and value.storage.external and not written.touches(value)
+                if supplied and value in use.loose and value not in use.seeds:
+                    use.seeds.append(value)
+                continue
+            node = item
+            for value in node.inputs:
                 meet(value, reads=False)
-            if node and node not in self._dropped:
+            if node not in self._dropped:
                 for value in node.reads:
                     # A selection fills only its own part of a bucket, and has no use for what is made of the rest.
                     partial = self.graph.selection and node.phase == "backward" and is_flat(value)
@@ -181,11 +198,11 @@ class _Aliases(WindowRewriter):
                 needed.remove(seed)
             self._padded |= any(map(needed.touches, use.loose))
             return
-        workspace = storage in self._gradients or all(map(_is_plumbing, use.writers))
+        workspace = storage in self._gradients or all(map(_writes_workspace, use.writers))
         covered = Bytes(use.seeds)
         for seed in use.seeds:
             needed.remove(seed)
-        for value in sorted(use.loose, key=lambda value: (value in self._positioned, span(value)[0] - span(value)[1])):
+        for value in sorted(use.loose, key=lambda value: (value in self._positioned, -span_nbytes(value))):
             kept = not workspace and value not in self._positioned
             if (needed.touches(value) or kept) and not covered.covers(value):
                 use.seeds.append(value)
@@ -205,13 +222,14 @@ class _Aliases(WindowRewriter):
         for value in use.loose:
             if value not in seeds and value.numel and hosted:
                 same = (seed for seed in use.seeds if same_window(seed, value))
-                host = next(same, None) or next((seed for seed in dense if contains(seed, value)), None)
+                host = next(same, None) or next((seed for seed in dense if span_contains(seed, value)), None)
                 hosted = host is not None
                 if host is not None:
                     self._hosts[value] = host
         if not hosted or (use.writers and not apart):
             values = [value for value in (*use.seeds, *use.loose) if value.numel]
-            start, stop = min(span(value)[0] for value in values), max(span(value)[1] for value in values)
+            start = min(span(value)[0] for value in values)
+            stop = max(span(value)[1] for value in values)
             if len({value.dtype for value in values}) == 1:
                 use.stage = flat_like(values[0], start, stop)
             else:
@@ -221,7 +239,7 @@ class _Aliases(WindowRewriter):
         if node in self._dropped:
             return
         node = self._prepared[node]
-        if _stem(node) in ("lift_fresh", "lift_fresh_copy") and node.args[0].storage.external:
+        if family(node.op) in ("aten.lift_fresh", "aten.lift_fresh_copy") and node.args[0].storage.external:
             self._literal(node)
             return
         for value in node.inputs:
@@ -231,7 +249,8 @@ class _Aliases(WindowRewriter):
             again = {value for value in node.outputs if value in self._uses[value.storage].loose} - set(node.inputs)
             result = map_values(node.result, lambda value: self.copy_of(value) if value in again else value)
             node = structs.replace(node, result=result)
-            source, old = self.value(node.args[0]), node.args[0]
+            source = self.value(node.args[0])
+            old = node.args[0]
             for value in node.outputs:
                 if source.storage is not old.storage and value is not old:
                     shift = (span(source)[0] - span(old)[0]) // value.itemsize
@@ -249,7 +268,8 @@ class _Aliases(WindowRewriter):
 
     def _literal(self, node: Node) -> None:
         """`torch.tensor(...)` makes a new tensor on each call, so writes to it must not reach the constant."""
-        (literal,), use = node.inputs, self._uses[node.args[0].storage]
+        (literal,) = node.inputs
+        use = self._uses[node.args[0].storage]
         if use.seeds != [literal] or use.stage or literal in self._moved or literal in self._inputs:
             self._moved[node.result] = self.value(literal)
             return
@@ -285,7 +305,9 @@ class _Aliases(WindowRewriter):
                 self._moved[value] = self.window(self._start(use), use.stage, value)
             elif value in self._hosts:
                 host = self.value(self._hosts[value])
-                if not (self._positioned[value].grad_enabled if value in self._positioned else value.requires_grad):
+                dropped_op = self._positioned.get(value)
+                tracked = dropped_op.grad_enabled if dropped_op else value.requires_grad
+                if not tracked:
                     host = self.emit_view("aten.detach.default", host)
                 self._moved[value] = self.window(host, self._hosts[value], value)
             else:
@@ -309,7 +331,8 @@ class _Aliases(WindowRewriter):
         return value
 
     def snapshot(self, snapshot: Snapshot) -> Value:
-        value, use = snapshot.value, self._uses[snapshot.value.storage]
+        value = snapshot.value
+        use = self._uses[snapshot.value.storage]
         up_to_date = self._finished or not self.graph.dataflow.writers[snapshot]
         staged_input = use.stage and value.storage.external and value in use.seeds
         return value if staged_input and up_to_date else self.value(value)

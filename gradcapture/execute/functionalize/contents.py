@@ -7,17 +7,15 @@ from typing import NamedTuple
 from msgspec import structs
 
 from gradcapture.execute.functionalize.out_of_place import CannotTransform
-from gradcapture.execute.functionalize.rewriter import span
 from gradcapture.execute.functionalize.windows import (
     WindowRewriter,
     bytes_like,
-    contains,
     flat_like,
     is_dense,
     same_window,
 )
 from gradcapture.ir import Graph, Node, Storage, Value
-from gradcapture.ir.memory import RangeMap
+from gradcapture.ir.memory import RangeMap, span, span_contains
 
 _SCATTERS = {
     "aten.select.int": "aten.select_scatter.default",
@@ -57,7 +55,8 @@ class Contents(WindowRewriter):
         source = node.args[0]
         for value in node.outputs:
             if value is not source and value not in self.views:
-                self.views[value], self._roots[value] = node, self.root(source)
+                self.views[value] = node
+                self._roots[value] = self.root(source)
 
     def value(self, value: Value) -> Value:
         if value in self.replaced:
@@ -90,9 +89,10 @@ class Contents(WindowRewriter):
                 self.write(view.args[0], result)
                 return
         if value.conj or value.neg:  # Memory holds the conjugate, or the negative, of what such a view shows.
-            for op in ["aten._conj_physical.default"] * value.conj + ["aten.neg.default"] * value.neg:
-                new = self.clone(new)
-                new = self.emit(op, [new], self.fresh(new))
+            if value.conj:
+                new = self._applied("aten._conj_physical.default", new)
+            if value.neg:
+                new = self._applied("aten.neg.default", new)
             value = structs.replace(value, conj=False, neg=False)
         if is_dense(value):
             pieces.set(*span(value), _Piece(value, self.arrange(new, value)))
@@ -104,6 +104,11 @@ class Contents(WindowRewriter):
         pieces.set(
             *span(value), _Piece(place, self.emit("aten.as_strided_scatter.default", arguments, self.fresh(row)))
         )
+
+    def _applied(self, op: str, tensor: Value) -> Value:
+        """The result of an elementwise op on a contiguous copy."""
+        copy = self.clone(tensor)
+        return self.emit(op, [copy], self.fresh(copy))
 
     @staticmethod
     def _is_whole_or_row(parent: Value, value: Value) -> bool:
@@ -153,4 +158,4 @@ class Contents(WindowRewriter):
             return False
         source = view.args[0]
         needed = view.op == "aten.detach.default" or not same_window(piece.place, value)
-        return needed and source.dtype == value.dtype == piece.place.dtype and contains(piece.place, source)
+        return needed and source.dtype == value.dtype == piece.place.dtype and span_contains(piece.place, source)

@@ -9,6 +9,7 @@ from msgspec import structs
 from gradcapture.execute.functionalize.out_of_place import CannotTransform, layouts
 from gradcapture.execute.functionalize.rewriter import Rewriter, is_view
 from gradcapture.ir import Graph, Node, Value
+from gradcapture.ir.ops import namespace, stem, with_stem
 from gradcapture.ir.value import map_values
 from gradcapture.passes.relink import with_values
 from gradcapture.torchapi.operators import UnsafeOperator, find_operator
@@ -42,18 +43,26 @@ class _Copier(Rewriter):
         if is_view(node) and node.args[0].layout == "strided":
             self._copy(node)
             return
-        changed = any(self.value(value).strides != value.strides for value in node.inputs)
-        if changed and node.op.startswith("aten.") and not any(value.parts for value in (*node.inputs, *node.outputs)):
-            shown = layouts(node.op, map_values(node.args, self.value), map_values(node.kwargs, self.value)) or []
-            for value, tensor in zip(node.outputs, shown, strict=False) if len(shown) == len(node.outputs) else ():
-                if tuple(tensor.shape) == value.shape and tensor.stride() != value.strides:
-                    self._replace(value, self.fresh(value, strides=tensor.stride()))
+        if any(self.value(value).strides != value.strides for value in node.inputs):
+            self._restride_results(node)
         self.append(structs.replace(with_values(node, self.value), stats=(), sent=()))
 
+    def _restride_results(self, node: Node) -> None:
+        """Give a node's results the strides that follow from its new arguments, where torch can tell."""
+        if namespace(node.op) != "aten" or any(value.parts for value in (*node.inputs, *node.outputs)):
+            return
+        shown = layouts(node.op, map_values(node.args, self.value), map_values(node.kwargs, self.value))
+        if shown is None or len(shown) != len(node.outputs):
+            return
+        for value, tensor in zip(node.outputs, shown, strict=True):
+            if tuple(tensor.shape) == value.shape and tensor.stride() != value.strides:
+                self._replace(value, self.fresh(value, strides=tensor.stride()))
+
     def _copy(self, node: Node) -> None:
-        namespace, name, overload = node.op.split(".")
-        op = _COPIES.get(node.op, f"{namespace}.{name}_copy.{overload}")
-        args, kwargs = map_values(node.args, self.value), node.kwargs
+        name = stem(node.op)
+        op = _COPIES.get(node.op) or with_stem(node.op, f"{name}_copy")
+        args = map_values(node.args, self.value)
+        kwargs = node.kwargs
         try:
             find_operator(op)
         except UnsafeOperator:
@@ -62,7 +71,9 @@ class _Copier(Rewriter):
                 raise CannotTransform(
                     f"torch has no copying form of {node.describe()}; leave out remove_views"
                 ) from None
-            op, args, kwargs = "aten.view_copy.default", (args[0], list(node.result.shape)), {}
+            op = "aten.view_copy.default"
+            args = (args[0], list(node.result.shape))
+            kwargs = {}
         for value in node.outputs:
             self._replace(value, self.fresh(value, value.shape, sharding=value.sharding))
         self.emit(op, args, map_values(node.result, self.value), kwargs)

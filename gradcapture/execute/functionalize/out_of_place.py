@@ -11,8 +11,9 @@ import torch
 from gradcapture.errors import GradcaptureError
 from gradcapture.execute.functionalize.windows import factory_options
 from gradcapture.ir import Constant, Node, Value
+from gradcapture.ir.memory import is_contiguous_value
+from gradcapture.ir.ops import is_foreach, namespace, out_of_place_stem, stem
 from gradcapture.ir.value import values_in
-from gradcapture.ir.windows import is_contiguous
 from gradcapture.torchapi.compiler.fx import schema
 from gradcapture.torchapi.operators import UnsafeOperator, find_operator, to_torch
 
@@ -50,7 +51,7 @@ def out_of_place(node: Node) -> OutOfPlace:
     if op is None:
         raise CannotTransform(f"torch has no out-of-place form of {node.describe()}; to_fx runs the graph as it is")
     targets = [given[p.name] for p in parameters if p.alias_info and p.alias_info.is_write]
-    if op.split(".")[1] in _ACCUMULATING and "out" in given and given.get("dtype") is None:
+    if stem(op) in _ACCUMULATING and "out" in given and given.get("dtype") is None:
         given["dtype"] = Constant("dtype", given["out"].dtype)
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
@@ -80,17 +81,19 @@ def _same_work(node: Node) -> str:
 @functools.cache
 def _counterpart(op: str) -> str | None:
     """The overload with the same arguments, apart from `out`, that writes none of them."""
-    namespace, name, _ = op.split(".")
     wanted = {p.name: str(p.type) for p in schema(find_operator(op)).arguments if not p.is_out}
-    stem = _STEMS.get(name, name if name.endswith("__") else name.removesuffix("_"))
-    for candidate in (stem, f"{stem}_functional"):
-        packet = getattr(getattr(torch.ops, namespace), candidate, None)
-        for overload in packet.overloads() if packet else ():
+    name = _STEMS.get(stem(op)) or out_of_place_stem(op)
+    for candidate in (name, f"{name}_functional"):
+        packet = getattr(getattr(torch.ops, namespace(op)), candidate, None)
+        if packet is None:
+            continue
+        for overload in packet.overloads():
+            other = f"{namespace(op)}.{candidate}.{overload}"
             with contextlib.suppress(UnsafeOperator):
-                found = schema(find_operator(f"{namespace}.{candidate}.{overload}"))
+                found = schema(find_operator(other))
                 has = {p.name: str(p.type) for p in found.arguments if p.name in wanted or p.name not in _FACTORY}
                 if has == wanted and not found.is_mutable:
-                    return f"{namespace}.{candidate}.{overload}"
+                    return other
     return None
 
 
@@ -119,16 +122,9 @@ def layouts(op: str, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor] | 
 
 def strides_are_known(op: str, args: Any) -> bool:
     """Meta kernels copy the strides of the real ones faithfully only for plain elementwise ops."""
-    elementwise = torch.Tag.pointwise in find_operator(op).tags and "masked_fill" not in op
-    return elementwise or op.startswith("aten._foreach_") or all(map(is_contiguous, values_in(args)))
+    elementwise = torch.Tag.pointwise in find_operator(op).tags and out_of_place_stem(op) != "masked_fill"
+    return elementwise or is_foreach(op) or all(map(is_contiguous_value, values_in(args)))
 
 
 def is_mutable(node: Node) -> bool:
     return bool(schema(find_operator(node.op)).is_mutable)
-
-
-def is_random(node: Node) -> bool:
-    try:
-        return torch.Tag.nondeterministic_seeded in find_operator(node.op).tags
-    except UnsafeOperator:
-        return False

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 
 from gradcapture.execute.functionalize.rewriter import is_view
-from gradcapture.ir import Graph, Snapshot, Storage, Value
+from gradcapture.ir import Graph, Node, Snapshot, Storage, Value
+from gradcapture.ir.ops import is_foreach, stem
 from gradcapture.passes.select import targets
 
-_SIDE_RESULTS = re.compile("norm|dropout|attention|loss|pool")
-"""Kernels whose further results, such as a norm's mean, are kept alive only by autograd."""
+_SIDE_RESULT_WORDS = {
+    *("norm", "layernorm", "rmsnorm", "batchnorm", "groupnorm", "dropout", "attention"),
+    *("loss", "loss2d", "pool", "pool1d", "pool2d", "pool3d"),
+}
+"""Words in the names of kernels, torch's or the user's, whose further results are kept alive only by autograd."""
 
 
 def results(graph: Graph) -> dict[str, Snapshot]:
@@ -22,8 +25,9 @@ def results(graph: Graph) -> dict[str, Snapshot]:
     known = targets.Names(graph)
     for pattern in graph.selection:
         kind, glob = targets.resolve(pattern, [known]) or ("", "")
-        for name in known.gradients(kind, glob) if kind == "marker" else ():
-            named |= _occurrences(name, graph.markers[name])
+        if kind == "marker":
+            for name in known.gradients(kind, glob):
+                named |= _occurrences(name, graph.markers[name])
     return named
 
 
@@ -53,9 +57,18 @@ def with_results(graph: Graph) -> Graph:
     return dataclasses.replace(graph, outputs=outputs)
 
 
+def _side_results(node: Node) -> list[Value]:
+    """The results that a kernel returns for its backward alone, such as a norm's mean."""
+    if not node.grad_enabled or is_foreach(node.op):
+        return []
+    if _SIDE_RESULT_WORDS.isdisjoint(stem(node.op).split("_")):
+        return []
+    return node.outputs[1:]
+
+
 def _left_over(graph: Graph) -> list[Value]:
     flow = graph.dataflow
-    last: dict[Storage, Value] = {}  # For each storage that nothing has read since it was written, its latest face.
+    last: dict[Storage, Value] = {}  # For each storage that nothing has read since it was written, its latest view.
     for node in graph.nodes:
         for value in node.reads:
             if value not in node.writes:
@@ -66,7 +79,7 @@ def _left_over(graph: Graph) -> list[Value]:
             if node.result is node.outputs[0] and not kept_by_autograd and last.get(source.storage) == source:
                 last[source.storage] = node.result
             continue
-        side_results = node.outputs[1:] if node.grad_enabled and _SIDE_RESULTS.search(node.op) else ()
+        side_results = _side_results(node)
         for value in node.writes:
             while value in flow.definer and is_view(flow.definer[value]) and value.nbytes < value.storage.nbytes:
                 value = flow.definer[value].args[0]

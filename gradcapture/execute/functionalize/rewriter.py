@@ -11,9 +11,9 @@ from typing import Any
 from msgspec import structs
 
 from gradcapture.ir import Graph, Node, Snapshot, State, Storage, Value
-from gradcapture.ir.memory import hull
+from gradcapture.ir.memory import contiguous_strides, span
+from gradcapture.ir.traversal import in_time_order
 from gradcapture.ir.value import values_in
-from gradcapture.ir.windows import contiguous_strides
 from gradcapture.passes.relink import TABLES, all_values, with_values
 
 _NOT_INHERITED: dict[str, Any] = {
@@ -56,23 +56,17 @@ class Rewriter:
 
     def run(self) -> Graph:
         graph = self.graph
-        waiting = sorted(graph.snapshots(), key=lambda snapshot: -snapshot.at)
         moved: dict[Snapshot, Any] = {}
-
-        def name_until(moment: float) -> None:
-            while waiting and waiting[-1].at <= moment:
-                old = waiting.pop()
-                value = self.snapshot(old)
-                if value.sharding is None and value.id >= self._first_value:
-                    value.sharding = old.value.sharding
-                moved[old] = structs.replace(old, value=value, at=len(self.nodes))
-
-        for node in graph.nodes:
-            name_until(node.id)
-            self.origin = node
-            self.node(node)
-        self.finish()
-        name_until(float("inf"))
+        if not graph.nodes:
+            self.finish()
+        for item in in_time_order(graph.nodes, snapshots_in_rewrite_order(graph)):
+            if isinstance(item, Snapshot):
+                moved[item] = self._rewrite_snapshot(item)
+                continue
+            self.origin = item
+            self.node(item)
+            if item is graph.nodes[-1]:
+                self.finish()
         for new in moved.values():
             if isinstance(new, State) and new.after:
                 new.after = moved[new.after]
@@ -83,6 +77,12 @@ class Rewriter:
         markers = {name: [moved[item] for item in items] for name, items in graph.markers.items()}
         gaps = [structs.replace(gap, node=self._new_ids.get(gap.node)) for gap in graph.gaps]
         return dataclasses.replace(graph, nodes=self.nodes, markers=markers, gaps=gaps, **tables)
+
+    def _rewrite_snapshot(self, old: Snapshot) -> Snapshot:
+        value = self.snapshot(old)
+        if value.sharding is None and value.id >= self._first_value:
+            value.sharding = old.value.sharding
+        return structs.replace(old, value=value, at=len(self.nodes))
 
     def keep(self, node: Node, **changes: Any) -> None:
         """Copy a node over, with its values replaced."""
@@ -105,7 +105,8 @@ class Rewriter:
     @contextlib.contextmanager
     def grad_mode(self, enabled: bool) -> Iterator[None]:
         """For ops whose results later nodes reuse, whatever the grad mode of the first node to need them."""
-        origin, self.origin = self.origin, structs.replace(self.origin, grad_enabled=enabled)
+        origin = self.origin
+        self.origin = structs.replace(self.origin, grad_enabled=enabled)
         yield
         self.origin = origin
 
@@ -142,9 +143,9 @@ class Rewriter:
         self.added[table][name] = Snapshot(name=name, value=value, at=at, **place)
 
 
-def span(value: Value) -> tuple[int, int]:
-    """From a value's first byte to just past its last."""
-    return (0, 0) if value.layout != "strided" else hull(value.shape, value.strides, value.offset, value.itemsize)
+def snapshots_in_rewrite_order(graph: Graph) -> list[Snapshot]:
+    """Among those of one moment, inputs come before weights. The order decides which tensor is a view of which."""
+    return list(graph.snapshots())[::-1]
 
 
 def is_view(node: Node) -> bool:

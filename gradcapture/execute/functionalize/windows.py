@@ -10,9 +10,9 @@ from typing import Any
 
 from msgspec import structs
 
-from gradcapture.execute.functionalize.rewriter import Rewriter, span
+from gradcapture.execute.functionalize.rewriter import Rewriter
 from gradcapture.ir import Constant, Value
-from gradcapture.ir.windows import contiguous_strides, is_contiguous
+from gradcapture.ir.memory import contiguous_strides, is_contiguous, is_contiguous_value, span, span_nbytes
 
 CONTIGUOUS = Constant("memory_format", "contiguous_format")
 
@@ -20,7 +20,7 @@ CONTIGUOUS = Constant("memory_format", "contiguous_format")
 def memory_order(value: Value) -> list[int]:
     """The dims from the largest stride to the smallest; as they are, for a contiguous value."""
     dims = range(len(value.shape))
-    return list(dims) if is_contiguous(value) else sorted(dims, key=lambda dim: -value.strides[dim])
+    return list(dims) if is_contiguous_value(value) else sorted(dims, key=lambda dim: -value.strides[dim])
 
 
 def is_dense(value: Value) -> bool:
@@ -28,8 +28,11 @@ def is_dense(value: Value) -> bool:
     if value.layout != "strided":
         return False
     order = memory_order(value)
-    shape, strides = (tuple(sizes[dim] for dim in order) for sizes in (value.shape, value.strides))
-    return not value.numel or is_contiguous(structs.replace(value, shape=shape, strides=strides))
+    return not value.numel or is_contiguous(_permuted(value.shape, order), _permuted(value.strides, order))
+
+
+def _permuted(numbers: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    return tuple(numbers[dim] for dim in order)
 
 
 def same_layout(a: Value, b: Value) -> bool:
@@ -42,13 +45,10 @@ def same_window(a: Value, b: Value) -> bool:
     return a.offset == b.offset and same_layout(a, b)
 
 
-def contains(outer: Value, inner: Value) -> bool:
-    return span(outer)[0] <= span(inner)[0] and span(inner)[1] <= span(outer)[1]
-
-
 def flat_like(value: Value, start: int, stop: int) -> Value:
     """A description of bytes [start, stop) of a value's storage, as one row of its dtype."""
-    shape, offset = ((stop - start) // value.itemsize,), start // value.itemsize
+    shape = ((stop - start) // value.itemsize,)
+    offset = start // value.itemsize
     return structs.replace(value, shape=shape, strides=(1,), offset=offset, conj=False, neg=False, sharding=None)
 
 
@@ -68,7 +68,8 @@ class WindowRewriter(Rewriter):
         if not wanted.numel:
             return self.full(wanted, 0)
         row = self.flatten(self._marked(tensor, conj=False, neg=False))
-        start, stop = (edge - span(place)[0] for edge in span(wanted))
+        start = span(wanted)[0] - span(place)[0]
+        stop = start + span_nbytes(wanted)
         if start % row.itemsize or stop % row.itemsize:
             row = self._reinterpret(row, bytes_like(row))
         row = self._slice(row, start // row.itemsize, stop // row.itemsize)
@@ -77,11 +78,18 @@ class WindowRewriter(Rewriter):
             order = memory_order(wanted)
             view = self.permute(self.reshape(row, [wanted.shape[dim] for dim in order]), inverse(order))
         else:
-            shape, strides = wanted.shape, wanted.strides
+            shape = wanted.shape
+            strides = wanted.strides
             view = self.emit_view(
                 "aten.as_strided.default", row, list(shape), list(strides), shape=shape, strides=strides
             )
         return self._marked(view, conj=wanted.conj, neg=wanted.neg)
+
+    def fresh_dense(self, like: Value) -> Value:
+        """Like `fresh`, but contiguous if the elements of `like` have gaps or repeat."""
+        if like.parts or is_dense(like):
+            return self.fresh(like)
+        return self.fresh(like, like.shape)
 
     def flatten(self, dense: Value) -> Value:
         return self.reshape(self.permute(dense, memory_order(dense)), [dense.numel])
@@ -89,7 +97,8 @@ class WindowRewriter(Rewriter):
     def permute(self, tensor: Value, order: Sequence[int]) -> Value:
         if list(order) == sorted(order):
             return tensor
-        shape, strides = (tuple(sizes[dim] for dim in order) for sizes in (tensor.shape, tensor.strides))
+        shape = _permuted(tensor.shape, order)
+        strides = _permuted(tensor.strides, order)
         return self.emit_view("aten.permute.default", tensor, list(order), shape=shape, strides=strides)
 
     def clone(self, tensor: Value) -> Value:
@@ -143,7 +152,8 @@ class WindowRewriter(Rewriter):
             return row
         if row.offset * row.itemsize % like.itemsize or row.strides != (1,):
             row = self._aligned(row)
-        shape, offset = (row.nbytes // like.itemsize,), row.offset * row.itemsize // like.itemsize
+        shape = (row.nbytes // like.itemsize,)
+        offset = row.offset * row.itemsize // like.itemsize
         layout = {"dtype": like.dtype, "itemsize": like.itemsize, "shape": shape, "strides": (1,), "offset": offset}
         return self.emit_view("aten.view.dtype", row, Constant("dtype", like.dtype), **layout)
 

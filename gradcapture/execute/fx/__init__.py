@@ -11,7 +11,7 @@ from gradcapture.execute.functionalize import require_graph
 from gradcapture.execute.fx.builder import Builder
 from gradcapture.execute.fx.decompose import Table, check_decompositions, decompose
 from gradcapture.execute.fx.module import StepModule
-from gradcapture.execute.fx.program import Program, program_of
+from gradcapture.execute.fx.program import FxProgram, program_of
 from gradcapture.ir import Graph
 from gradcapture.text.notation import printable
 
@@ -38,7 +38,7 @@ def to_fx(graph: Graph, decompositions: str | Table | None = None, *, guards: bo
     return module
 
 
-def warn_of_assumptions(program: Program) -> None:
+def warn_of_assumptions(program: FxProgram) -> None:
     lines = list(dict.fromkeys(program.unguarded))
     if lines:
         more = f"; and {len(lines) - 3} more" if len(lines) > 3 else ""

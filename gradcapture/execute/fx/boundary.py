@@ -10,12 +10,17 @@ from collections import defaultdict
 
 from msgspec import structs
 
+from gradcapture.analysis.activations import weight_storages
 from gradcapture.execute.functionalize.aliases import RECEIVED
 from gradcapture.execute.functionalize.rewriter import is_view
-from gradcapture.execute.functionalize.windows import WindowRewriter, contains, is_dense
-from gradcapture.ir import Graph, Node, Snapshot, Storage, Value
+from gradcapture.execute.functionalize.windows import WindowRewriter, is_dense
+from gradcapture.ir import Graph, Node, Role, Snapshot, Storage, Value
+from gradcapture.ir.memory import span_contains
 from gradcapture.ir.node import UNINITIALISED
 from gradcapture.text.notation import op_word
+
+MAKES_INPUT = Role("gradcapture", "makes_input")
+"""The role of an op whose work the caller now does. Unlike other random ops, it is dropped if nothing needs it."""
 
 
 class Boundary(WindowRewriter):
@@ -32,8 +37,7 @@ class Boundary(WindowRewriter):
     def _find_cuts(self) -> tuple[list[tuple[int, Value]], set[Node]]:
         """Each input that the step made, with the moment at which it was ready, last first; and what made them."""
         graph = self.graph
-        states = (*graph.parameters.values(), *graph.buffers.values())
-        weights = {value.storage for state in states for value in (state.value, *state.gathered)}
+        weights = weight_storages(graph)
         outputs = {snapshot.value.storage: snapshot.at for snapshot in graph.outputs.values()}
         from_model: set[Node] = set()
         last_write: dict[Storage, int] = {}
@@ -43,9 +47,11 @@ class Boundary(WindowRewriter):
             if direct or node.phase == "backward" or not from_model.isdisjoint(graph.producers(node)):
                 from_model.add(node)
             last_write.update((value.storage, node.id) for value in node.writes)
-        cuts, makers = {}, []
+        cuts = {}
+        makers = []
         for snapshot in graph.inputs.values():
-            value, producers = snapshot.value, graph.producers(snapshot)
+            value = snapshot.value
+            producers = graph.producers(snapshot)
             if not producers or value.parts or not from_model.isdisjoint(producers):
                 continue
             ready = producers[-1].id + 1
@@ -61,16 +67,18 @@ class Boundary(WindowRewriter):
     def _cut_until(self, moment: int) -> None:
         while self._cuts and self._cuts[-1][0] <= moment:
             _, value = self._cuts.pop()
-            shared = value.storage in self._written and self._active[value.storage]
             storage = self.new_storage(value.storage.nbytes, value.device, external=True)
-            self._moved[value] = structs.replace(value, storage=self._moved[shared[0]].storage if shared else storage)
+            earlier = self._active[value.storage]
+            if earlier and value.storage in self._written:
+                storage = self._moved[earlier[0]].storage
+            self._moved[value] = structs.replace(value, storage=storage)
             self._active[value.storage].append(value)
 
     def value(self, value: Value) -> Value:
         """What lies within an input comes from that input. Memory that is still to be written stays in one piece."""
         if value not in self._moved:
             for given in self._active.get(value.storage, ()):
-                within = value not in self._named and is_dense(given) and contains(given, value)
+                within = value not in self._named and is_dense(given) and span_contains(given, value)
                 if within or value.storage in self._written:
                     self._moved[value] = structs.replace(value, storage=self._moved[given].storage)
                     break
@@ -95,7 +103,7 @@ class Boundary(WindowRewriter):
                 storage = self.value(node.args[0]).storage
                 for value in node.outputs:
                     self._moved.setdefault(value, structs.replace(value, storage=storage))
-            self.keep(node, scope=MAKES_INPUT if node in self._makers else node.scope)
+            self.keep(node, role=MAKES_INPUT if node in self._makers else node.role)
 
     def _wait(self, node: Node) -> None:
         if node.wait and node.wait.collective is None:  # It was launched before this step.
@@ -106,14 +114,15 @@ class Boundary(WindowRewriter):
             self._moved[value] = self.value(source)
 
     def _exchange(self, node: Node) -> None:
-        stem = f"{node.collective.kind if node.collective else op_word(node.op)}_{node.id}"
+        word = node.collective.kind if node.collective else op_word(node.op)
+        prefix = f"{word}_{node.id}"
         if node.collective or node not in self._makers:
-            for name, value in _numbered(f"{stem}.sent", node.reads):
+            for name, value in _numbered(f"{prefix}.sent", node.reads):
                 self.name("outputs", name, self.value(value))
-        self.origin = structs.replace(node, scope=RECEIVED)
+        self.origin = structs.replace(node, role=RECEIVED)
         given = {value.storage for value in node.inputs}
-        for name, value in _numbered(f"{stem}.received", node.writes):
-            argument = self.fresh(value) if is_dense(value) or value.parts else self.fresh(value, value.shape)
+        for name, value in _numbered(f"{prefix}.received", node.writes):
+            argument = self.fresh_dense(value)
             for part in (argument, *argument.parts):
                 part.storage.external = True
             self.name("externals", name, argument, at=0)
@@ -122,12 +131,8 @@ class Boundary(WindowRewriter):
             else:
                 self.emit("aten.clone.default", [argument], value)
         if node.writes or node.reads:
-            self.notes.append(f"{node.describe()} is not run: see {stem}.sent and {stem}.received")
+            self.notes.append(f"{node.describe()} is not run: see {prefix}.sent and {prefix}.received")
 
 
-MAKES_INPUT = "makes an input"
-"""The scope of an op whose work the caller now does. Unlike other random ops, it is dropped if nothing needs it."""
-
-
-def _numbered(stem: str, values: tuple[Value, ...]) -> list[tuple[str, Value]]:
-    return [(stem if len(values) == 1 else f"{stem}.{index}", value) for index, value in enumerate(values)]
+def _numbered(prefix: str, values: tuple[Value, ...]) -> list[tuple[str, Value]]:
+    return [(prefix if len(values) == 1 else f"{prefix}.{index}", value) for index, value in enumerate(values)]

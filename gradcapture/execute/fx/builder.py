@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from gradcapture.analysis.overwritten import overwritten_later
 from gradcapture.execute.functionalize.rewriter import is_view
 from gradcapture.execute.fx.guards import guard_read, guard_shapes, reads_into_python
-from gradcapture.execute.fx.program import Program
+from gradcapture.execute.fx.program import FxProgram
 from gradcapture.ir import Constant, Node, Snapshot, State, Value
-from gradcapture.ir.windows import Bytes
+from gradcapture.ir.traversal import in_time_order
+from gradcapture.ir.value import values_in
 from gradcapture.text.notation import identifier, printable
 from gradcapture.torchapi.compiler.fx import check_size, fake_mode, schema
 from gradcapture.torchapi.operators import UnsafeOperator, find_operator, to_torch
@@ -25,11 +27,12 @@ class Builder:
     """Grad mode is not a region of the result. An op that ran without it is given detached tensors, so the graph stays
     flat, and a capture of it gives the same graph again. A graph that has its own backward pass needs no autograd."""
 
-    def __init__(self, program: Program, *, for_export: bool = False) -> None:
+    def __init__(self, program: FxProgram, *, for_export: bool = False) -> None:
         self.graph = fx.Graph()
         self.constants: dict[str, torch.Tensor] = {}
         self.fake_mode = fake_mode()
-        self._program, self._for_export = program, for_export
+        self._program = program
+        self._for_export = for_export
         self._differentiable = not any(node.phase in ("backward", "optimizer") for node in program.graph.nodes)
         self._tensors: dict[Value, fx.Node] = {}
         self._base: dict[fx.Node, fx.Node] = {}
@@ -42,20 +45,7 @@ class Builder:
     def _build(self) -> None:
         program = self._program
         self._arguments()
-        ends = sorted({*program.returns.values(), *program.updates.values()}, key=lambda end: (-end.at, end.name))
-        overwritten = self._overwritten(ends)
-        taken: dict[Snapshot, fx.Node] = {}
-        for node in [*program.nodes, None]:
-            while ends and (node is None or ends[-1].at <= node.id):
-                end = ends.pop()
-                tensor = self._tensors[end.value]
-                if end in overwritten:
-                    tensor = self._result(
-                        aten.clone.default, [self._plain(tensor, self._differentiable)], {}, end.value
-                    )
-                taken[end] = tensor
-            if node:
-                self._node(node)
+        taken = self._body()
         updated = {}
         for value, end in program.updates.items():
             target = updated[end.value] = self._tensors[value]
@@ -70,11 +60,28 @@ class Builder:
             in_order = returned and list(returned) == [f"output.{index}" for index in range(len(returned))]
             self.graph.output(tuple(returned.values()) if in_order else returned)
 
+    def _body(self) -> dict[Snapshot, fx.Node]:
+        """Add the ops. Returns the tensor for each result and update."""
+        program = self._program
+        ends = sorted({*program.returns.values(), *program.updates.values()}, key=lambda end: end.name, reverse=True)
+        overwritten = set(overwritten_later(program.nodes, ends, program.updates))
+        taken: dict[Snapshot, fx.Node] = {}
+        for item in in_time_order(program.nodes, ends):
+            if isinstance(item, Node):
+                self._node(item)
+            elif item in overwritten:  # as a gradient is when it is clipped
+                source = self._plain(self._tensors[item.value], self._differentiable)
+                taken[item] = self._result(aten.clone.default, [source], {}, item.value)
+            else:
+                taken[item] = self._tensors[item.value]
+        return taken
+
     def _arguments(self) -> None:
         program = self._program
         written = {value.storage for node in program.nodes for value in node.writes}
         for argument in program.arguments:
-            value, snapshot = argument.value, argument.snapshot
+            value = argument.value
+            snapshot = argument.snapshot
             tensor = self._tensors[value] = self.graph.placeholder(argument.identifier)
             changed = value.storage in written or value in program.updates
             tensor.meta["custom"] = {"name": argument.name, "updated": changed}
@@ -87,17 +94,6 @@ class Builder:
             self.constants[name] = constant if value.device == "cpu" else constant.to(value.device)
             self._tensors[value] = self.graph.get_attr(name)
             self._describe(self._tensors[value], value)
-
-    def _overwritten(self, ends: list[Snapshot]) -> set[Snapshot]:
-        """The results whose memory changes after they are taken, as a gradient's does when it is clipped."""
-        later, nodes, found = Bytes(self._program.updates), list(self._program.nodes), set()
-        for end in ends:
-            while nodes and nodes[-1].id >= end.at:
-                for value in nodes.pop().writes:
-                    later.add(value)
-            if later.touches(end.value):
-                found.add(end)
-        return found
 
     def _node(self, node: Node) -> None:
         target = find_operator(node.op)
@@ -121,7 +117,8 @@ class Builder:
                 return item
             raise UnsafeOperator(f"{node.describe()} has an argument of type {type(item).__name__}")
 
-        args, kwargs = convert(node.args), {key: convert(item) for key, item in node.kwargs.items()}
+        args = convert(node.args)
+        kwargs = {key: convert(item) for key, item in node.kwargs.items()}
         if reads_into_python(node):
             guard_read(self._call, node, args, kwargs)
             return
@@ -157,11 +154,7 @@ class Builder:
             self._tensors[result] = made
         elif isinstance(result, list | tuple):
             for index, part in enumerate(result):
-                wanted = (
-                    [value for value in ([part] if isinstance(part, Value) else part or ()) if value in new]
-                    if isinstance(part, Value | list | tuple)
-                    else []
-                )
+                wanted = [value for value in values_in(part) if value in new]
                 if wanted:
                     self._result(operator.getitem, [made, index], {}, part, wanted)
 

@@ -15,11 +15,13 @@ from torch import fx
 from torch.fx.node import map_arg
 
 from gradcapture.errors import ConfigError
-from gradcapture.torchapi.compiler.fx import decomposition_table, schema, trace
+from gradcapture.ir.ops import stem
+from gradcapture.torchapi.compiler.fx import decomposition_table, schema, trace_to_fx
 
 aten = torch.ops.aten
 Table = Mapping[Any, Callable[..., Any]]
 NAMED_TABLES = ("core_aten", "prims")
+_AS_STRIDED = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter"}
 
 
 def check_decompositions(decompositions: object) -> None:
@@ -30,12 +32,16 @@ def check_decompositions(decompositions: object) -> None:
 
 
 def decompose(graph: fx.Graph, decompositions: str | Table, fake_mode: Any) -> None:
-    named = isinstance(decompositions, str)
-    table, context = decomposition_table(decompositions) if named else (dict(decompositions.items()), nullcontext)  # type: ignore[arg-type, union-attr]
+    table: Table
+    if isinstance(decompositions, str):
+        table, context = decomposition_table(decompositions)
+    else:
+        table = dict(decompositions.items())
+        context = nullcontext
     for node in list(graph.nodes):
         if node.op == "call_function" and node.target in table and _may_decompose(node):
             inputs = node.all_input_nodes
-            parts = _traced(node, inputs, table, context, fake_mode, strict=not named)
+            parts = _traced(node, inputs, table, context, fake_mode, strict=not isinstance(decompositions, str))
             if parts is not None:
                 _inline(graph, node, inputs, parts)
 
@@ -61,16 +67,16 @@ def _traced(node: fx.Node, inputs: list[fx.Node], table: Table, context: Any, fa
     try:
         with fake_mode:
             tensors = [item.meta["val"].detach() for item in inputs]
-            traced = trace(run, table, tensors)
+            traced = trace_to_fx(run, table, tensors)
             if any(map(_is_in_place, traced.graph.nodes)):  # as some of older torch's own decompositions are
-                traced = trace(torch.func.functionalize(traced), table, tensors)
+                traced = trace_to_fx(torch.func.functionalize(traced), table, tensors)
             parts = traced.graph
     except Exception as error:
         if strict and not isinstance(error, NotImplementedError):
             raise ConfigError(f"the decomposition of {node.target} failed on {node.name}: {error}") from error
         return None  # Torch's own tables decline some arguments, by raising. The op then stays.
     # `as_strided` counts from the start of the storage, wherever in it the caller's tensor may lie.
-    unfit = any(part.op == "get_attr" or "as_strided" in str(part.target) for part in parts.nodes)
+    unfit = any(part.op == "get_attr" or stem(str(part.target)) in _AS_STRIDED for part in parts.nodes)
     return None if unfit else parts
 
 
@@ -82,8 +88,10 @@ def _arranged(result: Any, wanted: Any) -> Any:
     """With the strides of the op that it replaces, on which later views rely."""
     if isinstance(wanted, list):
         return [_arranged(part, own) for part, own in zip(result, wanted, strict=False)]
-    if wanted is None or not wanted.numel():
-        return None if wanted is None else result
+    if wanted is None:
+        return None
+    if not wanted.numel():
+        return result
     if result is None or (result.shape, result.dtype) != (wanted.shape, wanted.dtype):
         raise NotImplementedError  # Attention's gives the weights where the kernel gives their logsumexp.
     if all(n == 1 or a == b for n, a, b in zip(wanted.shape, wanted.stride(), result.stride(), strict=True)):

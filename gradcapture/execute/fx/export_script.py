@@ -18,8 +18,9 @@ from torch import fx
 
 from gradcapture.errors import ConfigError
 from gradcapture.execute.fx.builder import Builder
-from gradcapture.execute.fx.program import Argument, Program, program_of
+from gradcapture.execute.fx.program import Argument, FxProgram, program_of
 from gradcapture.ir import Graph
+from gradcapture.ir.ops import namespace
 from gradcapture.passes.select import select
 from gradcapture.render.code import header
 from gradcapture.render.code.statements import INDENT, WIDTH, filled
@@ -69,15 +70,18 @@ def render_script(excerpt: Excerpt) -> str:
     builder = Builder(program)
     _name_variables(builder.graph)
     assumptions = [f"#   {printable(line)}" for line in dict.fromkeys([*program.unguarded, *program.notes])]
-    libraries = sorted({"aten"} | {node.op.partition(".")[0] for node in program.nodes})
+    libraries = sorted({"aten"} | {namespace(node.op) for node in program.nodes})
     lines = [
         *header(excerpt),
         "#",
         "# Import `step` and call it on your own tensors, or run this file to try it on made-up ones.",
-        *(["#", "# It takes for granted that:", *assumptions] if assumptions else []),
-        "",
-        "import torch",
-        *(["import torch.distributed.fsdp  # registers FSDP's copy operators"] if "fsdp" in libraries else []),
+    ]
+    if assumptions:
+        lines += ["#", "# It takes for granted that:", *assumptions]
+    lines += ["", "import torch"]
+    if "fsdp" in libraries:
+        lines.append("import torch.distributed.fsdp  # registers FSDP's copy operators")
+    lines += [
         "",
         *(f"{library} = torch.ops.{library}" for library in libraries),
         "STRICT = True",
@@ -132,7 +136,7 @@ def _name_variables(graph: fx.Graph) -> None:
         node.meta["variable"] = name
 
 
-def _function(program: Program, builder: Builder) -> Iterator[str]:
+def _function(program: FxProgram, builder: Builder) -> Iterator[str]:
     yield "def step("
     for argument in program.arguments:
         own = f", {printable(argument.name)}" if argument.name != argument.identifier else ""
@@ -191,13 +195,16 @@ def _literal(item: Any) -> str:
         return quoted(str(item))
     if isinstance(item, complex):
         return f"complex({_literal(item.real)}, {_literal(item.imag)})"
-    if isinstance(item, float) and not math.isfinite(item):
-        return "torch.nan" if math.isnan(item) else "torch.inf" if item > 0 else "-torch.inf"
+    if isinstance(item, float) and math.isnan(item):
+        return "torch.nan"
+    if isinstance(item, float) and math.isinf(item):
+        return "torch.inf" if item > 0 else "-torch.inf"
     return repr(item)
 
 
 def _description(argument: Argument) -> str:
-    value, stats = argument.value, argument.snapshot and argument.snapshot.stats
+    value = argument.value
+    stats = argument.snapshot and argument.snapshot.stats
     dtype = getattr(torch, value.dtype)
     low, high = (0.0, 1.0) if dtype.is_floating_point or dtype.is_complex else (0, 0)
     if stats and math.isfinite(stats.max - stats.min):

@@ -42,7 +42,8 @@ class StepModule(fx.GraphModule):
         names = [slot.meta.get("custom", {}).get("name", slot.target) for slot in slots]
         if len(args) > len(slots):
             raise ConfigError(f"this graph takes {len(slots)} tensors ({listed(names, 8)}), and was given {len(args)}")
-        given, missing = list(args), []
+        given = list(args)
+        missing = []
         for slot, name in zip(slots[len(args) :], names[len(args) :], strict=True):
             tensor = kwargs.get(name, kwargs.get(str(slot.target)))
             given.append(tensor)

@@ -9,16 +9,16 @@ import torch
 
 from gradcapture.execute.functionalize import functionalize
 from gradcapture.execute.functionalize.aliases import LITERAL, entries, with_explicit_aliases
-from gradcapture.execute.functionalize.out_of_place import is_random
 from gradcapture.execute.functionalize.results import results, with_results
-from gradcapture.execute.functionalize.rewriter import span
 from gradcapture.execute.fx.boundary import MAKES_INPUT, Boundary
 from gradcapture.execute.fx.guards import has_data_dependent_shape, python_read_text, reads_into_python
 from gradcapture.ir import Constant, Graph, Node, Snapshot, State, Storage, Value
 from gradcapture.ir.descriptors import UPDATED
+from gradcapture.ir.memory import span
+from gradcapture.ir.randomness import is_random
 from gradcapture.ir.windows import Bytes
 from gradcapture.passes.relink import all_values
-from gradcapture.render.names import Names
+from gradcapture.render.names import VariableNames
 from gradcapture.torchapi.operators import to_torch
 
 _LARGEST_LITERAL = 1024
@@ -33,7 +33,7 @@ class Argument(NamedTuple):
 
 
 @dataclass
-class Program:
+class FxProgram:
     graph: Graph
     """With explicit aliases."""
     names: dict[int, str]
@@ -51,13 +51,13 @@ class Program:
     """What could make a call differ from the job, unnoticed."""
 
 
-def program_of(original: Graph, *, functional: bool, guards: bool) -> Program:
+def program_of(original: Graph, *, functional: bool, guards: bool) -> FxProgram:
     original = with_results(original)
-    names = Names(original)
+    names = VariableNames(original)
     boundary = Boundary(original)
     graph = boundary.run()
     graph = with_explicit_aliases(functionalize(graph) if functional else graph)
-    program = Program(graph, {value.id: names[value] for value in all_values(original)}, notes=boundary.notes)
+    program = FxProgram(graph, {value.id: names[value] for value in all_values(original)}, notes=boundary.notes)
     program.unguarded += (f"the capture has a gap: {gap.message}" for gap in original.gaps)
     _find_results(program)
     _find_decisions(program, guards)
@@ -66,7 +66,7 @@ def program_of(original: Graph, *, functional: bool, guards: bool) -> Program:
     return program
 
 
-def _find_results(program: Program) -> None:
+def _find_results(program: FxProgram) -> None:
     graph = program.graph
     literals = {node.args[0] for node in graph.nodes if node.op == LITERAL}
     supplied = {
@@ -81,14 +81,15 @@ def _find_results(program: Program) -> None:
             program.returns[name] = snapshot
     for state in entries(graph):
         if isinstance(state, State) and state.after and state.value not in program.updates:
-            before, after = state.value, state.after.value
+            before = state.value
+            after = state.after.value
             if state.name not in supplied or (before.shape, before.dtype) != (after.shape, after.dtype):
                 program.returns[state.name] = state.after  # The step made it, as Adam's first does its moments.
             elif after.storage is not before.storage:
                 program.updates[before] = state.after
 
 
-def _find_decisions(program: Program, guards: bool) -> None:
+def _find_decisions(program: FxProgram, guards: bool) -> None:
     """The loss is read to be logged far more often than to be branched on, and a guard on it could never hold."""
     graph = program.graph
     losses = _losses(graph)
@@ -99,7 +100,9 @@ def _find_decisions(program: Program, guards: bool) -> None:
             logged = reads_into_python(node) and (after_the_work or node.reads[0].storage in losses)
             if guards and not logged:
                 program.guarded.add(node)
-            (program.notes if node in program.guarded else program.unguarded).append(python_read_text(node))
+                program.notes.append(python_read_text(node))
+            else:
+                program.unguarded.append(python_read_text(node))
     if not any(node.phase == "backward" for node in graph.nodes):
         tracked = (call.name for call in graph.calls if any(value and value.requires_grad for value in call.inputs))
         for name in dict.fromkeys(tracked):
@@ -124,7 +127,7 @@ def _losses(graph: Graph) -> set[Storage]:
     return found
 
 
-def _find_nodes(program: Program) -> None:
+def _find_nodes(program: FxProgram) -> None:
     """Besides what the results need: writes to arguments, assertions, and draws, which move the random stream."""
     graph = program.graph
     roots = [
@@ -133,13 +136,13 @@ def _find_nodes(program: Program) -> None:
         if node in program.guarded
         or any(value.storage.external for value in node.writes)
         or (node.result is None and not node.writes)
-        or (is_random(node) and node.scope != MAKES_INPUT)
+        or (is_random(node) and node.role != MAKES_INPUT)
     ]
     needed = {*roots, *graph.ancestors([*roots, *program.returns.values(), *program.updates.values()])}
     program.nodes = [node for node in graph.nodes if node in needed]
 
 
-def _find_arguments(program: Program, names: Names, original: set[str]) -> None:
+def _find_arguments(program: FxProgram, names: VariableNames, original: set[str]) -> None:
     graph = program.graph
     ends = (*program.returns.values(), *program.updates.values())
     values = (*(value for node in program.nodes for value in node.inputs), *(end.value for end in ends))
@@ -163,7 +166,10 @@ def _find_arguments(program: Program, names: Names, original: set[str]) -> None:
             known = snapshot.name in original or program.names.get(value.id) == snapshot.name
             spelled = program.names[value.id] if known and value.id in program.names else names.fresh(snapshot.name)
             argument = Argument(snapshot.name, spelled, value, snapshot)
-            (program.arguments if snapshot.name in original else others).append(argument)
+            if snapshot.name in original:
+                program.arguments.append(argument)
+            else:
+                others.append(argument)
     for value in used:
         if value not in taken:
             spelled = program.names.get(value.id) or names.fresh(f"tensor_{value.id}")
@@ -176,11 +182,13 @@ def recorded(graph: Graph, value: Value) -> torch.Tensor | None:
     if value.layout != "strided" or value.conj or value.neg or not value.numel:
         return None
     start, stop = span(value)
-    data, kept = bytearray(stop - start), Bytes()
+    data = bytearray(stop - start)
+    kept = Bytes()
     for offset, key in value.storage.saved:
         if offset < stop:
             piece = graph.saved[key]
-            low, high = max(start, offset), min(stop, offset + len(piece))
+            low = max(start, offset)
+            high = min(stop, offset + len(piece))
             if low < high:
                 data[low - start : high - start] = piece[low - offset : high - offset]
                 kept.mark(value.storage, low, high, inside=True)

@@ -10,8 +10,14 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from gradcapture.errors import ConfigError
-from gradcapture.execute.replay.compare import Standard, as_recorded, replacement_device, standard_for, tolerance_for
-from gradcapture.execute.replay.connected_machine import JointMachine, Transfer, transfers_of
+from gradcapture.execute.replay.compare import (
+    MatchCriterion,
+    as_recorded,
+    criterion_for,
+    replacement_device,
+    tolerance_for,
+)
+from gradcapture.execute.replay.connected_machine import ConnectedMachine, Transfer, transfers_of
 from gradcapture.execute.replay.one_rank import Replay, Replayer
 from gradcapture.ir import Graph, Run
 from gradcapture.passes.part import Part
@@ -62,27 +68,29 @@ def replay_together(graphs: Sequence[Graph], handed: Handed | None = None) -> li
     return _replay(graphs, handed or {})
 
 
-def _loosest(items: Sequence[Standard | Replay]) -> Standard:
+def _loosest(items: Sequence[MatchCriterion | Replay]) -> MatchCriterion:
     found = max(items, key=lambda item: item.tolerance)
-    return Standard(found.tolerance, found.reason)
+    return MatchCriterion(found.tolerance, found.reason)
 
 
-def _replay(graphs: Sequence[Graph], handed: Handed, least: Standard | None = None) -> list[Replay]:
+def _replay(graphs: Sequence[Graph], handed: Handed, least: MatchCriterion | None = None) -> list[Replay]:
     transfers = transfers_of(graphs)
     with contextlib.ExitStack() as stack:
-        standards = [least or Standard()]
+        criteria = [least or MatchCriterion()]
         for graph in graphs:
             stack.enter_context(as_recorded(graph))
-            standards.append(standard_for(graph))
+            criteria.append(criterion_for(graph))
         unique = {transfer for launched in transfers.values() for transfer in launched.values()}
         if summed := max((len(transfer.senders) for transfer in unique if transfer.depends_on_order), default=0):
             reason = f"the backend added up {summed} ranks in an order of its own"
-            standards.append(Standard(max(map(tolerance_for, graphs)), reason))
+            criteria.append(MatchCriterion(max(map(tolerance_for, graphs)), reason))
         ranks = []
         for graph in graphs:
             # A graph that is replayed alone is expected to read its collectives back.
-            machine = JointMachine(graph, replacement_device(graph), transfers[graph.rank] if len(graphs) > 1 else {})
-            ranks.append(_Rank(machine, Replayer(graph, machine, _loosest(standards))))
+            machine = ConnectedMachine(
+                graph, replacement_device(graph), transfers[graph.rank] if len(graphs) > 1 else {}
+            )
+            ranks.append(_Rank(machine, Replayer(graph, machine, _loosest(criteria))))
             for name, tensor in handed.get(graph.rank, {}).items():
                 machine.put(graph.inputs[name].value, tensor)
         _take_turns(ranks)
@@ -90,8 +98,9 @@ def _replay(graphs: Sequence[Graph], handed: Handed, least: Standard | None = No
 
 
 class _Rank:
-    def __init__(self, machine: JointMachine, replayer: Replayer) -> None:
-        self.machine, self.replayer = machine, replayer
+    def __init__(self, machine: ConnectedMachine, replayer: Replayer) -> None:
+        self.machine = machine
+        self.replayer = replayer
         self.nodes = deque(machine.graph.nodes)
 
     def advance(self, force: bool = False) -> Transfer | None:

@@ -18,7 +18,7 @@ _TF32 = 1e-2
 
 
 @dataclass(frozen=True)
-class Standard:
+class MatchCriterion:
     tolerance: float = 0.0
     """0 asks for the same bits."""
     reason: str | None = None
@@ -51,7 +51,7 @@ def replacement_device(graph: Graph) -> str | None:
     return None if devices_of(graph) <= here else "cpu"
 
 
-def standard_for(graph: Graph) -> Standard:
+def criterion_for(graph: Graph) -> MatchCriterion:
     """Call it inside `as_recorded`."""
     here = environment()
     other = [f"{key} {value!r}" for key, value in graph.environment.items() if here.get(key, value) != value]
@@ -65,8 +65,8 @@ def standard_for(graph: Graph) -> Standard:
     elif graph.environment.get("views") == "removed":
         reason = "its views were replaced by copies"
     else:
-        return Standard()
-    return Standard(max(tolerance_for(graph), _TF32 if accelerated else 0), reason)
+        return MatchCriterion()
+    return MatchCriterion(max(tolerance_for(graph), _TF32 if accelerated else 0), reason)
 
 
 def tolerance_for(graph: Graph) -> float:

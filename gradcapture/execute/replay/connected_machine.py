@@ -89,7 +89,7 @@ def transfers_of(graphs: Sequence[Graph]) -> dict[int, dict[int | None, Transfer
     return found
 
 
-class JointMachine(Machine):
+class ConnectedMachine(Machine):
     def __init__(self, graph: Graph, device: str | None, transfers: dict[int | None, Transfer]) -> None:
         super().__init__(graph, device)
         self.transfers = transfers

@@ -9,13 +9,14 @@ import torch
 
 from gradcapture.errors import FormatError, GradcaptureError
 from gradcapture.ir import Constant, Graph, Node, Storage, Value
-from gradcapture.ir.memory import hull
+from gradcapture.ir.memory import span
 from gradcapture.ir.node import REGION_OUTPUT
 from gradcapture.torchapi.operators import find_operator, to_torch
 from gradcapture.torchapi.tensors import SPARSE_PARTS, assemble, short_name, sparse_parts, view_of
 
 _MAX_ZEROED = 1 << 30
 """A larger external storage is likely a data set, of which only the saved slice is ever touched."""
+_TAKES_STORAGE = {"aten.set_.source_Storage", "aten.set_.source_Storage_storage_offset"}
 
 
 class Diverged(GradcaptureError):
@@ -26,7 +27,8 @@ class Machine:
     """`device` replaces the recorded devices; None keeps them."""
 
     def __init__(self, graph: Graph, device: str | None = None) -> None:
-        self.graph, self.device = graph, device
+        self.graph = graph
+        self.device = device
         self._memory: dict[Storage, torch.UntypedStorage] = {}
         self._unstrided: dict[Value, torch.Tensor] = {}
         self.fed_back: list[Node] = []
@@ -68,7 +70,7 @@ class Machine:
         memory = self._memory.get(value.storage)
         if memory is None:
             raise Diverged(f"no node makes {value!r}")
-        needed = hull(value.shape, value.strides, value.offset, value.itemsize)[1]
+        needed = span(value)[1]
         if value.numel and memory.nbytes() < needed:  # FSDP frees and regrows storages out of sight
             memory.resize_(needed)
         tensor = view_of(memory, value)
@@ -79,7 +81,8 @@ class Machine:
     def feed(self, value: Value, key: str) -> None:
         """Set a value's elements to saved ones."""
         self.allocate(value)
-        target, data = self.tensor(value), self._saved(key)
+        target = self.tensor(value)
+        data = self._saved(key)
         if len(data) != value.nbytes:
             raise FormatError(f"saved tensor {key} has {len(data)} bytes, and {value!r} needs {value.nbytes}")
         if value.numel:
@@ -119,7 +122,7 @@ class Machine:
         operator = find_operator(node.op)
         args = [self._argument(item) for item in node.args]
         kwargs = {name: self._argument(item) for name, item in node.kwargs.items()}
-        if node.op.startswith("aten.set_.source_Storage"):
+        if node.op in _TAKES_STORAGE:
             args[1] = args[1].untyped_storage()
         if self.device is not None and "pin_memory" in kwargs:
             kwargs["pin_memory"] = False
@@ -199,7 +202,8 @@ def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
     """`copy_`, also into a target that repeats its elements, as an expanded tensor does."""
     for dim, stride in enumerate(target.stride()):
         if stride == 0 and target.shape[dim] > 1:
-            target, source = target.narrow(dim, 0, 1), source.narrow(dim, 0, 1)
+            target = target.narrow(dim, 0, 1)
+            source = source.narrow(dim, 0, 1)
     target.copy_(source)
 
 

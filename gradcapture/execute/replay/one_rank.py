@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import defaultdict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
 
 from gradcapture.errors import GradcaptureError
-from gradcapture.execute.replay.compare import Standard, as_recorded, replacement_device, standard_for
+from gradcapture.execute.replay.compare import MatchCriterion, as_recorded, criterion_for, replacement_device
 from gradcapture.execute.replay.machine import Diverged, Machine
 from gradcapture.ir import Fingerprint, Graph, Node, Snapshot, Storage, Value
+from gradcapture.ir.traversal import in_time_order
 from gradcapture.passes.part import gradient_scale
 from gradcapture.torchapi.fingerprint.device import fingerprint
 
@@ -72,7 +74,7 @@ class _Check:
 class Replayer:
     """One graph's replay, a node at a time. Use it inside `as_recorded`."""
 
-    def __init__(self, graph: Graph, machine: Machine | None = None, standard: Standard | None = None) -> None:
+    def __init__(self, graph: Graph, machine: Machine | None = None, criterion: MatchCriterion | None = None) -> None:
         if not graph.replayable:
             cause = f"is not whole ({graph.gaps[-1]})" if graph.saved and graph.gaps else "has no saved tensors"
             raise GradcaptureError(
@@ -81,16 +83,17 @@ class Replayer:
             )
         self.graph = graph
         self.machine = machine or Machine(graph, replacement_device(graph))
-        self.standard = standard or standard_for(graph)
-        self.result = Replay(graph.rank, graph.step, self.standard.tolerance, self.standard.reason)
+        self.criterion = criterion or criterion_for(graph)
+        self.result = Replay(graph.rank, graph.step, self.criterion.tolerance, self.criterion.reason)
         self.stopped = False
-        self._checks = sorted(self._list_checks(), key=lambda check: check.snapshot.at)[::-1]
+        self._checks = _by_next_node(graph, self._list_checks())
         self._differing: dict[Node, str] = {}
         self._gradient_scale = gradient_scale(graph)
         self._last_use = _last_uses(graph)
 
     def _list_checks(self) -> list[_Check]:
-        graph, result = self.graph, self.result
+        graph = self.graph
+        result = self.result
         checks = [_Check(f"input {name}", each) for name, each in (graph.inputs | graph.externals).items()]
         for kind, states, into in (
             ("parameter", graph.parameters, result.parameters),
@@ -113,7 +116,7 @@ class Replayer:
     def run(self, node: Node) -> None:
         if self.stopped:
             return
-        self._check_named(node.id)
+        self._check_named(self._checks.pop(node, ()))
         if self.machine.skips(node):
             return
         try:
@@ -121,13 +124,14 @@ class Replayer:
                 self._compare(f"what {node.describe()} sent", node, value, sent)
             for recorded, replayed in self.machine.run(node):
                 self.result.compared += 1
-                if not self.standard.same_number(recorded, replayed):
+                if not self.criterion.same_number(recorded, replayed):
                     self._mismatch(f"{node.describe()} returned {replayed}, and the job went on with {recorded}", node)
             for value, stats in zip(node.writes, node.stats, strict=False):
                 if difference := self._difference(value, stats):
                     self._differing[node] = difference
         except Diverged as error:
-            self._differing[node], self.stopped = str(error), True
+            self._differing[node] = str(error)
+            self.stopped = True
             self._mismatch(f"replay stopped at {node.describe()}: {error}", node)
         for storage in self._last_use.get(node, ()):
             self.machine.release(storage)
@@ -135,12 +139,13 @@ class Replayer:
     def _difference(self, value: Value, recorded: Fingerprint | None, scale: float = 0.0) -> str | None:
         if recorded is None:
             return None
-        tensor, sharding = self.machine.tensor(value), value.sharding
+        tensor = self.machine.tensor(value)
+        sharding = value.sharding
         replayed = fingerprint(tensor)
-        difference = None if replayed is None else self.standard.difference(recorded, replayed, scale)
+        difference = None if replayed is None else self.criterion.difference(recorded, replayed, scale)
         if difference and sharding and sharding.flat:  # once named, an FSDP1 shard is measured in its parameter's shape
             replayed = fingerprint(tensor, (sharding.shape, sharding.flat[0]))
-            difference = None if replayed is None else self.standard.difference(recorded, replayed, scale)
+            difference = None if replayed is None else self.criterion.difference(recorded, replayed, scale)
         return difference
 
     def _compare(
@@ -159,10 +164,9 @@ class Replayer:
             suspects = [*self.graph.ancestors([item]), item]
             self.result.first_node = next((n for n in suspects if isinstance(n, Node) and n in self._differing), None)
 
-    def _check_named(self, until: float) -> None:
+    def _check_named(self, checks: Iterable[_Check]) -> None:
         recorded_gradients = []
-        while self._checks and self._checks[-1].snapshot.at <= until:
-            check = self._checks.pop()
+        for check in checks:
             snapshot = check.snapshot
             scale = self._gradient_scale if check.is_gradient else 0.0
             try:
@@ -173,7 +177,7 @@ class Replayer:
             except Diverged as error:
                 self._mismatch(f"{check.label} is missing: {error}", snapshot)
                 continue
-            if agrees and check.is_gradient and self.standard.tolerance and snapshot.saved:
+            if agrees and check.is_gradient and self.criterion.tolerance and snapshot.saved:
                 recorded_gradients.append((snapshot.value, snapshot.saved))
         # Adam turns rounding noise in a gradient into a full-size update, so within a tolerance the update is
         # checked from the recorded gradient, which has just been found to agree with the replayed one.
@@ -181,15 +185,33 @@ class Replayer:
             self.machine.feed(value, key)
 
     def finish(self) -> Replay:
-        graph, result = self.graph, self.result
+        graph = self.graph
+        result = self.result
         if not self.stopped:
-            self._check_named(float("inf"))
+            self._check_named(self._checks.pop(None))
         if not (graph.outputs or graph.gradients or graph.selection):  # no result is named, so every op's counts
             result.compared += sum(1 for node in graph.nodes if node.stats)
             for node, difference in self._differing.items():
                 self._mismatch(f"the result of {node.describe()} differs: {difference}", node)
         result.not_recomputed = self.machine.fed_back
         return result
+
+
+def _by_next_node(graph: Graph, checks: list[_Check]) -> dict[Node | None, list[_Check]]:
+    """The checks that are due just before each node; under None, those that are due after the last."""
+    of_snapshot: dict[Snapshot, deque[_Check]] = defaultdict(deque)
+    for check in checks:
+        of_snapshot[check.snapshot].append(check)
+    found: dict[Node | None, list[_Check]] = {}
+    due: list[_Check] = []
+    for item in in_time_order(graph.nodes, [check.snapshot for check in checks]):
+        if isinstance(item, Snapshot):
+            due.append(of_snapshot[item].popleft())
+        elif due:
+            found[item] = due
+            due = []
+    found[None] = due
+    return found
 
 
 def _last_uses(graph: Graph) -> dict[Node, list[Storage]]:

@@ -13,7 +13,7 @@ from gradcapture.ir.collector import collector_paused
 from gradcapture.passes.part import Part, cut_out, outside_backward
 from gradcapture.passes.relink import relink
 from gradcapture.passes.select.goals import goal_of
-from gradcapture.passes.select.liveness import trace
+from gradcapture.passes.select.liveness import find_needs
 from gradcapture.passes.select.local import local_gradients
 from gradcapture.passes.select.prune import prune
 from gradcapture.passes.select.targets import Names, Targets, no_match, patterns_of, resolve
@@ -47,7 +47,8 @@ def select(
 
 def _select_run(run: Run, patterns: tuple[str, ...], local: bool, backward_only: bool) -> Run:
     """Steps are cut when they are first read. One in which nothing matches has empty graphs."""
-    unmatched, names = list(patterns), []
+    unmatched = list(patterns)
+    names = []
     first_graphs = run.graphs(run.steps[0]) if run.steps else []  # Held until the first cut, so read only once.
     for step in run.steps:
         names = [Names(graph, local) for graph in run.graphs(step)]
@@ -82,7 +83,7 @@ def _select(graphs: Sequence[Graph], patterns: tuple[str, ...], local: bool, bac
         goal_of(whole, chosen, len(wholes) == whole.world_size, outside)
         for whole, chosen, outside in zip(wholes, targets, outside_backward(wholes), strict=True)
     ]
-    pruned = prune(trace(goals), targets)
+    pruned = prune(find_needs(goals), targets)
     return [
         cut_out(graph, goal, set(chosen.snapshots()))
         for graph, goal, chosen in zip(pruned, goals, targets, strict=True)
@@ -92,7 +93,7 @@ def _select(graphs: Sequence[Graph], patterns: tuple[str, ...], local: bool, bac
 def keep_only(graphs: Sequence[Graph], targets: Sequence[Targets]) -> list[Graph]:
     pairs = zip(graphs, targets, strict=True)
     goals = [goal_of(graph, chosen, len(graphs) == graph.world_size) for graph, chosen in pairs]
-    return [relink(graph) for graph in prune(trace(goals), targets)]
+    return [relink(graph) for graph in prune(find_needs(goals), targets)]
 
 
 def _targets(graph: Graph, names: Names, globs: Sequence[tuple[str, str]], local: bool) -> Targets:

@@ -8,9 +8,9 @@ from typing import Any
 from msgspec import Struct, structs
 
 from gradcapture.ir import Node, Value
-from gradcapture.ir.memory import Range
+from gradcapture.ir.memory import Range, is_contiguous_value
 from gradcapture.ir.ops import family
-from gradcapture.ir.windows import is_contiguous, is_flat, window
+from gradcapture.ir.windows import is_flat, window
 from gradcapture.passes.select.liveness import Exchange
 from gradcapture.store.excerpts import excerpt_key
 
@@ -23,6 +23,7 @@ _COALESCED = {
     "c10d._reduce_scatter_base_": "c10d.reduce_scatter_tensor_coalesced_",
     "c10d.reduce_scatter_tensor_coalesced_": "c10d.reduce_scatter_tensor_coalesced_",
 }
+_TAKES_ONE_TENSOR = {"c10d._allgather_base_", "c10d._reduce_scatter_base_"}
 
 Lanes = dict[int, list[Range] | None]
 """The coalesced tensors that stay, each with the elements that stay of every parcel; None for all."""
@@ -55,19 +56,23 @@ def lanes_to_keep(exchange: Exchange) -> Lanes | None:
 def narrow_collective(node: Node, lanes: Lanes) -> tuple[Node, list[Cut]]:
     """The node on windows of its tensors, and how what it receives relates to what it received before."""
     assert node.collective is not None
-    kind, size = node.collective.kind, len(node.collective.ranks)
+    kind = node.collective.kind
+    size = len(node.collective.ranks)
     sent = _cuts(node.reads, lanes, size if kind == "reduce_scatter" else 1)
     received = sent if kind == "all_reduce" else _cuts(node.writes, lanes, size if kind == "all_gather" else 1)
-    reads, writes = [cut.part for cut in sent], [cut.part for cut in received]
-    op, rest = family(node.op), node.args[1 if kind == "all_reduce" else 2 :]
+    reads = [cut.part for cut in sent]
+    writes = [cut.part for cut in received]
+    op = family(node.op)
+    rest = node.args[1:] if kind == "all_reduce" else node.args[2:]
     if len(reads) > 1 and op == "c10d.allreduce_":
         rest = (*rest[:2], *rest[3:])  # The coalesced op has no `sparse_indices`.
     if len(reads) > 1:
         op = _COALESCED[op]
     tensors: tuple[Any, ...] = (writes,) if kind == "all_reduce" else (writes, reads)
-    if op.endswith("_base_"):
+    if op in _TAKES_ONE_TENSOR:
         tensors = writes[0], reads[0]
-    nbytes, coalesced = sum(value.nbytes for value in reads), "coalesced" in op
+    nbytes = sum(value.nbytes for value in reads)
+    coalesced = op in _COALESCED.values()
     collective = structs.replace(node.collective, bytes=nbytes, coalesced=coalesced)
     changes = {"op": f"{op}.default", "args": (*tensors, *rest), "collective": collective}
     return structs.replace(node, reads=tuple(reads), writes=tuple(writes), **changes), received
@@ -95,8 +100,11 @@ def _cuts(values: Sequence[Value], lanes: Lanes, rows: int) -> list[Cut]:
         if ranges is None:
             cuts.append(Cut(whole, whole, None, rows))
             continue
-        width = whole.numel // rows if is_contiguous(whole) else whole.strides[0]
+        width = whole.numel // rows if is_contiguous_value(whole) else whole.strides[0]
         for start, stop in ranges:
-            shape, strides = ((rows, stop - start), (width, 1)) if rows > 1 else ((stop - start,), (1,))
-            cuts.append(Cut(whole, window(whole, shape, strides, start), (start, stop), rows))
+            if rows > 1:
+                part = window(whole, (rows, stop - start), (width, 1), start)
+            else:
+                part = window(whole, (stop - start,), (1,), start)
+            cuts.append(Cut(whole, part, (start, stop), rows))
     return cuts

@@ -10,21 +10,22 @@ import bisect
 import dataclasses
 import functools
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from gradcapture.analysis.cost import weights_and_inputs
+from gradcapture.analysis.activations import saved_activations
 from gradcapture.analysis.flops import flops
-from gradcapture.analysis.masks import EVERYBODY, NOBODY, Mask, MaskedBytes, Span, classes, intersection, only, union
+from gradcapture.analysis.masks import NOBODY, Mask, MaskedBytes, Span, classes, intersection, only, union
 from gradcapture.analysis.parcels import REDUCING, Key
-from gradcapture.ir import Graph, Node, Storage, Value
+from gradcapture.ir import Graph, Node, Snapshot, Storage, Value
 from gradcapture.ir.memory import Range
+from gradcapture.ir.traversal import in_reverse_time_order
 from gradcapture.ir.windows import Bytes
-from gradcapture.passes.select.collectives import Cut, lanes_to_keep, narrow_collective, narrow_wait
+from gradcapture.passes.select.collectives import lanes_to_keep, narrow_collective, narrow_wait
 from gradcapture.passes.select.goals import carriers, goal_of
-from gradcapture.passes.select.liveness import Exchange, Goal, Needs, Sweep, trace
-from gradcapture.passes.select.pieces import plan
+from gradcapture.passes.select.liveness import Exchange, Goal, LivenessSweep, Needs, find_needs
+from gradcapture.passes.select.pieces import pieces_of
 from gradcapture.passes.select.prune import allocators, without_template
 from gradcapture.passes.select.targets import Targets
 
@@ -32,7 +33,7 @@ Versions = dict[int, list[tuple[Mask, Node]]]
 """By node id, each form in which selections keep the node, after the mask of the parameters whose selections do."""
 
 
-class Price(NamedTuple):
+class GradientCost(NamedTuple):
     """The fields of `Cost` that add up node by node."""
 
     ops: int
@@ -46,7 +47,7 @@ class EveryGradient(NamedTuple):
     """The parameters that have a gradient. Masks hold positions in this list."""
     masks: dict[int, Mask]
     """By node id, the parameters whose gradients need the node."""
-    prices: list[Price]
+    prices: list[GradientCost]
 
 
 def every_gradient(graph: Graph) -> EveryGradient:
@@ -59,31 +60,32 @@ def every_gradient(graph: Graph) -> EveryGradient:
     own = {name: only(index) for index, name in enumerate(names)}
     versions = _with_makers(graph, _MaskSweep(graph, own).run(), own) if names else {}
     masks = {id: functools.reduce(union, [mask for mask, _ in forms]) for id, forms in versions.items() if forms}
-    return EveryGradient(names, masks, _prices(graph, versions, len(names)))
+    return EveryGradient(names, masks, _costs(graph, versions, len(names)))
 
 
 class _MaskSweep:
     def __init__(self, graph: Graph, own: dict[str, Mask]) -> None:
-        self.graph, self.own = graph, own
+        self.graph = graph
+        self.own = own
         # Without the local gradients, which under FSDP1 would be followed all together.
         bare = dataclasses.replace(graph, local_gradients={})
         self.goal = goal_of(bare, Targets(graph.gradients), all_ranks=graph.world_size == 1)
         self.owed = {} if self.goal.alike else _owed(graph, own)
         calls = Graph(nodes=[node for node in graph.nodes if node.collective], rank=graph.rank)
-        self.exchanges = trace([Goal(calls, [])])[0].exchanges
+        self.exchanges = find_needs([Goal(calls, [])])[0].exchanges
         self.live = MaskedBytes()
         self.answering: dict[int | None, Mask] = defaultdict(tuple)
         self.versions: Versions = defaultdict(list)
 
     def run(self) -> Versions:
-        wanted = sorted(self.goal.wanted, key=lambda snapshot: snapshot.at)
         names = {snapshot: name for name, snapshot in self.graph.gradients.items()}
         waits: dict[int, list[Node]] = defaultdict(list)
         asked: dict[int, list[Span]] = {}
-        for node in reversed(self.graph.nodes):
-            while wanted and wanted[-1].at > node.id:
-                snapshot = wanted.pop()
-                self.live.add(snapshot.value, self.own[names.get(snapshot, snapshot.name)])
+        for item in in_reverse_time_order(self.graph.nodes, self.goal.wanted):
+            if isinstance(item, Snapshot):
+                self.live.add(item.value, self.own[names.get(item, item.name)])
+                continue
+            node = item
             launch = node.wait.collective if node.wait else node.id
             if launch is None or launch not in self.exchanges:
                 if node.writes:
@@ -100,15 +102,18 @@ class _MaskSweep:
         mine = self.exchanges[launch].parcels[self.graph.rank]
         return self.graph.node(launch).writes if mine is None else list(mine.receives.values())
 
-    def _by_class(self, spans: list[Span], others: Iterable[Mask] = ()) -> Iterator[tuple[Mask, list[Mask], Sweep]]:
+    def _by_class(
+        self, spans: list[Span], others: Iterable[Mask] = ()
+    ) -> Iterator[tuple[Mask, list[Mask], LivenessSweep]]:
         """Each class of parameters, the masks that it is in, and a sweep in which just its spans are live."""
         by_mask: dict[Mask, list[Span]] = defaultdict(list)
         for span in spans:
             by_mask[span[3]].append(span)
         for mask, inside in classes([*by_mask, *others]).items():
-            sweep = Sweep(Needs(self.goal))
-            for storage, start, stop, _ in (span for each in inside for span in by_mask.get(each, ())):
-                sweep.live.mark(storage, start, stop, inside=True)
+            sweep = LivenessSweep(Needs(self.goal))
+            for each in inside:
+                for storage, start, stop, _ in by_mask.get(each, ()):
+                    sweep.live.mark(storage, start, stop, inside=True)
             yield mask, inside, sweep
 
     def _take(self, live: Bytes, mask: Mask) -> None:
@@ -121,7 +126,7 @@ class _MaskSweep:
             return
         for value in node.writes:
             self.live.remove(value)
-        found = plan(node)
+        found = pieces_of(node)
         whole = found.pieces[0] if len(found.pieces) == 1 else None
         if whole and whole.writes is node.writes and not whole.divisible:  # Most ops: whoever needs any needs it all.
             mask = functools.reduce(union, [span[3] for span in spans])
@@ -159,11 +164,16 @@ def _forms(exchange: Exchange, node: Node, waits: list[Node]) -> Iterator[Node]:
     if not exchange.needed:
         return
     lanes = lanes_to_keep(exchange)
-    cuts: list[Cut] = []
-    if lanes:
-        node, cuts = narrow_collective(node, lanes)
-    yield node
-    yield from (form for wait in waits if (form := narrow_wait(wait, cuts)).writes) if lanes else waits
+    if not lanes:
+        yield node
+        yield from waits
+        return
+    narrowed, cuts = narrow_collective(node, lanes)
+    yield narrowed
+    for wait in waits:
+        narrowed_wait = narrow_wait(wait, cuts)
+        if narrowed_wait.writes:
+            yield narrowed_wait
 
 
 def _owed(graph: Graph, own: dict[str, Mask]) -> dict[int, dict[Mask, Mapping[Key, Sequence[Range]]]]:
@@ -172,8 +182,9 @@ def _owed(graph: Graph, own: dict[str, Mask]) -> dict[int, dict[Mask, Mapping[Ke
     reductions = [node.id for node in graph.nodes if node.collective and node.collective.kind in REDUCING]
     owed: dict[int, dict[Mask, Mapping[Key, Sequence[Range]]]] = defaultdict(dict)
     for name, mask in own.items():
-        sharding, local = graph.gradients[name].sharding, graph.local_gradients.get(name)
-        if local and sharding and "FlatShard" in sharding.placements:
+        sharding = graph.gradients[name].sharding
+        local = graph.local_gradients.get(name)
+        if local and sharding and sharding.is_flat:
             first = bisect.bisect_left(ids, local.at)
             for last in reductions[bisect.bisect_left(reductions, local.at) :]:  # Usually the next one takes it.
                 stretch = Graph(nodes=graph.nodes[first : bisect.bisect_right(ids, last)], rank=graph.rank)
@@ -201,7 +212,8 @@ def _with_makers(graph: Graph, versions: Versions, own: dict[str, Mask]) -> Vers
         used[value] = union(used[value], mask)
         for part in (value, *value.parts):
             held[part.storage] = union(held[part.storage], mask)
-    allocator, inputs = allocators(graph), graph.dataflow.inputs
+    allocator = allocators(graph)
+    inputs = graph.dataflow.inputs
     for node in reversed(graph.nodes):
         if not (node.reads or node.writes or node.collective or node.wait):
             mask = NOBODY
@@ -220,39 +232,27 @@ def _with_makers(graph: Graph, versions: Versions, own: dict[str, Mask]) -> Vers
     return versions
 
 
-def _prices(graph: Graph, versions: Versions, count: int) -> list[Price]:
-    ops, work, saved, sent = totals = [defaultdict[Mask, int](int) for _ in Price._fields]
+def _costs(graph: Graph, versions: Versions, count: int) -> list[GradientCost]:
+    ops: Counter[Mask] = Counter()
+    work: Counter[Mask] = Counter()
+    saved: Counter[Mask] = Counter()
+    sent: Counter[Mask] = Counter()
     for mask, form in itertools.chain.from_iterable(versions.values()):
         ops[mask] += 1
         work[mask] += flops(form)
         if form.collective:
             sent[mask] += form.collective.bytes
-    for _, start, stop, mask in _saved_activations(graph, versions).spans():
+    for _, start, stop, mask in saved_activations(graph, versions).spans():
         saved[mask] += stop - start
-    columns = []
-    for total in totals:
-        changes = [0] * (count + 1)
-        for mask, amount in total.items():
-            for index, edge in enumerate(mask):
-                changes[edge] += -amount if index % 2 else amount
-        columns.append(list(itertools.accumulate(changes[:count])))
-    return [Price(*row) for row in zip(*columns, strict=True)]
+    columns = [_by_parameter(amounts, count) for amounts in (ops, work, saved, sent)]
+    return [GradientCost(*row) for row in zip(*columns, strict=True)]
 
 
-def _saved_activations(graph: Graph, versions: Versions) -> MaskedBytes:
-    weights, given = weights_and_inputs(graph)
-    activations, saved = MaskedBytes(), MaskedBytes()
-    for node in graph.nodes:
-        while given and given[-1].at <= node.id:
-            activations.add(given.pop().value, EVERYBODY)
-        for mask, form in versions.get(node.id, ()):
-            if node.phase == "backward":
-                for storage, start, stop, holders in activations.within(form.reads):
-                    if storage not in weights:
-                        saved.mark(storage, start, stop, intersection(mask, holders))
-                for value in form.writes:
-                    activations.remove(value, mask)
-            elif node.phase == "forward":
-                for value in form.writes:
-                    activations.add(value, mask)
-    return saved
+def _by_parameter(amounts: Mapping[Mask, int], count: int) -> list[int]:
+    """For each parameter, the sum of the amounts whose masks hold it."""
+    changes = [0] * (count + 1)
+    for mask, amount in amounts.items():
+        for start, stop in zip(mask[::2], mask[1::2], strict=True):
+            changes[start] += amount
+            changes[stop] -= amount
+    return list(itertools.accumulate(changes[:count]))

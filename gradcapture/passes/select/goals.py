@@ -12,10 +12,11 @@ from collections.abc import Iterable, Iterator
 
 from gradcapture.analysis.parcels import REDUCING, Key, parcels
 from gradcapture.ir import Graph, Node, Snapshot, Storage, Value
-from gradcapture.ir.memory import Range
-from gradcapture.ir.windows import Bytes, is_contiguous, parts_at, window
+from gradcapture.ir.memory import Range, is_contiguous_value
+from gradcapture.ir.traversal import in_time_order
+from gradcapture.ir.windows import Bytes, parts_at, window
 from gradcapture.passes.select.liveness import Goal
-from gradcapture.passes.select.pieces import plan
+from gradcapture.passes.select.pieces import pieces_of
 from gradcapture.passes.select.targets import Targets
 
 
@@ -25,10 +26,11 @@ def goal_of(graph: Graph, targets: Targets, all_ranks: bool, outside: Iterable[i
         return goal
     goal.round_trips = _round_trips(graph)
     sharded = {name: item for name, item in targets.gradients.items() if item.sharding}
-    flat = [name for name, item in sharded.items() if item.sharding and "FlatShard" in item.sharding.placements]
+    flat = [name for name, item in sharded.items() if item.sharding and item.sharding.is_flat]
     if flat:
         local = [graph.local_gradients[name] for name in flat if name in graph.local_gradients]
-        goal.alike, goal.owed = False, carriers(graph, local)
+        goal.alike = False
+        goal.owed = carriers(graph, local)
     elif sharded:
         goal.wanted = [*goal.wanted, *_padded(graph, sharded)]
     return goal
@@ -40,7 +42,8 @@ def _round_trips(graph: Graph) -> set[int]:
     activations: set[Storage] = set()
     unused: dict[Storage, int] = {}
     for node in graph.nodes:
-        read, written = ({value.storage for value in side} for side in (node.reads, node.writes))
+        read = {value.storage for value in node.reads}
+        written = {value.storage for value in node.writes}
         kind = node.collective.kind if node.collective else None
         if kind == "send" and not read.isdisjoint(activations):
             found.add(node.id)
@@ -48,8 +51,12 @@ def _round_trips(graph: Graph) -> set[int]:
             unused.update(dict.fromkeys(written, node.id))
         elif kind is None and node.wait is None:
             receives = [unused.pop(storage) for storage in read if storage in unused]
-            found.update(receives if node.phase == "backward" else ())
-            (activations.update if node.phase == "forward" else activations.difference_update)(written)
+            if node.phase == "backward":
+                found.update(receives)
+            if node.phase == "forward":
+                activations |= written
+            else:
+                activations -= written
     return found
 
 
@@ -60,11 +67,12 @@ def _padded(graph: Graph, gradients: dict[str, Snapshot]) -> Iterator[Snapshot]:
         if node.op == "aten.add_.Tensor" and isinstance(node.args[1], Value):
             added[node.args[0].storage, node.args[0].offset, node.args[0].shape].append(node)
     for name, gradient in gradients.items():
-        total, size = gradient.value, _padded_size(gradient)
+        total = gradient.value
+        size = _padded_size(gradient)
         later_microbatches = [(node.args[1], node.id) for node in added[total.storage, total.offset, total.shape]]
         for value, at in ((total, gradient.at), *later_microbatches):
             fits = (value.offset + size) * value.itemsize <= value.storage.nbytes
-            if size > value.numel and fits and is_contiguous(value):
+            if size > value.numel and fits and is_contiguous_value(value):
                 yield Snapshot(name=name, value=window(value, (size,), (1,)), at=at)
 
 
@@ -73,25 +81,26 @@ def _padded_size(gradient: Snapshot) -> int:
     if sharding is None or not sharding.shape:
         return 0
     rows = sharding.shape[0]
-    for group, placement in zip(sharding.groups, sharding.placements, strict=True):
-        if placement == "Shard(0)" or "StridedShard" in placement:
-            rows = -(-rows // len(group))
+    for placement, ranks in sharding.mesh_axes:
+        splits_rows = placement.kind == "Shard" and placement.dim == 0
+        if splits_rows or placement.kind == "StridedShard":
+            rows = math.ceil(rows / len(ranks))
     return rows * math.prod(gradient.shape[1:])
 
 
 def carriers(graph: Graph, gradients: Iterable[Snapshot]) -> dict[int, dict[Key, list[Range]]]:
     """Follow local gradients into the reductions that take them. Under FSDP1 one may go to other ranks entirely."""
-    waiting = sorted(gradients, key=lambda snapshot: -snapshot.at)
-    held, found = Bytes(), {}
-    for node in graph.nodes:
-        while waiting and waiting[-1].at <= node.id:
-            held.add(waiting.pop().value)
+    held = Bytes()
+    found = {}
+    for item in in_time_order(graph.nodes, gradients):
+        if isinstance(item, Snapshot):
+            held.add(item.value)
+            continue
+        node = item
         copies: list[Value] = []
         if any(map(held.touches, node.reads)):
             if node.collective is None:
-                pieces = [piece for piece in plan(node).pieces if piece.divisible]
-                pairs = [(piece.writes[0], held.elements(read)) for piece in pieces for read in piece.reads]
-                copies = [part for result, elements in pairs for part in parts_at(result, elements)]
+                copies = _copies_of(held, node)
             elif node.collective.kind in REDUCING and (carried := parcels(node, graph.rank)):
                 found[node.id] = {key: held.elements(part) for key, part in carried.sends.items() if held.touches(part)}
         for value in node.writes:
@@ -99,3 +108,13 @@ def carriers(graph: Graph, gradients: Iterable[Snapshot]) -> dict[int, dict[Key,
         for value in copies:
             held.add(value)
     return found
+
+
+def _copies_of(held: Bytes, node: Node) -> list[Value]:
+    """The parts of a node's results that it computes element for element from these bytes."""
+    copies = []
+    for piece in pieces_of(node).pieces:
+        if piece.divisible:
+            for read in piece.reads:
+                copies += parts_at(piece.writes[0], held.elements(read))
+    return copies

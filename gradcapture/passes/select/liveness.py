@@ -10,8 +10,9 @@ from gradcapture.analysis.parcels import Key, Parcels, parcels
 from gradcapture.ir import Graph, Node, Snapshot, Value
 from gradcapture.ir.matching import match_collectives
 from gradcapture.ir.memory import Range, merged
+from gradcapture.ir.traversal import in_reverse_time_order
 from gradcapture.ir.windows import Bytes, parts_at
-from gradcapture.passes.select.pieces import plan
+from gradcapture.passes.select.pieces import pieces_of
 
 
 @dataclass
@@ -30,6 +31,12 @@ class Goal:
     """Those ranks also need the same elements of their parcels as this one does of its own."""
     round_trips: Collection[int] = ()
     """The ids of sends and receives such that what comes from a missing peer depends on all that went to it before."""
+
+    def written_by_others(self, node: Node) -> Sequence[Value]:
+        """The results of a node that someone else provides."""
+        if node.id in self.outside:
+            return node.writes
+        return self.given.get(node.id, ())
 
 
 @dataclass(eq=False)
@@ -76,7 +83,7 @@ class Needs:
     """The named tensors through which the computation goes."""
 
 
-def trace(goals: Sequence[Goal]) -> list[Needs]:
+def find_needs(goals: Sequence[Goal]) -> list[Needs]:
     """Follow the goals of the ranks of one step to their sources, through the collectives between those ranks."""
     needs = {goal.graph.rank: Needs(goal) for goal in goals}
     for match in match_collectives(goal.graph for goal in goals):
@@ -91,7 +98,7 @@ def trace(goals: Sequence[Goal]) -> list[Needs]:
             if node.id not in needs[rank].goal.outside and not exchange.complete:
                 for key, elements in needs[rank].goal.owed.get(node.id, {}).items():
                     exchange.demand[key].update(elements)
-    _run_together([Sweep(need).run() for need in needs.values()])
+    _run_together([LivenessSweep(need).run() for need in needs.values()])
     return list(needs.values())
 
 
@@ -109,7 +116,7 @@ def _run_together(sweeps: list[Iterator[Exchange]]) -> None:
         sweeps = [sweep for exchange in ready for sweep in blocked.pop(exchange)]
 
 
-class Sweep:
+class LivenessSweep:
     """One rank's way back through its step. `live` has the bytes that are needed at the point that it has reached."""
 
     def __init__(self, needs: Needs) -> None:
@@ -121,15 +128,20 @@ class Sweep:
         """The peers from which the second leg of a round trip is needed. None stands for anyone."""
 
     def run(self) -> Iterator[Exchange]:
-        goal, exchanges = self.goal, self.needs.exchanges
+        goal = self.goal
+        exchanges = self.needs.exchanges
         wanted = set(goal.wanted)
-        snapshots = sorted({*goal.graph.snapshots(), *wanted}, key=lambda item: (item.at, item in wanted))
+        # The wanted ones are last, so going backwards they are live before the others of their moment are met.
+        snapshots = [snapshot for snapshot in goal.graph.snapshots() if snapshot not in wanted]
+        snapshots += goal.wanted
         # A rank says what it needs at its first wait. In the job that came after every launch, so here it comes before.
         asks_at = {node.wait.collective: node.id for node in reversed(goal.graph.nodes) if node.wait}
-        for node in reversed(goal.graph.nodes):
-            while snapshots and snapshots[-1].at > node.id:
-                self._meet(snapshots.pop(), wanted)
-            for value in node.writes if node.id in goal.outside else goal.given.get(node.id, ()):
+        for item in in_reverse_time_order(goal.graph.nodes, snapshots):
+            if isinstance(item, Snapshot):
+                self._meet(item, wanted)
+                continue
+            node = item
+            for value in goal.written_by_others(node):
                 self.live.remove(value)
             launch = node.wait.collective if node.wait else node.id
             if launch is None or launch not in exchanges:
@@ -140,8 +152,6 @@ class Sweep:
                 self.ask(exchanges[launch], launch not in goal.outside)
             if node.collective and node.id not in goal.outside:
                 yield from self.supply(exchanges[launch], node)
-        for snapshot in reversed(snapshots):
-            self._meet(snapshot, wanted)
 
     def _meet(self, snapshot: Snapshot, wanted: set[Snapshot]) -> None:
         if snapshot in wanted:
@@ -153,7 +163,7 @@ class Sweep:
         """Step back over a node that is neither a collective nor a wait."""
         if not any(map(self.live.touches, node.writes)):
             return
-        found = plan(node)
+        found = pieces_of(node)
         kept: list[int] = []
         valid: list[Value] = []
         reads: list[Value] = []
@@ -164,16 +174,16 @@ class Sweep:
             if piece.divisible:
                 elements = self.live.elements(piece.writes[0])
                 valid += parts_at(piece.writes[0], elements)
-                reads += [
-                    part for read in piece.reads for part in ([read] if read.numel == 1 else parts_at(read, elements))
-                ]
+                for read in piece.reads:
+                    reads += [read] if read.numel == 1 else parts_at(read, elements)
             else:
                 valid += piece.writes
                 reads += piece.reads
         for value in node.writes:
             self.live.remove(value)
         if kept:
-            self.needs.computed[node.id], self.needs.valid[node.id] = found.narrow(kept), valid
+            self.needs.computed[node.id] = found.narrow(kept)
+            self.needs.valid[node.id] = valid
             for value in reads:
                 self.live.add(value)
 
@@ -182,7 +192,8 @@ class Sweep:
         exchange.unheard.discard(self.rank)
         if not inside:
             return
-        node, mine = exchange.nodes[self.rank], exchange.parcels[self.rank]
+        node = exchange.nodes[self.rank]
+        mine = exchange.parcels[self.rank]
         valid = self.needs.valid[node.id] = []
         if mine is None:
             if any(map(self.live.touches, node.writes)):
@@ -200,7 +211,8 @@ class Sweep:
         mine = exchange.parcels[self.rank]
         if exchange.unheard and (mine is None or mine.sends):
             yield exchange
-        for value in node.writes if mine is None else mine.receives.values():
+        received = node.writes if mine is None else mine.receives.values()
+        for value in received:
             self.live.remove(value)
         assert node.collective is not None
         if node.id in self.goal.round_trips and not exchange.complete:
@@ -213,11 +225,10 @@ class Sweep:
             sent = list(node.reads) if exchange.needed else []
         else:
             lanes = exchange.lanes() if guess else {}
-            sent = [
-                part
-                for key, value in mine.sends.items()
-                for part in parts_at(value, lanes.get(key[0]) or merged(list(exchange.demand.get(key, ()))))
-            ]
+            sent = []
+            for key, value in mine.sends.items():
+                elements = lanes.get(key[0]) or merged(list(exchange.demand.get(key, ())))
+                sent += parts_at(value, elements)
         self.needs.sent[node.id] = sent
         for value in sent:
             self.live.add(value)

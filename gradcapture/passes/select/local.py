@@ -11,7 +11,7 @@ from msgspec import structs
 from gradcapture.analysis.parcels import REDUCING, parcels
 from gradcapture.ir import Graph, Node, Snapshot, Storage, Value
 from gradcapture.ir.windows import Bytes, is_flat, parts_at
-from gradcapture.passes.select.pieces import plan
+from gradcapture.passes.select.pieces import pieces_of
 
 
 def local_gradients(graph: Graph, names: Iterable[str]) -> dict[str, Snapshot]:
@@ -30,13 +30,15 @@ class _History:
                     self.writers[storage].append(node)
 
     def last_writer(self, value: Value, before: int) -> Node | None:
-        writers, target = self.writers[(value.parts or (value,))[-1].storage], Bytes([value])
+        writers = self.writers[(value.parts or (value,))[-1].storage]
+        target = Bytes([value])
         past = bisect.bisect_left(writers, before, key=lambda node: node.id)
         return next((writers[at] for at in reversed(range(past)) if any(map(target.touches, writers[at].writes))), None)
 
     def before_sync(self, gradient: Snapshot) -> Snapshot:
         """Go back through copies and scalings to the first reduction, and on through the scalings before that."""
-        value, at = gradient.value, gradient.at
+        value = gradient.value
+        at = gradient.at
         found = None
         while node := self.last_writer(value, at):
             source = self.source(node, value)
@@ -47,7 +49,8 @@ class _History:
                 found = source, node.id
             elif found:
                 break
-            value, at = source, node.id
+            value = source
+            at = node.id
         if found is None:
             return gradient
         value, at = found
@@ -69,7 +72,7 @@ class _History:
             if node.collective.kind == "reduce_scatter":
                 return value if Bytes(node.reads).covers(value) else node.reads[lane]
             return value if sent is part else parts_at(sent, wanted.elements(part))[0]
-        pieces = [piece for piece in plan(node).pieces if any(map(wanted.touches, piece.writes))]
+        pieces = [piece for piece in pieces_of(node).pieces if any(map(wanted.touches, piece.writes))]
         if len(pieces) != 1 or not pieces[0].elementwise:
             return None
         result = pieces[0].writes[0]

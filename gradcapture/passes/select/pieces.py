@@ -11,9 +11,10 @@ from typing import Any
 from msgspec import Struct, structs
 
 from gradcapture.ir import Node, Value
-from gradcapture.ir.ops import Registry, argument, family
+from gradcapture.ir.memory import contiguous_strides, is_contiguous_value
+from gradcapture.ir.ops import Registry, argument, family, is_foreach, namespace, out_of_place_stem, overload, stem
 from gradcapture.ir.value import values_in
-from gradcapture.ir.windows import contiguous_strides, is_contiguous, is_flat, narrowed, window
+from gradcapture.ir.windows import is_flat, narrowed, window
 
 
 class Piece(Struct, eq=False):
@@ -32,13 +33,13 @@ class Piece(Struct, eq=False):
         return all(read.numel == 1 or (is_flat(read) and read.shape == self.writes[0].shape) for read in self.reads)
 
 
-class Plan(Struct):
+class NodePieces(Struct):
     pieces: list[Piece]
     narrow: Callable[[list[int]], Node]
     """Makes the node that computes the pieces with these indices."""
 
 
-RULES: Registry[Callable[[Node], Plan | None]] = Registry()
+RULES: Registry[Callable[[Node], NodePieces | None]] = Registry()
 
 _ELEMENTWISE = {"copy", "_to_copy", "clone", "add", "sub", "mul", "div", "neg", "nan_to_num", "clamp"}
 
@@ -49,25 +50,26 @@ _SHAPE_ONLY: dict[str, Sequence[Sequence[int]]] = {
     "aten.native_group_norm_backward": ([], [4], [1, 2, 3, 4]),
     "aten.native_batch_norm_backward": ([], [2], [1, 2, 3, 4, 5, 6]),
     "aten._fused_rms_norm_backward": ([], [4]),
-    **{
-        f"aten.{name}_backward": ([1],)
-        for dims in ("2d", "3d")
-        for name in (f"max_pool{dims}_with_indices", f"avg_pool{dims}", f"_adaptive_avg_pool{dims}")
-    },
+    "aten.max_pool2d_with_indices_backward": ([1],),
+    "aten.max_pool3d_with_indices_backward": ([1],),
+    "aten.avg_pool2d_backward": ([1],),
+    "aten.avg_pool3d_backward": ([1],),
+    "aten._adaptive_avg_pool2d_backward": ([1],),
+    "aten._adaptive_avg_pool3d_backward": ([1],),
 }
 
 
-def plan(node: Node) -> Plan:
+def pieces_of(node: Node) -> NodePieces:
     """The pieces of a node that is neither a collective nor the wait for one."""
     found = None
     if node.finished and not node.opaque:
         if rule := RULES.get(node.op):
             found = rule(node)
-        elif node.op.startswith("aten._foreach_"):
+        elif is_foreach(node.op):
             found = _foreach(node)
-        elif node.op.startswith("aten.") and "_backward" in node.op:
+        elif _is_backward_kernel(node.op):
             found = _backward_kernel(node)
-    return found or Plan([Piece(node.writes, node.reads, _is_elementwise(node))], lambda _: node)
+    return found or NodePieces([Piece(node.writes, node.reads, _is_elementwise(node))], lambda _: node)
 
 
 def _is_elementwise(node: Node) -> bool:
@@ -77,7 +79,13 @@ def _is_elementwise(node: Node) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _is_elementwise_op(op: str) -> bool:
-    return family(op).removeprefix("aten.").removeprefix("_foreach_").removesuffix("_") in _ELEMENTWISE
+    return namespace(op) == "aten" and out_of_place_stem(op).removeprefix("_foreach_") in _ELEMENTWISE
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_backward_kernel(op: str) -> bool:
+    """The word need not be the last, as in `convolution_backward_overrideable`."""
+    return namespace(op) == "aten" and "backward" in stem(op).split("_")
 
 
 def _unique(values: Any) -> tuple[Value, ...]:
@@ -90,14 +98,16 @@ def _with_pieces(node: Node, pieces: Sequence[Piece], **changes: Any) -> Node:
     return structs.replace(node, reads=reads, writes=writes, **changes)
 
 
-def _backward_kernel(node: Node) -> Plan | None:
+def _is_output_mask(arg: Any, result_count: int) -> bool:
+    if result_count < 2 or not isinstance(arg, list | tuple):
+        return False
+    return len(arg) == result_count and all(type(on) is bool for on in arg)
+
+
+def _backward_kernel(node: Node) -> NodePieces | None:
     """One piece for each result that an output mask can turn off."""
     results = node.result if isinstance(node.result, list | tuple) else [node.result]
-    masks = [
-        position
-        for position, arg in enumerate(node.args)
-        if isinstance(arg, list | tuple) and len(arg) == len(results) > 1 and all(type(on) is bool for on in arg)
-    ]
+    masks = [position for position, arg in enumerate(node.args) if _is_output_mask(arg, len(results))]
     unread = _SHAPE_ONLY.get(family(node.op))
     if any(values_in(node.kwargs)) or not (masks or (unread and len(results) == 1)):
         return None
@@ -116,24 +126,25 @@ def _backward_kernel(node: Node) -> Plan | None:
         result = [item if index in kept else None for index, item in enumerate(results)]
         return _with_pieces(node, chosen, args=tuple(args), result=result)
 
-    return Plan(pieces, narrow)
+    return NodePieces(pieces, narrow)
 
 
 @RULES.register("aten.native_batch_norm", "aten.cudnn_batch_norm", "aten.miopen_batch_norm")
-def _batch_norm(node: Node) -> Plan | None:
+def _batch_norm(node: Node) -> NodePieces | None:
     """In training the running statistics are updated, and the results do not depend on them."""
     running = set(values_in(node.args[3:5]))
     if not (running and node.args[5]) or node.kwargs:
         return None
-    writes, reads = ([value for value in side if value not in running] for side in (node.writes, node.reads))
+    writes = [value for value in node.writes if value not in running]
+    reads = [value for value in node.reads if value not in running]
     results = Piece(writes, reads)
     updates = Piece([value for value in node.writes if value in running], node.reads)
     args = (*node.args[:3], None, None, *node.args[5:])
-    return Plan([results, updates], lambda kept: node if 1 in kept else _with_pieces(node, [results], args=args))
+    return NodePieces([results, updates], lambda kept: node if 1 in kept else _with_pieces(node, [results], args=args))
 
 
 @RULES.register("aten.native_batch_norm_backward")
-def _batch_norm_backward(node: Node) -> Plan | None:
+def _batch_norm_backward(node: Node) -> NodePieces | None:
     if node.args[7] and node.args[5] is not None:  # In training it uses the batch's statistics.
         running = set(values_in(node.args[3:5]))
         reads = tuple(value for value in node.reads if value not in running)
@@ -142,7 +153,7 @@ def _batch_norm_backward(node: Node) -> Plan | None:
 
 
 @RULES.register("aten._amp_foreach_non_finite_check_and_unscale_")
-def _unscale(node: Node) -> Plan:
+def _unscale(node: Node) -> NodePieces:
     """Each gradient is unscaled by itself, and the flag for non-finite values depends on them all."""
     grads, found, scale = node.args
     pieces = [*(Piece([grad], [grad, scale], True) for grad in grads), Piece([found], node.reads)]
@@ -153,15 +164,17 @@ def _unscale(node: Node) -> Plan:
         chosen = [grads[index] for index in kept]
         return structs.replace(node, args=(chosen, found, scale), reads=(*chosen, scale), writes=(*chosen, found))
 
-    return Plan(pieces, narrow)
+    return NodePieces(pieces, narrow)
 
 
-def _foreach(node: Node) -> Plan | None:
+def _foreach(node: Node) -> NodePieces | None:
     """One piece for each position in the lists."""
     count = next(len(arg) for arg in node.args if isinstance(arg, list | tuple))
-    if "out" in node.kwargs or (node.op.endswith(".Tensor") and len(node.args) > 3):
+    if "out" in node.kwargs or (overload(node.op) == "Tensor" and len(node.args) > 3):
         return None  # Results are given by keyword, or one tensor holds a scalar for each position.
-    reads, writes, elementwise = set(node.reads), set(node.writes), _is_elementwise(node)
+    reads = set(node.reads)
+    writes = set(node.writes)
+    elementwise = _is_elementwise(node)
 
     def pick(item: Any, kept: Sequence[int]) -> Any:
         return [item[index] for index in kept] if isinstance(item, list | tuple) and len(item) == count else item
@@ -180,10 +193,10 @@ def _foreach(node: Node) -> Plan | None:
         args = tuple(pick(arg, kept) for arg in node.args)
         return _with_pieces(node, [pieces[index] for index in kept], args=args, result=pick(node.result, kept))
 
-    return Plan(pieces, narrow)
+    return NodePieces(pieces, narrow)
 
 
-def _copies(node: Node, pairs: Sequence[tuple[Value, Value]]) -> Plan:
+def _copies(node: Node, pairs: Sequence[tuple[Value, Value]]) -> NodePieces:
     """For an op that packs or unpacks a buffer. With some pairs left out it becomes a copy of the rest."""
     pieces = [Piece([target], [source], True) for target, source in pairs if target.numel]
 
@@ -194,7 +207,7 @@ def _copies(node: Node, pairs: Sequence[tuple[Value, Value]]) -> Plan:
         args = ([piece.writes[0] for piece in chosen], [piece.reads[0] for piece in chosen])
         return _with_pieces(node, chosen, op="aten._foreach_copy_.default", args=args, kwargs={}, result=None)
 
-    return Plan(pieces, narrow)
+    return NodePieces(pieces, narrow)
 
 
 def _split(whole: Value, dim: int, sizes: Sequence[int], start: int = 0) -> list[Value]:
@@ -203,37 +216,41 @@ def _split(whole: Value, dim: int, sizes: Sequence[int], start: int = 0) -> list
 
 
 @RULES.register("aten.cat")
-def _cat(node: Node) -> Plan | None:
+def _cat(node: Node) -> NodePieces | None:
     sources = [source for source in node.args[0] if source.numel]
-    whole, dim = node.outputs[0], argument(node, 1, "dim", 0)
+    whole = node.outputs[0]
+    dim = argument(node, 1, "dim", 0)
     if whole.layout != "strided":
         return None
     return _copies(node, list(zip(_split(whole, dim, [source.shape[dim] for source in sources]), sources, strict=True)))
 
 
 @RULES.register("fsdp.split_with_sizes_copy", "aten.split_with_sizes_copy")
-def _split_copy(node: Node) -> Plan:
+def _split_copy(node: Node) -> NodePieces:
     sources = _split(node.args[0], argument(node, 2, "dim", 0), node.args[1])
     return _copies(node, list(zip(node.kwargs.get("out") or node.result, sources, strict=True)))
 
 
 @RULES.register("fsdp.all_gather_copy_in")
-def _all_gather_copy_in(node: Node) -> Plan:
+def _all_gather_copy_in(node: Node) -> NodePieces:
     sources, buffer, sizes, shard, position = node.args[:5]
     return _copies(node, list(zip(_split(buffer, 0, sizes, shard * position), sources, strict=True)))
 
 
 @RULES.register("fsdp.chunk_cat", "fsdp.chunk_cat_mixed_dtype", "aten._chunk_cat")
-def _chunk_cat(node: Node) -> Plan | None:
+def _chunk_cat(node: Node) -> NodePieces | None:
     """Row i of the result is chunk i of each tensor in turn. Chunks that come out short are padded with zeros."""
     sources, dim, chunks = node.args[:3]
     whole = node.kwargs.get("out") or node.result
-    if dim != 0 or any(node.kwargs.get("num_leading_dims") or ()) or not is_contiguous(whole):
+    if dim != 0 or any(node.kwargs.get("num_leading_dims") or ()) or not is_contiguous_value(whole):
         return None
     width = whole.numel // chunks
-    pairs, padding, column = [], [], 0
+    pairs = []
+    padding = []
+    column = 0
     for source in sources:
-        rest, rows = source.shape[1:], -(-source.shape[0] // chunks)
+        rest = source.shape[1:]
+        rows = math.ceil(source.shape[0] / chunks)
         if not source.numel:
             continue
         full, left = divmod(source.shape[0], rows)
@@ -248,17 +265,22 @@ def _chunk_cat(node: Node) -> Plan | None:
             padding.append(window(whole, (rows * row - used,), (1,), chunk * width + column + used))
         column += rows * row
     found = _copies(node, pairs)
-    if node.op.startswith("aten.") and padding:  # FSDP never looks at its padding, but another caller might.
-        copies, count = found.narrow, len(found.pieces)
-        return Plan([*found.pieces, Piece(padding, node.reads)], lambda kept: node if count in kept else copies(kept))
+    if namespace(node.op) == "aten" and padding:  # FSDP never looks at its padding, but another caller might.
+        copies = found.narrow
+        count = len(found.pieces)
+        return NodePieces(
+            [*found.pieces, Piece(padding, node.reads)], lambda kept: node if count in kept else copies(kept)
+        )
     return found
 
 
 @RULES.register("aten.constant_pad_nd")
-def _pad_flat(node: Node) -> Plan | None:
+def _pad_flat(node: Node) -> NodePieces | None:
     """FSDP1 pads its flat gradient at the end."""
-    source, pad, whole = node.args[0], node.args[1], node.outputs[0]
+    source = node.args[0]
+    pad = node.args[1]
+    whole = node.outputs[0]
     if not is_flat(source) or len(pad) != 2 or pad[0] or pad[1] <= 0:
         return None
     body, tail = _split(whole, 0, [source.numel, pad[1]])
-    return Plan([Piece([body], [source], True), Piece([tail], [])], lambda _: node)
+    return NodePieces([Piece([body], [source], True), Piece([tail], [])], lambda _: node)

@@ -1,4 +1,4 @@
-"""Builds the graphs that hold just what `trace` found to be needed."""
+"""Builds the graphs that hold just what `find_needs` found to be needed."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 from msgspec import structs
 
 from gradcapture.ir import Constant, Graph, Node, Snapshot, State, Storage, Value
+from gradcapture.ir.memory import contiguous_strides
 from gradcapture.ir.ops import family
-from gradcapture.ir.windows import Bytes, contiguous_strides
+from gradcapture.ir.traversal import in_time_order
+from gradcapture.ir.windows import Bytes
 from gradcapture.passes.part import Selection
 from gradcapture.passes.select.collectives import Cut, Lanes, lanes_to_keep, narrow_collective, narrow_wait
 from gradcapture.passes.select.liveness import Exchange, Needs
@@ -20,9 +22,15 @@ S = TypeVar("S", bound=Snapshot)
 
 # Ops that take only the shape of their first argument, each with the op that is told the shape instead.
 _FACTORIES = {
-    **{f"aten.{name}_like": f"aten.{name}.default" for name in ("zeros", "ones", "full")},
-    **{f"aten.new_{name}": f"aten.{name}.default" for name in ("zeros", "ones", "full")},
-    **dict.fromkeys(("aten.empty_like", "aten.new_empty", "aten.new_empty_strided"), "aten.empty_strided.default"),
+    "aten.zeros_like": "aten.zeros.default",
+    "aten.new_zeros": "aten.zeros.default",
+    "aten.ones_like": "aten.ones.default",
+    "aten.new_ones": "aten.ones.default",
+    "aten.full_like": "aten.full.default",
+    "aten.new_full": "aten.full.default",
+    "aten.empty_like": "aten.empty_strided.default",
+    "aten.new_empty": "aten.empty_strided.default",
+    "aten.new_empty_strided": "aten.empty_strided.default",
 }
 
 
@@ -36,14 +44,14 @@ def prune(needs: Sequence[Needs], targets: Sequence[Targets]) -> list[Graph]:
 def _prune(needs: Needs, targets: Targets, lanes: dict[Exchange, Lanes | None]) -> Graph:
     graph = needs.goal.graph
     working = {**needs.computed, **_communication(needs, lanes)}
-    working = {id: _with_true_records(node, graph.node(id), needs) for id, node in working.items()}
+    working = {id: _with_valid_records(node, graph.node(id), needs) for id, node in working.items()}
     nodes = _with_makers(needs, working, [snapshot.value for snapshot in targets.snapshots()])
     used = {value for node in nodes for value in node.inputs}
     storages = {value.storage for value in used}
-    true = _still_true(needs)
+    unchanged = _unchanged_snapshots(needs)
 
     def passed(table: dict[str, S], also: Iterable[Value] = ()) -> dict[str, S]:
-        return {name: s for name, s in table.items() if s in true and (s in needs.passed or s.value in also)}
+        return {name: s for name, s in table.items() if s in unchanged and (s in needs.passed or s.value in also)}
 
     def states(table: dict[str, State]) -> dict[str, State]:
         return {
@@ -51,7 +59,9 @@ def _prune(needs: Needs, targets: Targets, lanes: dict[Exchange, Lanes | None]) 
             for name, state in passed(table, used).items()
         }
 
-    markers = {name: [s for s in found if s in true and s in needs.passed] for name, found in graph.markers.items()}
+    markers = {
+        name: [s for s in found if s in unchanged and s in needs.passed] for name, found in graph.markers.items()
+    }
     local = {name: s for name, s in passed(graph.local_gradients).items() if name in targets.gradients}
     return Selection.of(
         graph,
@@ -90,16 +100,17 @@ def _communication(needs: Needs, lanes: dict[Exchange, Lanes | None]) -> dict[in
     return kept
 
 
-def _with_true_records(node: Node, original: Node, needs: Needs) -> Node:
+def _with_valid_records(node: Node, original: Node, needs: Needs) -> Node:
     """Keep the fingerprints and saved results that still describe what the node does."""
     if not (node.stats or node.sent or node.saved):
         return node
-    valid = needs.valid[node.id] if node.id in needs.valid else needs.valid.get(_launch(node), [])
+    valid = _valid_results(node, needs)
     if node is original and valid == list(node.writes) and not node.sent:
         return node
 
-    def kept(records: Sequence[Any], before: Sequence[Value], after: Sequence[Value], true: list[Value]) -> Any:
-        by_value, exact = dict(zip(before, records, strict=False)), Bytes(true)
+    def kept(records: Sequence[Any], before: Sequence[Value], after: Sequence[Value], unchanged: list[Value]) -> Any:
+        by_value = dict(zip(before, records, strict=False))
+        exact = Bytes(unchanged)
         found = tuple(by_value.get(value) if exact.covers(value) else None for value in after)
         return found if any(found) else ()
 
@@ -109,8 +120,13 @@ def _with_true_records(node: Node, original: Node, needs: Needs) -> Node:
     return structs.replace(node, stats=stats, sent=sent, saved=saved)
 
 
-def _launch(node: Node) -> int:
-    return node.wait.collective if node.wait and node.wait.collective is not None else node.id
+def _valid_results(node: Node, needs: Needs) -> list[Value]:
+    """What a node writes as the job did. A wait has those of its collective."""
+    if node.id in needs.valid:
+        return needs.valid[node.id]
+    if node.wait and node.wait.collective is not None:
+        return needs.valid.get(node.wait.collective, [])
+    return []
 
 
 def _with_makers(needs: Needs, working: dict[int, Node], wanted: Sequence[Value]) -> list[Node]:
@@ -159,27 +175,30 @@ def without_template(node: Node) -> Node | None:
     if result.layout != "strided" or "out" in node.kwargs:
         return None
     args: tuple[Any, ...]
-    if "empty" in op:
+    if op == "aten.empty_strided.default":
         args = list(result.shape), list(result.strides)
     elif result.strides == contiguous_strides(result.shape):
-        args = (list(result.shape), *(node.args[-1:] if "full" in op else ()))
+        args = (list(result.shape),)
+        if op == "aten.full.default":
+            args += (node.args[-1],)
     else:
         return None
     kwargs = {"dtype": Constant("dtype", result.dtype), "device": Constant("device", result.device)}
     return structs.replace(node, op=op, args=args, kwargs=kwargs)
 
 
-def _still_true(needs: Needs) -> set[Snapshot]:
+def _unchanged_snapshots(needs: Needs) -> set[Snapshot]:
     """The named tensors that hold what they held in the job."""
-    graph, true, stale = needs.goal.graph, set(), Bytes()
-    waiting = sorted(graph.snapshots(), key=lambda snapshot: -snapshot.at)
-    for node in graph.nodes:
-        while waiting and waiting[-1].at <= node.id:
-            if not stale.touches((snapshot := waiting.pop()).value):
-                true.add(snapshot)
-        for value in node.writes:
+    graph = needs.goal.graph
+    unchanged = set()
+    stale = Bytes()
+    for item in in_time_order(graph.nodes, graph.snapshots()):
+        if isinstance(item, Snapshot):
+            if not stale.touches(item.value):
+                unchanged.add(item)
+            continue
+        for value in item.writes:
             stale.add(value)
-        given = node.writes if node.id in needs.goal.outside else needs.goal.given.get(node.id, ())
-        for value in (*given, *needs.valid.get(node.id, needs.valid.get(_launch(node), ()))):
+        for value in (*needs.goal.written_by_others(item), *_valid_results(item, needs)):
             stale.remove(value, roughly=True)
-    return true | {snapshot for snapshot in waiting if not stale.touches(snapshot.value)}
+    return unchanged

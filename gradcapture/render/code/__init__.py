@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 from gradcapture.ir import Value
 from gradcapture.ir.collector import collector_paused
-from gradcapture.render.code.body import Body
+from gradcapture.render.code.body import FunctionBody
 from gradcapture.render.code.paragraphs import paragraphs
 from gradcapture.render.code.statements import INDENT, WIDTH, Statements, commented, filled, view_text
 from gradcapture.render.excerpt import JOINT, Excerpt
-from gradcapture.render.subject import Subject
+from gradcapture.render.shown_graph import ShownGraph
 from gradcapture.text.notation import counted, printable, quoted, sharding_text, size_text, stats_text, type_text
 
 _GROUPS = {
@@ -33,38 +33,43 @@ _FROM = {phase: f"from {text}" for phase, text in _PHASES.items()}
 
 @collector_paused()
 def render_code(excerpt: Excerpt) -> str:
-    return Listing(excerpt.subject).render(excerpt)
+    return Listing(excerpt.shown_graph).render(excerpt)
 
 
 def header(excerpt: Excerpt) -> list[str]:
     """Comment lines. Python reads an encoding from the first two, so those hold none of the user's text."""
-    used = excerpt.share.paths
+    used = excerpt.node_group.paths
     files = [f"{short} is {path}" for path, short in excerpt.files.items() if path in used and short != path]
-    lines = [excerpt.title, "", *excerpt.summary(), *([""] if files else []), *files]
+    lines = [excerpt.title, "", *excerpt.summary()]
+    if files:
+        lines += ["", *files]
     return [f"# {printable(line)}".rstrip() for line in lines]
 
 
 class Listing:
     """Renders excerpts of one graph, and spells only once the lines that they have in common."""
 
-    def __init__(self, subject: Subject) -> None:
-        self._subject, self._names = subject, subject.names
-        self._definer = subject.graph.dataflow.definer
-        self._paragraphs = paragraphs(subject.graph)
+    def __init__(self, shown_graph: ShownGraph) -> None:
+        self._shown_graph = shown_graph
+        self._names = shown_graph.names
+        self._definer = shown_graph.graph.dataflow.definer
+        self._paragraphs = paragraphs(shown_graph.graph)
         self._parameters: dict[Value, str] = {}
         self._returns: dict[str, str] = {}
 
     def render(self, excerpt: Excerpt) -> str:
-        statements = Statements(self._subject)
+        statements = Statements(self._shown_graph)
         lines = [*header(excerpt), "", "", *self._signature(excerpt)]
-        lines += Body(excerpt, statements).lines(self._paragraphs)
+        lines += FunctionBody(excerpt, statements).lines(self._paragraphs)
         lines += [INDENT + line for line in self._ending(excerpt, statements)]
         lines.append("")
         return "\n".join(lines)
 
     def _signature(self, excerpt: Excerpt) -> list[str]:
         groups: dict[str, list[Value]] = {title: [] for title in _GROUPS.values()}
-        definer, roles, known = self._definer, self._names.roles, self._parameters
+        definer = self._definer
+        roles = self._names.roles
+        known = self._parameters
         for value in excerpt.takes:
             if value in definer:
                 phase = definer[value].phase
@@ -78,7 +83,9 @@ class Listing:
             if values:
                 lines.append(f"{INDENT}# {title}: {_amount(values)}")
                 lines += dict.fromkeys([known.get(value) or self._parameter(value) for value in values])
-        name = {JOINT: "selected" if excerpt.graph.selection else "step"}.get(excerpt.phase, excerpt.phase)
+        name = excerpt.phase
+        if name == JOINT:
+            name = "selected" if excerpt.graph.selection else "step"
         return [f"def {name}(", *lines, "):"] if lines else [f"def {name}():"]
 
     def _parameter(self, value: Value) -> str:
@@ -91,15 +98,16 @@ class Listing:
         return line
 
     def _remarks(self, value: Value, variable: str) -> list[str]:
-        subject, names = self._subject, self._names
+        shown_graph = self._shown_graph
+        names = self._names
         role, name = names.roles.get(value) or ("", variable)
         if value in self._definer:
-            weight = subject.weights.get(value.storage)
+            weight = shown_graph.weights.get(value.storage)
             module = self._definer[value].module
             remarks = [module if weight is None or weight is value else f"a view of {names[weight]}"]
         else:
             remarks = [name if name != variable else ""]
-        if role == "parameter" and (state := subject.graph.parameters.get(name)):
+        if role == "parameter" and (state := shown_graph.graph.parameters.get(name)):
             if state.aliases:
                 remarks.append(f"tied to {', '.join(state.aliases)}")
             if not state.trainable:
@@ -108,7 +116,7 @@ class Listing:
             remarks.append(sharding_text(value.sharding))
         if value in names.bases:
             remarks.append(f"is {view_text(value, names)}")
-        if value.storage.device != subject.device:
+        if value.storage.device != shown_graph.device:
             remarks.append(f"on {value.device}")
         return remarks
 

@@ -5,21 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import cached_property
 
-from gradcapture.ir import Node, Snapshot, Source, Value
-from gradcapture.render.blocks import Block
+from gradcapture.ir import FunctionCall, Node, Snapshot, Source, Value
+from gradcapture.render.blocks import EnclosingBlock
 from gradcapture.render.code.paragraphs import Paragraph
 from gradcapture.render.code.statements import INDENT, WIDTH, Statements, commented
 from gradcapture.render.excerpt import JOINT, Excerpt
 from gradcapture.text.notation import clipped, identifier, printable, quoted, stats_text, type_text
 
 
-class Body:
+class FunctionBody:
     """Writes the statements under comments that say where they come from, inside `with` blocks."""
 
     def __init__(self, excerpt: Excerpt, statements: Statements) -> None:
-        self._excerpt, self._names, self._statements = excerpt, excerpt.names, statements
+        self._excerpt = excerpt
+        self._names = excerpt.names
+        self._statements = statements
         self._lines: list[str] = []
-        self._open: tuple[Block, ...] = ()
+        self._open: tuple[EnclosingBlock, ...] = ()
         self._indent = INDENT
         self._banner: str | None = None
         self._heading: tuple[str, object] | None = None
@@ -30,11 +32,13 @@ class Body:
     def lines(self, paragraphs: list[Paragraph]) -> list[str]:
         """The excerpt's share of its graph's paragraphs. One item may hold several lines."""
         microbatches = any(paragraph.first.microbatch for paragraph in paragraphs if paragraph.nodes)
-        phase, microbatch = None, None
+        phase = None
+        microbatch = None
         for paragraph in self._own(paragraphs):
             first = paragraph.first
             if paragraph.blocks != self._open or first.phase != phase or first.microbatch != microbatch:
-                phase, microbatch = first.phase, first.microbatch
+                phase = first.phase
+                microbatch = first.microbatch
                 self._enter(first, paragraph.blocks, microbatches)
             if isinstance(first, Node):
                 if paragraph.title is None:
@@ -76,10 +80,12 @@ class Body:
         if self._lines and self._lines[-1] and not self._lines[-1].endswith("):"):
             self._lines.append("")
 
-    def _nest(self, blocks: tuple[Block, ...]) -> None:
-        self._open, self._indent, self._heading = blocks, INDENT * (len(blocks) + 1), None
+    def _nest(self, blocks: tuple[EnclosingBlock, ...]) -> None:
+        self._open = blocks
+        self._indent = INDENT * (len(blocks) + 1)
+        self._heading = None
 
-    def _enter(self, item: Node | Snapshot, blocks: tuple[Block, ...], microbatches: bool) -> None:
+    def _enter(self, item: Node | Snapshot, blocks: tuple[EnclosingBlock, ...], microbatches: bool) -> None:
         kept = 0
         while kept < min(len(blocks), len(self._open)) and blocks[kept] == self._open[kept]:
             kept += 1
@@ -88,7 +94,9 @@ class Body:
         if microbatches and item.phase in ("forward", "backward"):
             parts.append(f"micro-batch {item.microbatch}")
         if parts and ", ".join(parts) != self._banner:
-            self._banner, self._heading, self._quoted = ", ".join(parts), None, None
+            self._banner = ", ".join(parts)
+            self._heading = None
+            self._quoted = None
             self._space()
             self._add([f"# ======== {self._banner} ".ljust(80, "=")])
         for block in blocks[kept:]:
@@ -96,7 +104,7 @@ class Body:
             self._add([f"with {self._opening(block)}:"])
             self._nest((*self._open, block))
 
-    def _opening(self, block: Block) -> str:
+    def _opening(self, block: EnclosingBlock) -> str:
         if block.call:
             given = block.call.inputs if block.kind == "forward" else block.call.grad_outputs
             return f"{identifier(block.call.name)}.{block.kind}({self._tensors(given, '...')})"
@@ -105,14 +113,20 @@ class Body:
     def _close(self, depth: int) -> None:
         while len(self._open) > depth:
             kind, call, _ = self._open[-1]
-            if call and kind == "forward":
-                saved = [f"ctx.save_for_backward({self._tensors(call.saved)})"] if call.saved else []
-                kept = (f"ctx.{identifier(key)} = {self._tensors([value])}" for key, value in call.attributes.items())
-                self._add([*saved, *kept])
-            returned = () if call is None else call.outputs if kind == "forward" else call.grad_inputs
-            if call and returned:
-                self._add([f"# {printable(call.name)}.{kind} returns {self._tensors(returned)}"])
+            if call:
+                self._end_call(call, kind)
             self._nest(self._open[:-1])
+
+    def _end_call(self, call: FunctionCall, kind: str) -> None:
+        """The last lines of a Function's block: what it kept for backward, and what it returned."""
+        if kind == "forward":
+            if call.saved:
+                self._add([f"ctx.save_for_backward({self._tensors(call.saved)})"])
+            for key, value in call.attributes.items():
+                self._add([f"ctx.{identifier(key)} = {self._tensors([value])}"])
+        returned = call.outputs if kind == "forward" else call.grad_inputs
+        if returned:
+            self._add([f"# {printable(call.name)}.{kind} returns {self._tensors(returned)}"])
 
     def _tensors(self, values: Iterable[Value | None], otherwise: str = "None") -> str:
         """A selection may have cut away some of a Function's tensors."""
@@ -129,7 +143,8 @@ class Body:
         if node.forward is None and not (node.autograd or node.scope):
             return node.module
         differentiates = "" if node.recompute else self._excerpt.differentiates(node)
-        scope = "" if node.scope.endswith("DataParallel.forward") else node.scope
+        is_wrapper_label = node.role is not None and node.role.work == "model_call"
+        scope = "" if is_wrapper_label else node.scope
         return " | ".join(filter(None, (node.module, differentiates, scope)))
 
     def _head(self, title: str, source: Source | None) -> None:
@@ -139,7 +154,8 @@ class Body:
             return
         self._heading = title, line
         if line and line != self._quoted:
-            self._quoted, place = line, quote
+            self._quoted = line
+            place = quote
         self._space()
         if title and place and len(title) + len(place) <= WIDTH - 12:
             self._lines.append(f"{self._indent}# {printable(f'{title} | {place}')}")

@@ -5,14 +5,14 @@ from __future__ import annotations
 from msgspec import Struct
 
 from gradcapture.ir import Graph, Node, Snapshot
-from gradcapture.render.blocks import Block, timeline
+from gradcapture.render.blocks import EnclosingBlock, timeline
 
 
 class Paragraph(Struct):
     """Consecutive nodes from one place, or a marker. An excerpt has all of a paragraph or none of it."""
 
     first: Node | Snapshot
-    blocks: tuple[Block, ...]
+    blocks: tuple[EnclosingBlock, ...]
     nodes: list[Node]
     title: str | None = None
     text: str | None = None

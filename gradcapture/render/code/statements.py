@@ -9,8 +9,8 @@ from typing import Any
 from gradcapture.ir import Constant, Node, Value
 from gradcapture.ir.memory import is_contiguous
 from gradcapture.ir.value import values_in
-from gradcapture.render.names import LONG_LIST, Names
-from gradcapture.render.subject import Subject
+from gradcapture.render.names import LONG_LIST, VariableNames
+from gradcapture.render.shown_graph import ShownGraph
 from gradcapture.text.notation import constant_text, listed, op_text, printable, quoted, type_text
 
 WIDTH = 120
@@ -22,7 +22,7 @@ _DEFAULTS = {
 }
 
 
-def literal(item: Any, names: Names) -> str:
+def literal(item: Any, names: VariableNames) -> str:
     """An argument as Python would spell it."""
     if isinstance(item, Value):
         return names[item]
@@ -45,7 +45,8 @@ def worth_showing(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def filled(parts: Iterable[str], width: int) -> list[str]:
     """Comma-separated parts, as many to a line as fit."""
-    lines, line = [], ""
+    lines = []
+    line = ""
     for part in parts:
         if not line:
             line = f"{part},"
@@ -66,8 +67,9 @@ def commented(code: str, remarks: Iterable[str]) -> str:
 class Statements:
     """Spells the ops of one excerpt in order, declaring long lists and hidden views before their first use."""
 
-    def __init__(self, subject: Subject) -> None:
-        self._subject, self._names = subject, subject.names
+    def __init__(self, shown_graph: ShownGraph) -> None:
+        self._shown_graph = shown_graph
+        self._names = shown_graph.names
         self._lists: dict[tuple[Value, ...], str] = {}
         self._declared: set[str] = set()
         self._alike = True
@@ -79,12 +81,15 @@ class Statements:
 
         This loop is most of the cost of a capture's readable files, so the usual statement is spelled in line.
         """
-        subject, names, made, literals = self._subject, self._names, self._names.made, self._literals
+        shown_graph = self._shown_graph
+        names = self._names
+        made = self._names.made
+        literals = self._literals
         lines: list[str] = []
         self._alike = True
         for node in nodes:
-            if subject.hidden_views:
-                lines += self.declare(subject.graph.dataflow.inputs[node])
+            if shown_graph.hidden_views:
+                lines += self.declare(shown_graph.graph.dataflow.inputs[node])
             arguments = []
             for item in node.args:
                 if type(item) is Value:
@@ -95,20 +100,23 @@ class Statements:
                 for key, item in worth_showing(node.kwargs).items():
                     text = literals.get(id(item)) or self._argument(item, node, lines, width)
                     arguments.append(_keyword(key) + text)
-            remarks, after = subject.remarks(node), None
+            remarks = shown_graph.remarks(node)
+            after = None
             if node not in made:
                 start = op_text(node.op)
             elif type(result := node.result) is Value:
                 start = f"{names[result]}: {type_text(result)} = {op_text(node.op)}"
             else:
                 target, types, after = self._targets(node, made[node])
-                start, remarks = f"{target} = {op_text(node.op)}", [types, *remarks]
+                start = f"{target} = {op_text(node.op)}"
+                remarks = [types, *remarks]
             line = f"{start}({', '.join(arguments)})"
             if len(line) <= width:
                 lines.append(commented(line, remarks) if remarks else line)
             else:
                 lines.append(commented(f"{start}(", remarks) if remarks else f"{start}(")
-                for text in _spread(arguments) if "\n" in line else filled(arguments, width - len(INDENT)):
+                wrapped = _spread(arguments) if "\n" in line else filled(arguments, width - len(INDENT))
+                for text in wrapped:
                     lines.append(INDENT + text)
                 lines.append(")")
             if after:
@@ -119,7 +127,7 @@ class Statements:
         """Statements for those of these values that are views which no op took."""
         lines = []
         for value in values:
-            if value in self._subject.hidden_views:
+            if value in self._shown_graph.hidden_views:
                 self._alike = False
                 if self._names[value] not in self._declared:
                     self._declared.add(self._names[value])
@@ -155,9 +163,11 @@ class Statements:
 
     def _targets(self, node: Node, new: Sequence[Value]) -> tuple[str, str, list[str]]:
         """For several results: the left side of the assignment, their types, and statements to follow."""
-        names, types = self._names, [type_text(value) for value in new]
+        names = self._names
+        types = [type_text(value) for value in new]
         if node not in names.lists:
-            return self._pattern(node.result, set(new)), types[0] + " each" if _same(types) else ", ".join(types), []
+            summary = f"{types[0]} each" if _same(types) else ", ".join(types)
+            return self._pattern(node.result, set(new)), summary, []
         whole = self._lists[tuple(node.result)] = names.lists[node]
         self._alike = False
         elements = ((names[value], value, f"{whole}[{index}]") for index, value in enumerate(node.result))
@@ -183,7 +193,7 @@ def _keyword(key: str) -> str:
     return op_text(key).replace(".", "_") + "="
 
 
-def view_text(value: Value, names: Names) -> str:
+def view_text(value: Value, names: VariableNames) -> str:
     """How a view that no op took lies in its base: `bucket_3[32:64].view(4, 8)`."""
     base = names.bases[value]
     text = names[base]
@@ -195,7 +205,9 @@ def view_text(value: Value, names: Names) -> str:
         return f"{text}.as_strided({list(value.shape)}, {list(value.strides)}, {value.offset})"
     if value.nbytes != base.nbytes:
         start = value.offset - base.offset * base.itemsize // value.itemsize
-        text += f"{'' if len(base.shape) == 1 else '.view(-1)'}[{start}:{start + value.numel}]"
+        if len(base.shape) != 1:
+            text += ".view(-1)"
+        text += f"[{start}:{start + value.numel}]"
         if len(value.shape) == 1:
             return text
     return f"{text}.view({', '.join(map(str, value.shape)) or '[]'})"

@@ -18,7 +18,8 @@ def render_dot(excerpt: Excerpt) -> str:
     ]
     for index, box in enumerate(drawing.boxes):
         fill, outline = COLORS[box.kind]
-        label, tooltip = _escaped("\n".join(box.lines)), _escaped(box.tooltip)
+        label = _escaped("\n".join(box.lines))
+        tooltip = _escaped(box.tooltip)
         lines.append(f'  n{index} [label="{label}", tooltip="{tooltip}", fillcolor="{fill}", color="{outline}"];')
     lines += (f"  n{source} -> n{target};" for source, target in drawing.arrows)
     return "\n".join([*lines, "}"]) + "\n"

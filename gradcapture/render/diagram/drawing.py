@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from gradcapture.ir import Node, Snapshot, Storage, Value
+from gradcapture.ir.traversal import by_id
 from gradcapture.render.excerpt import Excerpt
 from gradcapture.text.notation import clipped, listed, op_text, printable, stats_text, type_text
 
@@ -62,15 +63,16 @@ class Drawing:
 
     def _sources(self, item: Node | Snapshot, values: list[Value]) -> list[int]:
         """The boxes that an item comes from: the op that made each tensor, or those that wrote it since."""
-        excerpt, flow = self._excerpt, self._excerpt.graph.dataflow
+        excerpt = self._excerpt
+        flow = self._excerpt.graph.dataflow
         storages = dict.fromkeys(value.storage for value in values).keys()
         writers: dict[Storage, dict[Node, list[Value]]] = {}
-        for node in sorted(filter(self._index.__contains__, flow.writers[item]), key=lambda node: node.id):
+        for node in by_id(writer for writer in flow.writers[item] if writer in self._index):
             for storage in storages & self._written[node].keys():  # Python walks the shorter of the two.
                 writers.setdefault(storage, {})[node] = self._written[node][storage]
-        found: list[Node | Value | None] = (
-            [excerpt.find(item.wait.collective)] if isinstance(item, Node) and item.wait else []
-        )
+        found: list[Node | Value | None] = []
+        if isinstance(item, Node) and item.wait:
+            found.append(excerpt.find(item.wait.collective))
         for value in dict.fromkeys(values):
             maker = flow.definer.get(value)
             origin = maker if maker in self._index else self._tensor(value)
@@ -92,21 +94,32 @@ class Drawing:
 
     def _op(self, node: Node) -> Box:
         excerpt = self._excerpt
-        kind = "unfinished" if not node.finished else "collective" if node.collective or node.wait else node.phase
         shown = node.outputs or node.writes
         results = [f"{excerpt.names[value]}: {type_text(value)}" for value in shown]
-        inside = [node.module, node.function, node.region.name if node.region else "", "recompute" * node.recompute]
+        inside = [node.module, node.function, node.region.name if node.region else ""]
+        if node.recompute:
+            inside.append("recompute")
         remarks = excerpt.remarks(node)
         op = op_text(node.op).removeprefix("aten.")
-        first = results[0] + (f" +{len(results) - 1}" if len(results) > 1 else "") if results else ""
+        first = results[0] if results else ""
+        if len(results) > 1:
+            first += f" +{len(results) - 1}"
         lines = [op, first, " | ".join(filter(None, inside)), *remarks[:1]]
         source = node.source and f"{excerpt.place(node.source)}: {(node.source.text or '').strip()}"
         tooltip = [f"node {node.id}: {node.op}", listed(results), lines[2], excerpt.differentiates(node), source]
         name = excerpt.names[shown[0]] if shown else f"{op} (node {node.id})"
-        return Box(kind, lines, "\n".join(printable(line) for line in (*tooltip, *remarks) if line), name)
+        return Box(_kind(node), lines, "\n".join(printable(line) for line in (*tooltip, *remarks) if line), name)
 
     def _named(self, kind: str, name: str, snapshot: Snapshot) -> None:
         stats = stats_text(snapshot)
         lines = [name, type_text(snapshot.value), stats.partition(", mean")[0]]
         sources = self._sources(snapshot, [snapshot.value])
         self._add(Box(kind, lines, f"{printable(name)}\n{stats}".strip(), name), sources)
+
+
+def _kind(node: Node) -> str:
+    if not node.finished:
+        return "unfinished"
+    if node.collective or node.wait:
+        return "collective"
+    return node.phase

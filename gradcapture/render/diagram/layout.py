@@ -66,7 +66,8 @@ def arrange(boxes: Sequence[Slot], arrows: Sequence[tuple[int, int]]) -> list[li
         _fit(row_of_slots, [0.0] * len(row_of_slots))
     for sweep in range(2 * _SWEEPS):
         down = sweep % 2 == 0
-        for slots in rows if down else reversed(rows):
+        in_order = rows if down else rows[::-1]
+        for slots in in_order:
             wanted = {slot: _pull(slot, slot.above if down else slot.below) for slot in slots}
             slots.sort(key=wanted.__getitem__)
             _fit(slots, [wanted[slot] for slot in slots])
@@ -78,7 +79,9 @@ def arrange(boxes: Sequence[Slot], arrows: Sequence[tuple[int, int]]) -> list[li
     for slots in rows:
         height = max(slot.height for slot in slots)
         for slot in slots:
-            slot.x, slot.y, slot.height = slot.x - left, top, slot.height or height
+            slot.x = slot.x - left
+            slot.y = top
+            slot.height = slot.height or height
         top += height + ROW_GAP
     return paths
 
@@ -108,16 +111,19 @@ def _pull(slot: Slot, neighbours: list[Slot]) -> float:
 
 def _fit(slots: list[Slot], wanted: list[float]) -> None:
     """Put a row as near to the wanted positions as its order and widths allow, by pooling adjacent violators."""
-    offsets, edge = [], 0.0
+    offsets = []
+    edge = 0.0
     for slot in slots:
         offsets.append(edge + slot.width / 2)
         edge += slot.width + GAP
     pools: list[tuple[float, int]] = []
     for position, offset in zip(wanted, offsets, strict=True):
-        total, count = position - offset, 1
+        total = position - offset
+        count = 1
         while pools and pools[-1][0] / pools[-1][1] > total / count:
             earlier, size = pools.pop()
-            total, count = total + earlier, count + size
+            total = total + earlier
+            count = count + size
         pools.append((total, count))
     shifts = (total / count for total, count in pools for _ in range(count))
     for slot, offset, shift in zip(slots, offsets, shifts, strict=True):

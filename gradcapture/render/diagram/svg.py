@@ -16,7 +16,10 @@ FAR = 16
 """An arrow over more rows than this starts from a small link to its source. Drawn in full, the activations that
 backward takes from forward would bury the graph, and their lanes would grow with the square of its size."""
 
-_CHAR, _LINE, _PAD, _MARGIN = 6.7, 14, 8, 20
+_CHAR = 6.7
+_LINE = 14
+_PAD = 8
+_MARGIN = 20
 _STYLE = (
     "text{font-family:'DejaVu Sans Mono',Menlo,Consolas,monospace;font-size:11px;fill:#1d2530}"
     ".box text{text-anchor:middle}.first{font-weight:bold}.rest{fill:#46505c}.gap{fill:#c62828}"
@@ -26,7 +29,8 @@ _STYLE = (
 
 def render_svg(excerpt: Excerpt) -> str:
     drawing = Drawing(excerpt)
-    boxes, rows = list(drawing.boxes), rows_of(len(drawing.boxes), drawing.arrows)
+    boxes = list(drawing.boxes)
+    rows = rows_of(len(drawing.boxes), drawing.arrows)
     links: dict[tuple[int, int], int] = {}
     arrows = []
     for source, target in drawing.arrows:
@@ -71,10 +75,13 @@ def _caption(excerpt: Excerpt, kinds: set[str]) -> Iterator[str]:
     yield f'<text class="first" y="10">{excerpt.title}</text>'
     style = "rest"
     for line in excerpt.summary():
-        style = "gap" if line.startswith("INCOMPLETE") else style
+        if line.startswith("INCOMPLETE"):
+            style = "gap"
+        indent = 14 if line.startswith(" ") else 0
         for part in textwrap.wrap(printable(line), 110):
-            yield f'<text class="{style}" x="{14 * line.startswith(" ")}" y="10">{escape(part)}</text>'
-    legend, left = "", 0.0
+            yield f'<text class="{style}" x="{indent}" y="10">{escape(part)}</text>'
+    legend = ""
+    left = 0.0
     for kind, (fill, outline) in COLORS.items():
         if kind in kinds:
             legend += f'<rect x="{left:.0f}" y="4" width="11" height="11" rx="2" fill="{fill}" stroke="{outline}"/>'
@@ -101,7 +108,8 @@ def _box(index: int, box: Box, slot: Slot, origin: int | None) -> str:
 
 
 def _arrow(path: list[Slot]) -> str:
-    start, end = path[0], path[-1]
+    start = path[0]
+    end = path[-1]
     x, y = _port(start, path[1].x), start.y + start.height
     steps = [f"M{x:.1f} {y:.0f}"]
     for slot in path[1:]:

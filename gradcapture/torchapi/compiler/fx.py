@@ -39,7 +39,7 @@ def _empty_permuted(size: list[int], order: list[int], **options: Any) -> torch.
     return empty.permute(sorted(range(len(order)), key=order.__getitem__))
 
 
-def trace(function: Callable[..., Any], table: Mapping[Any, Callable[..., Any]], tensors: list[Any]) -> Any:
+def trace_to_fx(function: Callable[..., Any], table: Mapping[Any, Callable[..., Any]], tensors: list[Any]) -> Any:
     """The ops that a function runs on fake tensors, as an FX graph. `make_fx` is experimental."""
     from torch.fx.experimental.proxy_tensor import make_fx
 

@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gradcapture.ir import PHASES, Collective, Graph, Node, Snapshot, Storage, Value
-from gradcapture.render.names import Names
+from gradcapture.ir.ops import stem
+from gradcapture.render.names import VariableNames
 from gradcapture.text.notation import collective_text, counted, listed, sharding_text, wait_text
 
 _NEVER_HIDDEN = ("parameter", "buffer", "input", "optimizer state")
@@ -17,7 +18,7 @@ Use = tuple[Node, Value, Node | None]
 """A node, one of its inputs, and the node that made that."""
 
 
-class Share(NamedTuple):
+class NodeGroup(NamedTuple):
     """Some of a graph's nodes, with their collectives and source files."""
 
     nodes: list[Node]
@@ -25,17 +26,17 @@ class Share(NamedTuple):
     paths: set[str]
 
     @classmethod
-    def of(cls, nodes: list[Node]) -> Share:
+    def of(cls, nodes: list[Node]) -> NodeGroup:
         collectives = [node.collective for node in nodes if node.collective]
         return cls(nodes, collectives, {node.source.file for node in nodes if node.source is not None})
 
 
-class Subject:
+class ShownGraph:
     """A graph that is being shown, with the names of its tensors."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.names = names = Names(graph)
+        self.names = names = VariableNames(graph)
         self.hidden_views = {
             value: base for value, base in names.bases.items() if names.roles.get(value, ("",))[0] not in _NEVER_HIDDEN
         }
@@ -49,22 +50,23 @@ class Subject:
             self._gaps.setdefault(gap.node, []).append(f"GAP: {gap.kind}")
 
     @cached_property
-    def phases(self) -> dict[str, Share]:
+    def phases(self) -> dict[str, NodeGroup]:
         groups = defaultdict(list)
         for node in self.graph.nodes:
             groups[node.phase].append(node)
-        return {phase: Share.of(groups[phase]) for phase in PHASES}
+        return {phase: NodeGroup.of(groups[phase]) for phase in PHASES}
 
     @cached_property
-    def whole(self) -> Share:
-        shares = self.phases.values()
-        collectives = [collective for share in shares for collective in share.collectives]
-        return Share(self.graph.nodes, collectives, {path for share in shares for path in share.paths})
+    def whole(self) -> NodeGroup:
+        groups = self.phases.values()
+        collectives = [collective for group in groups for collective in group.collectives]
+        return NodeGroup(self.graph.nodes, collectives, {path for group in groups for path in group.paths})
 
     @cached_property
     def crossings(self) -> list[Use]:
         """In order, each phase's first use of each value that it did not make."""
-        flow, found = self.graph.dataflow, []
+        flow = self.graph.dataflow
+        found = []
         definer = flow.definer
         seen: dict[str, set[Value]] = {phase: set() for phase in PHASES}
         for node, inputs in flow.inputs.items():
@@ -105,7 +107,8 @@ class Subject:
     def updaters(self) -> list[tuple[Node, Value]]:
         """The last nodes to write each parameter, buffer or optimizer state in place, then all that write inputs."""
         graph = self.graph
-        definer, writers = graph.dataflow.definer, graph.dataflow.snapshot_writers
+        definer = graph.dataflow.definer
+        writers = graph.dataflow.snapshot_writers
         found = [
             (node, state.value)
             for table in (graph.parameters, graph.buffers, graph.optimizer_state)
@@ -136,7 +139,8 @@ class Subject:
         if node.opaque:
             remarks.append("opaque: only the user's code can compute it")
         if new := self.names.made.get(node):
-            first, plain = new[0], len(new) == 1 and (not node.writes or node.writes == new)
+            first = new[0]
+            plain = len(new) == 1 and (not node.writes or node.writes == new)
             if not plain or first.sharding or first.storage.device != self.device:
                 remarks += self._result_remarks(node, new)
         elif type(node.result) is not Value and isinstance(node.result, _NUMBERS):
@@ -168,8 +172,11 @@ class Subject:
         if forward is None or (node.call and forward.call is node.call):
             return node.autograd or ""
         targets = forward.outputs or forward.writes
-        made = targets and self.graph.dataflow.definer.get(targets[0]) is forward
-        return f"{node.autograd or 'backward'} of {self.names[targets[0]] if made else f'node {forward.id}'}"
+        if targets and self.graph.dataflow.definer.get(targets[0]) is forward:
+            what = self.names[targets[0]]
+        else:
+            what = f"node {forward.id}"
+        return f"{node.autograd or 'backward'} of {what}"
 
     def find(self, id: int | None) -> Node | None:
         try:
@@ -179,4 +186,4 @@ class Subject:
 
 
 def _declares_writes(node: Node) -> bool:
-    return "out" in node.kwargs or any(part.endswith("_") for part in node.op.split(".")[1:2])
+    return "out" in node.kwargs or stem(node.op).endswith("_")
