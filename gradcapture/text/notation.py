@@ -9,11 +9,12 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from gradcapture.ir import Collective, Constant, Node, Sharding, Snapshot, Value
+from gradcapture.ir import Collective, Constant, Fingerprint, Node, Sharding, Snapshot, Value
 from gradcapture.ir.ops import stem
 
-_DTYPES = {"bfloat": "bf", "float": "f", "int": "i", "uint": "u", "complex": "c"}
-_PEERS = {"send": "to", "recv": "from", "broadcast": "from", "scatter": "from", "reduce": "to", "gather": "to"}
+_SHORT_DTYPES = {"bfloat": "bf", "float": "f", "int": "i", "uint": "u", "complex": "c"}
+_TO_OR_FROM = {"send": "to", "recv": "from", "broadcast": "from", "scatter": "from", "reduce": "to", "gather": "to"}
+_UNNAMED_AXES = ("", "default_pg", "undefined")
 
 
 def printable(text: str) -> str:
@@ -25,16 +26,20 @@ def printable(text: str) -> str:
 
 def quoted(text: str) -> str:
     """A Python string literal."""
-    return '"' + printable(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'
+    escaped = text.replace("\\", "\\\\").replace('"', '\\"')
+    return f'"{printable(escaped)}"'
 
 
 def identifier(name: str) -> str:
     """A Python identifier like the name: "blocks.0.weight" gives "blocks_0_weight"."""
     text = unicodedata.normalize("NFKC", name)  # As Python does, so that distinct identifiers stay distinct.
-    if ".." not in text and (dotless := text.replace(".", "_")).isidentifier() and text.isascii():
+    dotless = text.replace(".", "_")
+    if not dotless.isidentifier():
+        text = re.sub(r"\W+", "_", text, flags=re.ASCII)
+    elif text.isascii() and ".." not in text:
         text = dotless  # What the expression below would give, but most names take this quicker way.
-    if not text.isidentifier():
-        text = re.sub(r"\W+", "_", text, flags=0 if text.replace(".", "_").isidentifier() else re.ASCII)
+    elif "." in text:
+        text = re.sub(r"\W+", "_", text)
     text = text.strip("_") or "tensor"
     if not text.isidentifier():
         text = "layer_" + re.sub(r"\W", "_", text, flags=re.ASCII)
@@ -46,14 +51,17 @@ def clipped(text: str, width: int) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+    if count != 1:
+        noun += "s"
+    return f"{count:,} {noun}"
 
 
 def listed(items: Sequence[str], most: int = 4) -> str:
-    """ "a, b, c and 7 more"."""
+    """At most so many items, as in "a, b, c and 7 more"."""
     if len(items) <= most:
         return ", ".join(items)
-    return f"{', '.join(items[: most - 1])} and {len(items) - most + 1} more"
+    shown = items[: most - 1]
+    return f"{', '.join(shown)} and {len(items) - len(shown)} more"
 
 
 def size_text(nbytes: float) -> str:
@@ -76,35 +84,44 @@ def numbers_text(numbers: Iterable[int]) -> str:
 
 
 def type_text(value: Value) -> str:
-    """ "f32[2,8]"; a tensor with no dims is just "f32"."""
+    """As in "f32[2,8]"; a tensor with no dims is just "f32"."""
     return _type_text(value.dtype, value.shape, value.layout, value.symbolic)
 
 
 @functools.lru_cache(maxsize=4096)
 def _type_text(dtype: str, shape: tuple[int, ...], layout: str, symbolic: tuple[str, ...]) -> str:
-    dtype = identifier(re.sub(r"^(bfloat|float|int|uint|complex)(?=\d)", lambda found: _DTYPES[found[1]], dtype))
+    short = re.sub(r"^(bfloat|float|int|uint|complex)(?=\d)", lambda found: _SHORT_DTYPES[found[1]], dtype)
+    text = identifier(short)
     if layout != "strided":
-        dtype = f"{identifier(layout)}.{dtype}"
-    open_sizes = len(symbolic) == len(shape) and all(map(_is_expression, symbolic))
-    sizes = (size.replace(" ", "") for size in symbolic) if open_sizes else map(str, shape)
-    return f"{dtype}[{','.join(sizes)}]" if shape else dtype
+        text = f"{identifier(layout)}.{text}"
+    if not shape:
+        return text
+    if len(symbolic) == len(shape) and all(map(_is_expression, symbolic)):
+        sizes = [size.replace(" ", "") for size in symbolic]
+    else:
+        sizes = [str(size) for size in shape]
+    return f"{text}[{','.join(sizes)}]"
 
 
 def _is_expression(size: str) -> bool:
     """A symbolic size is text from the capture, and lands in files that must parse."""
+    if not re.fullmatch(r"[\w+*/%(), -]{1,200}", size, re.ASCII):
+        return False
     try:
-        return bool(
-            re.fullmatch(r"[\w+*/%(), -]{1,200}", size, re.ASCII) and ast.parse(size.replace(" ", ""), mode="eval")
-        )
+        ast.parse(size.replace(" ", ""), mode="eval")
     except SyntaxError:
         return False
+    return True
 
 
 @functools.lru_cache(maxsize=4096)
 def op_text(op: str) -> str:
     """The operator's name without the overload "default"."""
-    parts = op.removesuffix(".default").split(".")
-    return ".".join(part if part.isidentifier() and not keyword.iskeyword(part) else identifier(part) for part in parts)
+    parts = []
+    for part in op.removesuffix(".default").split("."):
+        is_valid = part.isidentifier() and not keyword.iskeyword(part)
+        parts.append(part if is_valid else identifier(part))
+    return ".".join(parts)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -119,17 +136,24 @@ def constant_text(constant: Constant) -> str:
     if constant.kind in ("device", "reduce_op"):
         return quoted(constant.name)
     if constant.kind == "group" and re.fullmatch(r"[\[(]?\d+(, ?\d+)*,?[\])]?", constant.name):
-        return f"group({quoted(numbers_text(map(int, re.findall(r'[0-9]+', constant.name))))})"
+        ranks = [int(digits) for digits in re.findall(r"[0-9]+", constant.name)]
+        return f"group({quoted(numbers_text(ranks))})"
     return f"{identifier(constant.kind)}({quoted(constant.name)})"
+
+
+def non_finite_counts(stats: Fingerprint) -> list[str]:
+    """As in ["3 NaN", "1 +inf"]; empty for a finite tensor."""
+    counts = {"NaN": stats.nans, "+inf": stats.posinfs, "-inf": stats.neginfs}
+    return [f"{count:,} {kind}" for kind, count in counts.items() if count]
 
 
 def stats_text(snapshot: Snapshot) -> str:
     """The statistics of a named tensor; "" where none were taken."""
-    stats, numel = snapshot.stats, snapshot.value.numel
+    stats = snapshot.stats
+    numel = snapshot.value.numel
     if stats is None or not numel:
         return ""
-    counts = ((stats.nans, "NaN"), (stats.posinfs, "+inf"), (stats.neginfs, "-inf"))
-    parts = [f"{count:,} {kind}" for count, kind in counts if count]
+    parts = non_finite_counts(stats)
     if numel == 1 and not parts and "complex" not in snapshot.dtype:
         return f"value {stats.sum:.6g}"
     if numel > stats.nonfinite:
@@ -139,22 +163,28 @@ def stats_text(snapshot: Snapshot) -> str:
 
 
 def sharding_text(sharding: Sharding) -> str:
-    """ "Shard(0) on tp of [8,4]"."""
-    placements = (
-        f"{placement} on {axis}" if axis else placement
-        for placement, axis in zip(sharding.placements, sharding.axes, strict=False)
-    )
-    return f"{', '.join(placements)} of [{','.join(map(str, sharding.shape))}]"
+    """As in "Shard(0) on tp of [8,4]"."""
+    placements = []
+    for placement, axis in zip(sharding.placements, sharding.axes, strict=False):
+        placements.append(f"{placement} on {axis}" if axis else placement)
+    shape = ",".join(map(str, sharding.shape))
+    return f"{', '.join(placements)} of [{shape}]"
 
 
 def collective_text(collective: Collective) -> str:
-    """ "all_reduce (sum), 1.5 KiB, ranks 0-3 (dp)"."""
-    text = collective.kind + (f" ({collective.reduce_op})" if collective.reduce_op else "")
-    if collective.kind in _PEERS:
+    """As in "all_reduce (sum), 1.5 KiB, ranks 0-3 (dp)"."""
+    text = collective.kind
+    if collective.reduce_op:
+        text += f" ({collective.reduce_op})"
+    if collective.kind in _TO_OR_FROM:
         peer = "any rank" if collective.peer is None else f"rank {collective.peer}"
-        text += f" {_PEERS[collective.kind]} {peer}" + (f", tag {collective.tag}" if collective.tag else "")
-    axis = f" ({collective.axis})" if collective.axis not in ("", "default_pg", "undefined") else ""
-    return f"{text}, {size_text(collective.bytes)}, ranks {numbers_text(collective.ranks)}{axis}"
+        text += f" {_TO_OR_FROM[collective.kind]} {peer}"
+        if collective.tag:
+            text += f", tag {collective.tag}"
+    text += f", {size_text(collective.bytes)}, ranks {numbers_text(collective.ranks)}"
+    if collective.axis not in _UNNAMED_AXES:
+        text += f" ({collective.axis})"
+    return text
 
 
 def wait_text(node: Node, launcher: Node | None) -> str:
@@ -162,9 +192,12 @@ def wait_text(node: Node, launcher: Node | None) -> str:
     assert node.wait is not None
     if launcher is not None and launcher.collective is not None:
         what = f"the {launcher.collective.kind} of node {launcher.id}"
+    elif node.wait.collective is None:
+        what = "a collective from before this step"
     else:
-        what = "a collective from before this " + ("step" if node.wait.collective is None else "graph")
-    return f"waits for {what} ({'observed' if node.wait.observed else 'inferred from first use'})"
+        what = "a collective from before this graph"
+    evidence = "observed" if node.wait.observed else "inferred from first use"
+    return f"waits for {what} ({evidence})"
 
 
 def encodable(text: str) -> str:
@@ -173,5 +206,8 @@ def encodable(text: str) -> str:
 
 
 def describe_error(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
-    return encodable(type(error).__name__ + (f": {lines[0][:300]}" if lines else ""))
+    """The error's type, and the start of its message."""
+    text = type(error).__name__
+    if lines := str(error).strip().splitlines():
+        text += f": {lines[0][:300]}"
+    return encodable(text)

@@ -9,9 +9,13 @@ from gradcapture import signals
 def say(message: str) -> None:
     """Write one plain line, whatever names and paths the message quotes, and in one piece, as ranks share a stream."""
     line = " ".join(part.strip() for part in message.splitlines())
-    line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
+    line = "".join(char if char.isprintable() else _escaped(char) for char in line)
     with signals.suppress(OSError, ValueError):  # the job may have closed its stderr
         sys.stderr.write(f"gradcapture: {line}\n")
+
+
+def _escaped(char: str) -> str:
+    return char.encode("unicode_escape").decode()
 
 
 def print_text(text: str) -> None:

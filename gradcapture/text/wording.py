@@ -11,17 +11,23 @@ from gradcapture.ir import Node, Source
 from gradcapture.ir.location import Location
 from gradcapture.text.notation import listed, numbers_text, op_text
 
+_MOST_NAMES = 3
+
 
 def some(noun: str, numbers: Iterable[int]) -> str:
-    """ "rank 3", "ranks 0-2"."""
+    """Numbered things, as in "rank 3" or "ranks 0-2"."""
     ordered = sorted(set(numbers))
-    return f"{noun}{'s' if len(ordered) > 1 else ''} {numbers_text(ordered)}"
+    if len(ordered) > 1:
+        noun += "s"
+    return f"{noun} {numbers_text(ordered)}"
 
 
 def ranks_do(ranks: Iterable[int], verb: str) -> str:
-    """ "rank 3 calls", "ranks 0-2 call"."""
+    """Ranks with a verb that agrees, as in "rank 3 calls" or "ranks 0-2 call"."""
     members = set(ranks)
-    return f"{some('rank', members)} {verb}{'' if len(members) > 1 else 's'}"
+    if len(members) <= 1:
+        verb += "s"
+    return f"{some('rank', members)} {verb}"
 
 
 def line(source: Source) -> str:
@@ -33,38 +39,53 @@ def line(source: Source) -> str:
 
 
 def where(module: str, source: Source | None) -> str:
-    """ "in blocks.0 at train.py:12". A line in a helper function comes with the line that called it."""
-    parts = [f"in {module}"] if module else []
+    """A place, as in "in blocks.0 at train.py:12". A line in a helper function comes with the line that called it."""
+    parts = []
+    if module:
+        parts.append(f"in {module}")
     if source:
-        caller = source.caller if source.caller and source.caller.function != "<module>" else None
-        parts.append(f"at {line(source)}" + (f" (from {line(caller)})" if caller else ""))
+        parts.append(f"at {line(source)}")
+        if source.caller and source.caller.function != "<module>":
+            parts.append(f"(from {line(source.caller)})")
     return " ".join(parts) or "outside your code"
 
 
 def op_at(item: Node | Location) -> str:
-    """ "aten.mm in blocks.0 at train.py:12"."""
+    """An op with its place, as in "aten.mm in blocks.0 at train.py:12"."""
     return f"{op_text(item.op)} {where(item.module, item.source)}"
 
 
 def patterns(names: Iterable[str]) -> list[str]:
     """The names, with those that differ only in layer numbers as one: "blocks.*.norm"."""
-    alike: dict[str, list[list[str]]] = {}
+    alike: dict[tuple[str, ...], list[list[str]]] = {}
     for name in dict.fromkeys(names):
         words = name.split(".")
-        alike.setdefault(".".join("*" if word.isdigit() else word for word in words), []).append(words)
-    return [
-        ".".join(column[0] if len(set(column)) == 1 else "*" for column in zip(*group, strict=True))
-        for group in alike.values()
-    ]
+        without_numbers = tuple("*" if word.isdigit() else word for word in words)
+        alike.setdefault(without_numbers, []).append(words)
+    return [_common_pattern(group) for group in alike.values()]
+
+
+def _common_pattern(names: list[list[str]]) -> str:
+    """Takes names as lists of words, and puts "*" where they differ."""
+    words = []
+    for column in zip(*names, strict=True):
+        words.append(column[0] if len(set(column)) == 1 else "*")
+    return ".".join(words)
 
 
 def names_text(names: Iterable[str]) -> str:
-    every = list(dict.fromkeys(names))
-    if len(every) <= 3:
-        return " and ".join(filter(None, [", ".join(every[:-1]), *every[-1:]]))
-    short = patterns(every)
-    return f"{len(every)} parameters ({', '.join(short[:3])}{', ...' if len(short) > 3 else ''})"
+    """A few parameters by name, as in "a, b and c", and more as "12 parameters (blocks.*.norm.weight)"."""
+    distinct = list(dict.fromkeys(names))
+    if len(distinct) <= 1:
+        return "".join(distinct)
+    if len(distinct) <= _MOST_NAMES:
+        return f"{', '.join(distinct[:-1])} and {distinct[-1]}"
+    shown = patterns(distinct)
+    if len(shown) > _MOST_NAMES:
+        shown = [*shown[:_MOST_NAMES], "..."]
+    return f"{len(distinct)} parameters ({', '.join(shown)})"
 
 
 def modules_text(modules: Iterable[str]) -> str:
-    return listed(patterns(filter(None, modules)), 3)
+    named = [module for module in modules if module]
+    return listed(patterns(named), _MOST_NAMES)
