@@ -10,10 +10,12 @@ from msgspec import Struct
 from gradcapture.analysis.flow import Flow, is_float, owner
 from gradcapture.analysis.masks import NOBODY, Mask, only, union
 from gradcapture.ir import Node, Storage
-from gradcapture.ir.ops import stem
+from gradcapture.ir.ops import argument, namespace, stem
 
-_JOINS = {"all_reduce", "all_gather", "reduce_scatter"}
-_NORM = re.compile(r"norm|(^|[._])ln([._\d]|$)", re.IGNORECASE)
+_NORM_STEMS = {"layer_norm", "native_layer_norm", "rms_norm", "_fused_rms_norm"}
+_NORM_MODULE = re.compile(r"norm|(^|[._])ln([._\d]|$)", re.IGNORECASE)
+_NORM_KERNEL = re.compile(r"(layer|rms)_norm")
+"""For other libraries' ops. No list of them exists, so, as for a module, the name is all that there is to go by."""
 
 
 class ParallelHints(Struct):
@@ -24,72 +26,121 @@ class ParallelHints(Struct):
     split: bool = False
     """Its results are joined with other ranks' as those of a row or column shard are."""
     norm: bool = False
+    """It is the weight or bias of a normalisation."""
 
 
-class _Mark(Struct):
+class _Activation(Struct):
+    """What is known of a tensor that the forward pass computed."""
+
     upstream: Mask = NOBODY
     routed: bool = False
-    chain: tuple[str, ...] = ()
+    last_applied: tuple[str, ...] = ()
     """The parameters last applied to it, if no other activation has been mixed in since."""
     gathered: tuple[str, ...] = ()
-    """The chain of the tensor that it is an all_gather of."""
+    """`last_applied` of the tensor that it is an all_gather of."""
 
 
 def find_hints(flow: Flow) -> dict[str, ParallelHints]:
-    graph = flow.graph
-    own = {name: only(number) for number, name in enumerate(graph.parameters)}
-    hints = {name: ParallelHints(norm=bool(_NORM.search(owner(name)))) for name in own}
-    applied: dict[Node, list[str]] = defaultdict(list)
-    for name, nodes in flow.uses.items():
-        for node in nodes:
-            applied[node].append(name)
-    marks: dict[Storage, _Mark] = {}
-    for node in graph.nodes:
-        if node.phase != "forward" or not node.writes or node.wait or node.is_sharding:
-            continue
-        names = applied.get(node, [])
-        if names and stem(node.op) == "_to_copy":
-            continue
-        inputs = [marks[value.storage] for value in node.reads if value.storage in marks]
-        mark = _Mark(routed=any(each.routed for each in inputs))
-        chain = inputs[0].chain if len(inputs) == 1 else ()
-        split: tuple[str, ...] = ()
-        if node.collective is None:
-            for upstream in (*(each.upstream for each in inputs), *(own[name] for name in names)):
-                mark.upstream = union(mark.upstream, upstream)
-            adds = bool(names) and all(len(graph.parameters[name].shape) < 2 for name in names)
-            mark.chain = (*chain, *names) if adds else tuple(names) or chain
-            if stem(node.op) == "cat" and _along_features(node):
-                split = tuple(name for each in inputs for name in each.gathered)
-            elif len(inputs) == 1:
-                mark.gathered = inputs[0].gathered
-        elif node.collective.kind == "all_gather":
-            mark.gathered = chain
-        elif node.collective.kind in _JOINS:
-            wide = node.writes[0].numel > 1
-            split = tuple(name for name in chain if wide and len(graph.parameters[name].shape) > 1)
-        elif node.collective.kind == "all_to_all":
-            mark.routed = is_float(node.writes[0]) and not mark.routed
-        for name in split:
-            hints[name].split = True
-        for name in names:
-            hints[name].upstream = union(hints[name].upstream, mark.upstream)
-            hints[name].routed |= mark.routed
-            hints[name].norm |= "layer_norm" in node.op or "rms_norm" in node.op
-        marks.update(dict.fromkeys((value.storage for value in node.writes), mark))
-    return hints
+    """The hints for each parameter, from one pass over the forward ops."""
+    return _HintFinder(flow).find()
 
 
-def _along_features(cat: Node) -> bool:
-    dim, rank = cat.args[1] if len(cat.args) > 1 else 0, len(cat.writes[0].shape)
-    return rank > 1 and dim in (-1, rank - 1)
+class _HintFinder:
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+        self._parameters = flow.graph.parameters
+        self._masks = {name: only(position) for position, name in enumerate(self._parameters)}
+        self._hints = {name: ParallelHints(norm=bool(_NORM_MODULE.search(owner(name)))) for name in self._parameters}
+
+    def find(self) -> dict[str, ParallelHints]:
+        applied_by: dict[Node, list[str]] = defaultdict(list)
+        for name, nodes in self._flow.uses.items():
+            for node in nodes:
+                applied_by[node].append(name)
+
+        activations: dict[Storage, _Activation] = {}
+        for node in self._flow.graph.nodes:
+            if node.phase != "forward" or not node.writes or node.wait or node.is_sharding:
+                continue
+            applied = applied_by.get(node, [])
+            if applied and stem(node.op) == "_to_copy":
+                continue  # a cast of a parameter is no activation
+            inputs = [activations[value.storage] for value in node.reads if value.storage in activations]
+            if node.collective is None:
+                result = self._computed(node, inputs, applied)
+            else:
+                result = self._communicated(node, node.collective.kind, inputs)
+            for name in applied:
+                hints = self._hints[name]
+                hints.upstream = union(hints.upstream, result.upstream)
+                hints.routed |= result.routed
+                hints.norm |= _is_norm(node.op)
+            for value in node.writes:
+                activations[value.storage] = result
+        return self._hints
+
+    def _computed(self, node: Node, inputs: list[_Activation], applied: list[str]) -> _Activation:
+        """The result of an op that is no collective."""
+        result = _Activation(routed=any(each.routed for each in inputs))
+        for each in inputs:
+            result.upstream = union(result.upstream, each.upstream)
+        for name in applied:
+            result.upstream = union(result.upstream, self._masks[name])
+
+        if any(map(self._is_matrix, applied)):
+            result.last_applied = tuple(applied)
+        else:  # a bias or a scale goes with the matrix before it
+            result.last_applied = (*_last_applied(inputs), *applied)
+
+        if stem(node.op) == "cat" and _is_along_features(node):
+            for each in inputs:
+                for name in each.gathered:
+                    self._hints[name].split = True
+        elif len(inputs) == 1:
+            result.gathered = inputs[0].gathered
+        return result
+
+    def _communicated(self, node: Node, kind: str, inputs: list[_Activation]) -> _Activation:
+        """The result of a collective."""
+        result = _Activation(routed=any(each.routed for each in inputs))
+        if kind == "all_gather":
+            result.gathered = _last_applied(inputs)
+        elif kind == "all_to_all":
+            result.routed = is_float(node.writes[0]) and not result.routed
+        elif kind in ("all_reduce", "reduce_scatter") and node.writes[0].numel > 1:
+            for name in filter(self._is_matrix, _last_applied(inputs)):
+                self._hints[name].split = True
+        return result
+
+    def _is_matrix(self, name: str) -> bool:
+        return len(self._parameters[name].shape) > 1
+
+
+def _last_applied(inputs: list[_Activation]) -> tuple[str, ...]:
+    return inputs[0].last_applied if len(inputs) == 1 else ()
+
+
+def _is_norm(op: str) -> bool:
+    if namespace(op) == "aten":
+        return stem(op) in _NORM_STEMS
+    return bool(_NORM_KERNEL.search(op))
+
+
+def _is_along_features(cat: Node) -> bool:
+    dim = argument(cat, 1, "dim", 0)
+    ndim = len(cat.writes[0].shape)
+    return ndim > 1 and dim in (-1, ndim - 1)
 
 
 def feeding_call(flow: Flow) -> int | None:
     """For a later pipeline stage, the index of the receive that brings the input of its first layer."""
     nodes = flow.graph.nodes
     receives = [index for index, node in enumerate(nodes) if node.collective and node.collective.kind == "recv"]
-    feeding = flow.upstream(next(iter(flow.uses.values()), ())) if receives else set()
-    return next(
-        (index for index in receives if nodes[index] in feeding and any(map(is_float, nodes[index].writes))), None
-    )
+    if not receives or not flow.uses:
+        return None
+    first_layer = next(iter(flow.uses.values()))
+    feeding = flow.upstream(first_layer)
+    for index in receives:
+        if nodes[index] in feeding and any(map(is_float, nodes[index].writes)):
+            return index
+    return None

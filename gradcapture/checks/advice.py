@@ -16,4 +16,5 @@ def lacks_fingerprints(run: Run) -> bool:
 
 
 def more_ranks(run: Run) -> str:
+    """How to get the ranks that this run lacks."""
     return "Name more in simulate.ranks." if is_simulated(run) else "Capture with capture.ranks=all."

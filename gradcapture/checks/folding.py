@@ -7,104 +7,153 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import PurePath
+from typing import NamedTuple
 
 from msgspec import structs
 
-from gradcapture.checks.finding import SEVERITIES, Finding
+from gradcapture.checks.finding import SEVERITIES, Finding, Severity
 from gradcapture.checks.rule import HERE, NAMES, Draft, Rule
 from gradcapture.errors import ConfigError, nearest
+from gradcapture.ir.location import Location
 from gradcapture.text.wording import modules_text, names_text, some, where
 
-Key = tuple[str, str, object]
+_ANY_PARAMETER = None
+"""In place of a parameter's name, for a finding that can harm all of them."""
 
 
 class Silencer:
     """Takes patterns of the form RULE or RULE:GLOB. The rule may be a glob too."""
 
     def __init__(self, patterns: Iterable[str], rules: Sequence[str]) -> None:
-        self._patterns = [pattern.partition(":")[::2] for pattern in patterns]
-        for rule, _ in self._patterns:
+        self._patterns: list[tuple[str, str]] = []
+        for pattern in patterns:
+            rule, _, glob = pattern.partition(":")
             if not any(fnmatchcase(name, rule) for name in rules):
                 raise ConfigError(
                     f"there is no rule {rule!r} to ignore; did you mean {nearest(rule, rules, 1)[0]}? "
                     "To silence a parameter, module or file under every rule, write '*:GLOB'"
                 )
+            self._patterns.append((rule, glob))
 
     def filter(self, draft: Draft) -> Draft | None:
         """The draft without its silenced parameters, or None if nothing is left of it."""
-        source = draft.place.source
-        places = [draft.place.module]
-        for file in (source.file, PurePath(source.file).name) if source else ():
-            places += [file, f"{file}:{source and source.line}"]
         for rule, glob in self._patterns:
-            if fnmatchcase(draft.rule, rule):
-                left = tuple(name for name in draft.parameters if not fnmatchcase(name, glob))
-                if not glob or any(fnmatchcase(place, glob) for place in places) or (draft.parameters and not left):
-                    return None
-                draft = structs.replace(draft, parameters=left)
+            if not fnmatchcase(draft.rule, rule):
+                continue
+            if not glob or any(fnmatchcase(spelling, glob) for spelling in _spellings(draft.place)):
+                return None
+            remaining = tuple(name for name in draft.parameters if not fnmatchcase(name, glob))
+            if draft.parameters and not remaining:
+                return None
+            draft = structs.replace(draft, parameters=remaining)
         return draft
 
 
-def _key(draft: Draft) -> Key:
-    return draft.rule, draft.severity, draft.key
+def _spellings(place: Location) -> list[str]:
+    """The ways in which a pattern can name a place: by module, by file, or by file and line."""
+    spellings = [place.module]
+    if place.source:
+        for file in (place.source.file, PurePath(place.source.file).name):
+            spellings += [file, f"{file}:{place.source.line}"]
+    return spellings
+
+
+class _FindingKey(NamedTuple):
+    """Drafts that agree on these become one finding."""
+
+    rule: str
+    severity: Severity
+    draft_key: object
 
 
 def fold(drafts: Sequence[Draft], rules: Mapping[str, Rule]) -> list[Finding]:
-    """`rules` has causes before their effects."""
-    order = {name: number for number, name in enumerate(rules)}
+    """The findings, the most severe first. `rules` has causes before their effects."""
+    rule_order = {name: position for position, name in enumerate(rules)}
+
+    def causes_first(draft: Draft) -> tuple[int, bool, int]:
+        return draft.step or 0, not draft.is_cause, rule_order[draft.rule]
+
     causes = _Causes()
-    tree: dict[Key, dict[Key, list[Draft]]] = {}
-    for draft in sorted(drafts, key=lambda each: (each.step or 0, not each.is_cause, order[each.rule])):
-        key = root = _key(draft)
+    # Under each root cause's key: its own drafts first, and then those of each consequence.
+    by_root: dict[_FindingKey, dict[_FindingKey, list[Draft]]] = {}
+    for draft in sorted(drafts, key=causes_first):
+        key = _FindingKey(draft.rule, draft.severity, draft.key)
+        root = key
         if draft.severity != "note" and not draft.is_cause:
-            root = causes.of(draft, rules[draft.rule].follows) or key
-        tree.setdefault(root, {root: []}).setdefault(key, []).append(draft)
+            root = causes.root_of(draft, rules[draft.rule].follows) or key
+        drafts_by_key = by_root.setdefault(root, {root: []})
+        drafts_by_key.setdefault(key, []).append(draft)
         if draft.severity in ("error", "warning"):
             causes.add(draft, root)
+
     findings = []
-    for branches in tree.values():
-        cause, *effects = map(_merge, branches.values())
-        findings.append(replace(cause, consequences=tuple(effects)))
+    for drafts_by_key in by_root.values():
+        cause, *consequences = map(_merge, drafts_by_key.values())
+        findings.append(replace(cause, consequences=tuple(consequences)))
     return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
 
 
 class _Causes:
-    """The findings so far, by rule and by the parameter that they harm."""
+    """The root causes of the drafts so far, by the draft's rule and by the parameter that it harms."""
 
     def __init__(self) -> None:
-        self._roots: dict[str, dict[str | None, Key]] = defaultdict(dict)
+        self._roots: dict[str, dict[str | None, _FindingKey]] = defaultdict(dict)
 
-    def add(self, draft: Draft, root: Key) -> None:
-        for name in (*draft.parameters, *[None] * draft.spreads):
-            self._roots[draft.rule].setdefault(name, root)
+    def add(self, draft: Draft, root: _FindingKey) -> None:
+        roots = self._roots[draft.rule]
+        for name in draft.parameters:
+            roots.setdefault(name, root)
+        if draft.spreads:
+            roots.setdefault(_ANY_PARAMETER, root)
 
-    def of(self, draft: Draft, rules: Sequence[str]) -> Key | None:
-        for roots in (self._roots[rule] for rule in rules):
-            found = [roots[name] for name in (*draft.parameters, None) if name in roots]
-            for root in found if draft.parameters else roots.values():
-                if SEVERITIES.index(root[1]) <= SEVERITIES.index(draft.severity):  # never hide an error
+    def root_of(self, draft: Draft, rules: Sequence[str]) -> _FindingKey | None:
+        """The root cause of an earlier draft, of one of these rules, that explains this one."""
+        for rule in rules:
+            roots = self._roots[rule]
+            if draft.parameters:
+                candidates = [roots[name] for name in (*draft.parameters, _ANY_PARAMETER) if name in roots]
+            else:
+                candidates = list(roots.values())
+            for root in candidates:
+                if SEVERITIES.index(root.severity) <= SEVERITIES.index(draft.severity):  # never hide an error
                     return root
         return None
 
 
 def _merge(drafts: list[Draft]) -> Finding:
+    """One finding with the text and place of the first draft, and the ranks, steps and parameters of all."""
     first = drafts[0]
-    ranks = sorted({rank for own in {id(each.ranks): each.ranks for each in drafts}.values() for rank in own})
-    steps = sorted({each.step for each in drafts if each.step is not None})
-    parameters = list(dict.fromkeys(name for each in drafts for name in each.parameters))
-    modules = modules_text(each.place.module for each in drafts if each.place.source == first.place.source)
-    text = first.text.replace(NAMES, names_text(parameters)).replace(HERE, where(modules, first.place.source))
-    scene = " in ".join(some(noun, own) for noun, own in (("rank", ranks), ("step", steps)) if own)
-    opening = f"{'On' if ranks else 'In'} {scene}, {text}" if scene else text[:1].upper() + text[1:]
+    # By identity: the drafts of a large job share a few long tuples.
+    rank_tuples = {id(draft.ranks): draft.ranks for draft in drafts}
+    ranks = sorted(set().union(*rank_tuples.values()))
+    steps = sorted({draft.step for draft in drafts if draft.step is not None})
+    parameters = list(dict.fromkeys(name for draft in drafts for name in draft.parameters))
+    modules = modules_text(draft.place.module for draft in drafts if draft.place.source == first.place.source)
+
+    text = first.text.replace(NAMES, names_text(parameters))
+    text = text.replace(HERE, where(modules, first.place.source))
+    rank_of_node = first.rank
+    if rank_of_node is None and first.ranks:
+        rank_of_node = first.ranks[0]
     return Finding(
         rule=first.rule,
         severity=first.severity,
-        message=f"{opening} {first.fix}".strip(),
+        message=f"{_with_opening(text, ranks, steps)} {first.fix}".strip(),
         ranks=ranks,
         step=first.step,
         parameters=parameters,
         module=first.place.module or None,
         source=first.place.source,
-        rank=first.rank if first.rank is not None else next(iter(first.ranks), None),
+        rank=rank_of_node,
         node=first.place.node,
     )
+
+
+def _with_opening(text: str, ranks: list[int], steps: list[int]) -> str:
+    if ranks and steps:
+        return f"On {some('rank', ranks)} in {some('step', steps)}, {text}"
+    if ranks:
+        return f"On {some('rank', ranks)}, {text}"
+    if steps:
+        return f"In {some('step', steps)}, {text}"
+    return text[:1].upper() + text[1:]

@@ -16,29 +16,45 @@ WIDTH = 110
 
 
 def findings_text(run: Run, findings: Sequence[Finding], groups: Groups) -> str:
-    sections = [list(_finding(finding)) for finding in findings]
-    sections.append([*(row for text in groups.lines() for row in _wrapped(text, "", "  ")), _total(run, findings)])
-    return "\n\n".join("\n".join(rows) for rows in sections) + "\n"
+    """A paragraph for each finding, and a last one with the groups of ranks and the verdict."""
+    paragraphs = ["\n".join(_finding_lines(finding)) for finding in findings]
+    closing = []
+    for text in groups.lines():
+        closing += _wrapped(text, first_indent="", indent="  ")
+    closing.append(_verdict(run, findings))
+    paragraphs.append("\n".join(closing))
+    return "\n\n".join(paragraphs) + "\n"
 
 
-def _wrapped(text: str, first: str, rest: str) -> list[str]:
-    options = {"initial_indent": first, "subsequent_indent": rest}
-    return textwrap.wrap(printable(text), WIDTH, break_long_words=False, break_on_hyphens=False, **options)  # type: ignore[arg-type]
+def _wrapped(text: str, first_indent: str, indent: str) -> list[str]:
+    return textwrap.wrap(
+        printable(text),
+        WIDTH,
+        initial_indent=first_indent,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
 
 
-def _finding(finding: Finding) -> Iterator[str]:
+def _finding_lines(finding: Finding) -> Iterator[str]:
     yield f"{finding.severity}: {finding.rule}"
     yield from _wrapped(finding.message, "  ", "  ")
     if finding.source and finding.source.text:
         yield printable(f"    {line(finding.source)}: {clipped(finding.source.text, WIDTH)}")
-    for each in finding.consequences:
-        yield f"  consequence: {each.rule}"
-        yield from _wrapped(each.message, "    ", "    ")
+    for consequence in finding.consequences:
+        yield f"  consequence: {consequence.rule}"
+        yield from _wrapped(consequence.message, "    ", "    ")
 
 
-def _total(run: Run, findings: Sequence[Finding]) -> str:
+def _verdict(run: Run, findings: Sequence[Finding]) -> str:
     counts = Counter(finding.severity for finding in findings)
-    nouns = {"advice": "tip"}
-    parts = [counted(counts[severity], nouns.get(severity, severity)) for severity in SEVERITIES if counts[severity]]
-    verdict = ", ".join(parts if counts["error"] or counts["warning"] else ["no fault found", *parts])
-    return f"Checked {some('rank', run.ranks)}, {some('step', run.steps) if run.steps else 'no steps'}: {verdict}."
+    parts = []
+    if not counts["error"] and not counts["warning"]:
+        parts.append("no fault found")
+    for severity in SEVERITIES:
+        if counts[severity]:
+            noun = "tip" if severity == "advice" else severity
+            parts.append(counted(counts[severity], noun))
+    steps = some("step", run.steps) if run.steps else "no steps"
+    return f"Checked {some('rank', run.ranks)}, {steps}: {', '.join(parts)}."

@@ -11,10 +11,11 @@ from gradcapture.analysis.replicas import Drift
 from gradcapture.checks.drift_rule import DriftRule
 from gradcapture.checks.rule import HERE, NAMES, Draft
 from gradcapture.checks.step import StepSummary
+from gradcapture.ir import Graph, Node, Role
 from gradcapture.ir.location import Location
 from gradcapture.text.wording import names_text
 
-_FORWARD = "DistributedDataParallel.forward"
+_IN_DDP_CALL = Role("ddp", "model_call")
 
 
 class DdpBypassed(DriftRule):
@@ -24,53 +25,74 @@ class DdpBypassed(DriftRule):
         if not drift.updated:
             text = f"the gradient of {NAMES} was not synced, which is right under no_sync. The step has no update."
             return Draft(severity="note", text=text, fix="Capture up to optimizer.step() to check the sync.")
-        draft = _diagnose(step.flow(pair[0]), drift.name, f", so the copies drift apart ({drift.evidence})")
-        return structs.replace(draft, rank=pair[0])
+        rank = pair[0]
+        draft = _diagnose(step.flow(rank), drift.name, effect=f", so the copies drift apart ({drift.evidence})")
+        return structs.replace(draft, rank=rank)
 
     def structure(self, flow: Flow) -> Iterable[Draft]:
         """Without fingerprints, the missing collective has to speak for itself."""
         graph = flow.graph
-        if not any(node.collective and node.phase == "optimizer" for node in graph.nodes):
-            for name, state in graph.parameters.items():
-                copied = len(state.attributes.get("ddp", ())) > 1
-                if copied and name in graph.gradients and name in flow.updates and not flow.syncs(name):
-                    yield structs.replace(_diagnose(flow, name, ""), parameters=(name,))
+        if any(node.collective and node.phase == "optimizer" for node in graph.nodes):
+            return  # the optimizer may do the sync
+        for name, state in graph.parameters.items():
+            is_replicated = len(state.attributes.get("ddp", ())) > 1
+            if is_replicated and name in graph.gradients and name in flow.updates and not flow.syncs(name):
+                yield structs.replace(_diagnose(flow, name), parameters=(name,))
 
     def across(self, step: StepSummary, drafts: Sequence[Draft]) -> Iterable[Draft]:
-        compared = list(super().across(step, drafts))
-        names = {name for draft in compared for name in draft.parameters}
-        return [*compared, *(draft for draft in drafts if draft.parameters[0] not in names)]
+        """A drift that fingerprints show says more than `structure` can, and takes the place of its draft."""
+        measured = list(super().across(step, drafts))
+        drifted = {name for draft in measured for name in draft.parameters}
+        unmeasured = [draft for draft in drafts if draft.parameters[0] not in drifted]
+        return measured + unmeasured
 
 
-def _diagnose(flow: Flow, name: str, result: str) -> Draft:
-    graph = flow.graph
+def _diagnose(flow: Flow, name: str, effect: str = "") -> Draft:
     uses = [node for node in flow.uses.get(name, ()) if node.phase == "forward"]
-    last = uses[-1] if uses else None
-    entries = [each for each in graph.inputs.values() if last and each.at <= last.id]
-    entry = max(entries, key=lambda each: each.at, default=None)
-    place = Location(last.id if last else None, "", entry.module, entry.source) if entry else flow.use_of(name)
-    idle = [
-        other
-        for other, state in graph.parameters.items()
-        if state.trainable and "ddp" in state.attributes and other not in graph.local_gradients
-    ]
-    if last is not None and not _through_ddp(flow, last.id):
-        key, why = "inner", f"The forward pass {HERE} calls the module inside the DDP wrapper."
+    last_use = uses[-1] if uses else None
+    if last_use is not None and not _ran_through_ddp(flow.graph, last_use):
+        key = "inner"
+        why = f"The forward pass {HERE} calls the module inside the DDP wrapper."
         fix = "Call the wrapper itself, not its .module or a method of the inner model."
-    elif idle:
-        key, why = "idle", f"DDP still waits for the gradient of {names_text(idle)}, which the call {HERE} never gave."
+    elif awaited := _awaited_by_ddp(flow.graph):
+        key = "idle"
+        why = f"DDP still waits for the gradient of {names_text(awaited)}, which the call {HERE} never gave."
         fix = "Freeze what is not trained, or pass find_unused_parameters=True."
     else:
-        key, why = "no_sync", f"The last forward pass, {HERE}, ran with the sync off, or its backward went round DDP."
+        key = "no_sync"
+        why = f"The last forward pass, {HERE}, ran with the sync off, or its backward went round DDP."
         fix = "Run the last micro-batch outside no_sync(), and use backward() rather than autograd.grad()."
-    text = f"the update of {NAMES} had no gradient sync{result}. {why}"
+    text = f"the update of {NAMES} had no gradient sync{effect}. {why}"
+    place = _model_call(flow.graph, last_use) or flow.use_of(name)
     return Draft(severity="error", text=text, fix=fix, key=key, place=place)
 
 
-def _through_ddp(flow: Flow, node: int) -> bool:
-    """Whether the model call that this node is part of was DDP's. Inner scopes hide DDP's from some of its nodes."""
-    graph = flow.graph
-    start = max((each.at for each in graph.inputs.values() if each.at <= node), default=0)
-    stop = min((each.at for each in graph.outputs.values() if each.at > node), default=node + 1)
-    scopes = {each.scope for each in graph.nodes if start <= each.id < stop}
-    return _FORWARD in scopes or "" not in scopes
+def _awaited_by_ddp(graph: Graph) -> list[str]:
+    """The parameters for which DDP expects a gradient, and autograd gave none."""
+    return [
+        name
+        for name, state in graph.parameters.items()
+        if state.trainable and "ddp" in state.attributes and name not in graph.local_gradients
+    ]
+
+
+def _model_call(graph: Graph, node: Node | None) -> Location | None:
+    """The line that made the model call which this node is part of."""
+    if node is None:
+        return None
+    earlier_inputs = [each for each in graph.inputs.values() if each.at <= node.id]
+    if not earlier_inputs:
+        return None
+    latest = max(earlier_inputs, key=lambda each: each.at)
+    return Location(node=node.id, module=latest.module, source=latest.source)
+
+
+def _ran_through_ddp(graph: Graph, node: Node) -> bool:
+    """Whether the model call that this node is part of was DDP's, or may have been."""
+    start = max((each.at for each in graph.inputs.values() if each.at <= node.id), default=0)
+    stop = min((each.at for each in graph.outputs.values() if each.at > node.id), default=node.id + 1)
+    call = [each for each in graph.nodes if start <= each.id < stop]
+    if any(each.role == _IN_DDP_CALL for each in call):
+        return True
+    # A scope further in, of whatever name, can hide DDP's role. Only a node with no scope shows that DDP was absent.
+    return all(each.scope for each in call)

@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from gradcapture.analysis.flow import Flow
+from gradcapture.analysis.flow import ITEM, UNSCALE, Flow
 from gradcapture.checks.rule import HERE, NAMES, Draft, Rule
 from gradcapture.ir import Node, Snapshot, Storage, Value
 from gradcapture.ir.location import Location, location_of
 from gradcapture.ir.memory import RangeMap, overlap, span, strided_parts
 from gradcapture.ir.node import UNINITIALISED
-from gradcapture.ir.ops import stem
+from gradcapture.ir.ops import is_foreach, stem
+from gradcapture.ir.traversal import in_time_order
 from gradcapture.text.notation import numbers_text, op_text
+
+BatchBits = int
+"""A set of micro-batches, with one bit for each."""
 
 
 class LostMicrobatch(Rule):
@@ -25,107 +29,141 @@ class LostMicrobatch(Rule):
             return
         if any(node.id < backward[-1].id for node in flow.updates.values()):
             return  # a closure or a perturbation: each pass has had its effect on the weights
-        trained = _trained(flow)
-        arrived = _arrivals(flow)
-        anywhere = 0
-        for mask in arrived.values():
-            anywhere |= mask
-        probes = _probes(flow)
-        for name, mask in arrived.items():
+        trained = _trained_parameters(flow)
+        probes = _probe_batches(flow)
+        arrived = _batches_in_gradients(flow)
+        arrived_anywhere = 0
+        for batches in arrived.values():
+            arrived_anywhere |= batches
+
+        for name, batches in arrived.items():
             expected = [batch for batch, names in trained.items() if name in names and batch not in probes]
-            kept = [batch for batch in expected if mask >> batch & 1]
-            # A pass that trains other parameters too, as a GAN's does, may clear these on purpose.
-            lost = [
-                batch
-                for batch in expected
-                if batch not in kept
-                and (not anywhere >> batch & 1 or any(trained[batch] == trained[other] for other in kept))
-            ]
+            kept = [batch for batch in expected if _has_batch(batches, batch)]
+            lost = []
+            for batch in expected:
+                if batch in kept:
+                    continue
+                # A pass that trains other parameters too, as a GAN's does, may clear these on purpose.
+                is_like_a_kept_one = any(trained[batch] == trained[other] for other in kept)
+                if is_like_a_kept_one or not _has_batch(arrived_anywhere, batch):
+                    lost.append(batch)
             if lost and kept:
                 yield _explain(flow, name, sorted(lost), sorted(kept))
 
 
-def _trained(flow: Flow) -> dict[int, set[str]]:
+def _has_batch(batches: BatchBits, batch: int) -> bool:
+    return bool(batches & (1 << batch))
+
+
+def _trained_parameters(flow: Flow) -> dict[int, set[str]]:
     """For each micro-batch, the parameters that its backward went through."""
     trained: dict[int, set[str]] = defaultdict(set)
-    calls = {node.call for node in flow.graph.nodes if node.call and node.phase == "backward"}
+    calls_with_backward = {node.call for node in flow.graph.nodes if node.call and node.phase == "backward"}
     for name, nodes in flow.uses.items():
         for node in nodes:
-            if node.id in flow.differentiated or node.call in calls:
+            if node.id in flow.differentiated or node.call in calls_with_backward:
                 trained[node.microbatch].add(name)
     return trained
 
 
-def _probes(flow: Flow) -> set[int]:
+def _probe_batches(flow: Flow) -> set[int]:
     """Micro-batches whose gradients were never meant for the update: a dry run, or one that is only measured."""
     nodes = flow.graph.nodes
     accumulated = {node.microbatch for node in nodes if node.autograd == "AccumulateGrad"}
-    measured = flow.upstream(node for node in nodes if stem(node.op) == "_local_scalar_dense")
-    probes = {node.microbatch for node in measured if node.forward is not None} - accumulated
-    piped = any(node.collective and node.collective.kind in ("send", "recv") for node in nodes)
-    if piped and (0 not in accumulated or any(node.op == UNINITIALISED for node in nodes)):
-        probes.add(0)
+    items = [node for node in nodes if stem(node.op) == ITEM]
+    measured = {node.microbatch for node in flow.upstream(items) if node.forward is not None}
+    probes = measured - accumulated
+    is_pipeline = any(node.collective and node.collective.kind in ("send", "recv") for node in nodes)
+    if is_pipeline and (0 not in accumulated or any(node.op == UNINITIALISED for node in nodes)):
+        probes.add(0)  # the dry run that finds the shapes
     return probes
 
 
-def _arrivals(flow: Flow) -> dict[str, int]:
-    """For each gradient, a bit for each micro-batch whose backward went into it."""
-    graph = flow.graph
-    masks: dict[Storage, RangeMap[int]] = defaultdict(lambda: RangeMap(0))
+class _BatchesByByte:
+    """For each byte of each storage, the micro-batches whose backward went into what it holds."""
 
-    def mask_of(values: Iterable[Value]) -> int:
+    def __init__(self) -> None:
+        self._storages: dict[Storage, RangeMap[BatchBits]] = defaultdict(lambda: RangeMap(0))
+
+    def read(self, values: Iterable[Value]) -> BatchBits:
         total = 0
         for value in strided_parts(values):
-            for _, _, mask in masks[value.storage].get(*span(value)) if value.storage in masks else ():
-                total |= mask
+            if value.storage in self._storages:
+                for _, _, batches in self._storages[value.storage].get(*span(value)):
+                    total |= batches
         return total
 
-    arrived: dict[str, int] = {}
-    waiting: list[Snapshot] = sorted(graph.gradients.values(), key=lambda each: -each.at)
-    for node in [*graph.nodes, None]:
-        while waiting and (node is None or waiting[-1].at <= node.id):
-            arrived[waiting[-1].name] = mask_of([waiting[-1].value])
-            waiting.pop()
-        if node is None or not node.writes:
+    def write(self, written: Value, batches: BatchBits, in_place: bool) -> None:
+        for value in strided_parts([written]):
+            start, stop = span(value)
+            has_holes = stop - start > value.nbytes
+            by_byte = self._storages[value.storage]
+            if in_place or has_holes:
+                for low, high, earlier in list(by_byte.get(start, stop)):
+                    by_byte.set(low, high, batches | earlier)
+            else:
+                by_byte.set(start, stop, batches)
+
+
+def _batches_in_gradients(flow: Flow) -> dict[str, BatchBits]:
+    """For each gradient, the micro-batches whose backward went into it."""
+    graph = flow.graph
+    memory = _BatchesByByte()
+    arrived: dict[str, BatchBits] = {}
+    for item in in_time_order(graph.nodes, reversed(graph.gradients.values())):
+        if isinstance(item, Snapshot):
+            arrived[item.name] = memory.read([item.value])
             continue
-        own = 1 << node.microbatch if node.forward is not None and not flow.passes_on(node) else 0
-        each_its_own = "_foreach_" in node.op and len(node.reads) % len(node.writes) == 0
-        for number, written in enumerate(node.writes):
-            reads = node.reads[number :: len(node.writes)] if each_its_own else node.reads
-            # In place, each byte keeps what it had: a bucket's all_reduce does not mix its gradients.
+        computes_gradient = item.forward is not None and not flow.passes_on(item)
+        own_batch = 1 << item.microbatch if computes_gradient else 0
+        for position, written in enumerate(item.writes):
+            reads = _reads_for(item, position)
             in_place = written in reads
-            new = own | mask_of(value for value in reads if not (in_place and value in node.writes))
-            for value in strided_parts([written]):
-                start, stop = span(value)
-                strided = stop - start > value.nbytes
-                for low, high, old in list(masks[value.storage].get(start, stop)):
-                    masks[value.storage].set(low, high, new | (old if in_place or strided else 0))
+            if in_place:  # Each byte keeps what it had: a bucket's all_reduce does not mix its gradients.
+                reads = tuple(value for value in reads if value not in item.writes)
+            memory.write(written, own_batch | memory.read(reads), in_place)
     return arrived
 
 
+def _reads_for(node: Node, position: int) -> tuple[Value, ...]:
+    """What goes into one of a node's writes. An op on lists pairs their tensors by position."""
+    is_on_lists = is_foreach(node.op) or stem(node.op) == UNSCALE
+    if is_on_lists and len(node.reads) % len(node.writes) == 0:
+        return node.reads[position :: len(node.writes)]
+    return node.reads
+
+
 def _explain(flow: Flow, name: str, lost: list[int], kept: list[int]) -> Draft:
-    culprit = _overwriter(flow, name, lost[0])
-    text = (
-        f"only micro-batch{'es' * (len(kept) > 1)} {numbers_text(kept)} of {numbers_text(sorted(lost + kept))} "
-        f"reach{'es' * (len(kept) == 1)} the update of {NAMES}: the gradient of {numbers_text(lost)} is "
-    )
-    if culprit is not None:
-        place, text = location_of(culprit), f"{text}overwritten by {op_text(culprit.op)} {HERE}."
+    share = f"{numbers_text(kept)} of {numbers_text(sorted(lost + kept))}"
+    subject = f"micro-batches {share} reach" if len(kept) > 1 else f"micro-batch {share} reaches"
+    if overwriter := _overwriter(flow, name, lost[0]):
+        place = location_of(overwriter)
+        fate = f"overwritten by {op_text(overwriter.op)} {HERE}"
     else:
-        after = (node for node in flow.graph.nodes if node.phase == "backward" and node.microbatch == kept[0])
-        entry = next(after, None)
-        place = Location(entry.id, entry.op, "", entry.source) if entry else flow.use_of(name)
-        text += f"dropped, as zero_grad() or an assignment to .grad does, around the backward pass {HERE}."
+        place = _start_of_backward(flow, kept[0]) or flow.use_of(name)
+        fate = f"dropped, as zero_grad() or an assignment to .grad does, around the backward pass {HERE}"
+    text = f"only {subject} the update of {NAMES}: the gradient of {numbers_text(lost)} is {fate}."
     fix = "Add to the gradient, and clear it once for each update."
     return Draft(severity="error", text=text, fix=fix, key=place.source, place=place, parameters=(name,))
 
 
+def _start_of_backward(flow: Flow, batch: int) -> Location | None:
+    for node in flow.graph.nodes:
+        if node.phase == "backward" and node.microbatch == batch:
+            return Location(node=node.id, op=node.op, source=node.source)
+    return None
+
+
 def _overwriter(flow: Flow, name: str, batch: int) -> Node | None:
     """The first op that replaces the contents of a gradient's buffer once a micro-batch has written to it."""
-    buffer, filled = flow.graph.gradients[name].value, False
+    buffer = flow.graph.gradients[name].value
+    filled = False
     for node in flow.graph.nodes:
-        if any(overlap(value, buffer) for value in node.writes) and not node.is_sharding:
-            if filled and not any(overlap(value, buffer) for value in node.reads) and not node.wait:
-                return node
-            filled = filled or (node.microbatch == batch and node.phase != "forward" and bool(node.reads))
+        if node.is_sharding or not any(overlap(value, buffer) for value in node.writes):
+            continue
+        reads_buffer = any(overlap(value, buffer) for value in node.reads)
+        if filled and not reads_buffer and not node.wait:
+            return node
+        if node.microbatch == batch and node.phase != "forward" and node.reads:
+            filled = True
     return None

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from gradcapture.analysis.flow import Flow, is_float, owner
+from gradcapture.analysis.flow import ITEM, Flow, is_float, is_in_separate_model, losses_of, model_prefix
 from gradcapture.checks.finding import Severity
 from gradcapture.checks.rule import HERE, NAMES, Draft, Rule
 from gradcapture.checks.step import StepSummary
-from gradcapture.ir import Node, Run
-from gradcapture.ir.location import Location, location_of
-from gradcapture.ir.ops import stem
+from gradcapture.ir import Graph, Node, Run, Value
+from gradcapture.ir.location import location_of
+from gradcapture.ir.ops import namespace, out_of_place_stem, stem
 from gradcapture.text.notation import op_text
 
-_CUTS = {
-    # From the surest sign to the weakest.
+_CAUSE_AND_FIX = {
     "detach": ("detach() or .data", "Keep the tensor attached"),
     "item": (".item(), which leaves a plain number,", "Keep it a tensor"),
     "collective": ("{op}, a collective with no backward,", "Use the version in torch.distributed.nn.functional"),
@@ -26,15 +26,24 @@ _CUTS = {
     ),
     "integer": ("{op}, whose result is not floating point,", "Give the loss a differentiable path to it"),
 }
-_ORDER = list(_CUTS)
-Cut = tuple[str, Node] | None
+_SURER_THAN_NO_GRAD = ("detach", "item", "collective")
+"""Running with gradients off is weak evidence, so one of these earlier on the same path takes its place."""
+
+
+class _Cut(NamedTuple):
+    """A forward op through which no gradient flows."""
+
+    kind: str
+    """A key of `_CAUSE_AND_FIX`."""
+    node: Node
 
 
 class NoGradient(Rule):
     name = "no-gradient"
 
     def __init__(self) -> None:
-        self._trained: dict[str, set[int]] = defaultdict(set)
+        self._trained_on: dict[str, set[int]] = defaultdict(set)
+        """For each parameter, ranks on which it got a gradient in some step."""
 
     def structure(self, flow: Flow) -> Iterable[Draft]:
         graph = flow.graph
@@ -42,119 +51,167 @@ class NoGradient(Rule):
             return
         names = [name for name, state in graph.parameters.items() if state.trainable and not _has_gradient(flow, name)]
         cuts = _find_cuts(flow) if any(name in flow.uses for name in names) else {}
-        stepped = any(state.optimizers for state in graph.parameters.values())
+        optimizer_stepped = any(state.optimizers for state in graph.parameters.values())
         for name in names:
-            state, cut = graph.parameters[name], cuts.get(name)
-            if cut is None:
-                why = "never reaches the loss" if name in flow.uses else "is not used in the forward pass"
-                text = f"no gradient goes to {NAMES}, which is trainable but {why}."
-                fix = "If that holds for every batch, freeze it with requires_grad_(False)."
-                place = flow.use_of(name) if name in flow.uses else Location(module=owner(name))
-                yield Draft(severity="advice", text=text, fix=fix, key=why, place=place, parameters=(name,))
-                continue
-            kind, node = cut
-            severity: Severity = "error" if state.optimizers and kind != "integer" else "warning"
-            if not state.optimizers and (stepped or (kind in ("no_grad", "detach") and _is_own_model(flow, name))):
-                severity = "advice"  # a teacher, or the other half of a GAN
-            what, fix = _CUTS[kind]
-            what = what.format(op=op_text(node.op), function=node.function)
-            yield Draft(
-                severity=severity,
-                text=f"no gradient reaches {NAMES}: {what} cuts the path to the loss {HERE}.",
-                fix=f"{fix}, or freeze what lies before it with requires_grad_(False).",
-                key=(kind, node.source),
-                place=location_of(node),
-                parameters=(name,),
-                spreads="ddp" in state.attributes,  # DDP then waits for its bucket for ever
-            )
+            if cut := cuts.get(name):
+                yield _explain_cut(graph, name, cut, optimizer_stepped)
+            else:
+                yield _explain_unused(flow, name)
 
     def across(self, step: StepSummary, drafts: Sequence[Draft]) -> Iterable[Draft]:
         for structure, ranks in step.structures():
+            if len(ranks) == len(step.summaries):
+                ranks = ranks[:1]  # all ranks are alike, and one stands for them
             lacking = {draft.parameters[0] for draft in structure.drafts[self.name]}
-            for name, trait in structure.traits.items():
-                if trait.has_gradient and name not in lacking:
-                    self._trained[name].update(ranks[:1] if len(step.summaries) == len(ranks) else ranks)
+            for name, info in structure.traits.items():
+                if info.has_gradient and name not in lacking:
+                    self._trained_on[name].update(ranks)
         return drafts
 
     def finish(self, run: Run, drafts: Sequence[Draft]) -> Iterable[Draft]:
         """A parameter that is trained in some steps only is meant to be, and so is one that only some ranks use."""
         for draft in drafts:
-            ranks = self._trained[draft.parameters[0]]
-            if not ranks or (draft.severity != "advice" and ranks.isdisjoint(draft.ranks)):
+            trained_on = self._trained_on[draft.parameters[0]]
+            is_cut_on_these_ranks = draft.severity != "advice" and trained_on.isdisjoint(draft.ranks)
+            if not trained_on or is_cut_on_these_ranks:
                 yield draft
+
+
+def _explain_unused(flow: Flow, name: str) -> Draft:
+    why = "never reaches the loss" if name in flow.uses else "is not used in the forward pass"
+    text = f"no gradient goes to {NAMES}, which is trainable but {why}."
+    fix = "If that holds for every batch, freeze it with requires_grad_(False)."
+    return Draft(severity="advice", text=text, fix=fix, key=why, place=flow.use_of(name), parameters=(name,))
+
+
+def _explain_cut(graph: Graph, name: str, cut: _Cut, optimizer_stepped: bool) -> Draft:
+    cause, fix = _CAUSE_AND_FIX[cut.kind]
+    cause = cause.format(op=op_text(cut.node.op), function=cut.node.function)
+    return Draft(
+        severity=_severity(graph, name, cut, optimizer_stepped),
+        text=f"no gradient reaches {NAMES}: {cause} cuts the path to the loss {HERE}.",
+        fix=f"{fix}, or freeze what lies before it with requires_grad_(False).",
+        key=(cut.kind, cut.node.source),
+        place=location_of(cut.node),
+        parameters=(name,),
+        spreads="ddp" in graph.parameters[name].attributes,  # DDP then waits for its bucket for ever
+    )
+
+
+def _severity(graph: Graph, name: str, cut: _Cut, optimizer_stepped: bool) -> Severity:
+    if graph.parameters[name].optimizers:
+        return "warning" if cut.kind == "integer" else "error"
+    if optimizer_stepped or (cut.kind in ("no_grad", "detach") and _is_in_untrained_model(graph, name)):
+        return "advice"  # a teacher, or the other half of a GAN
+    return "warning"
+
+
+def _is_in_untrained_model(graph: Graph, name: str) -> bool:
+    prefix = model_prefix(name)
+    if any(other.startswith(prefix) for other in graph.gradients):
+        return False
+    return is_in_separate_model(graph, name)
 
 
 def _has_gradient(flow: Flow, name: str) -> bool:
     """A `.grad` that was only zeroed, or that DDP filled in for an unused parameter, is none."""
     graph = flow.graph
-    if name in graph.local_gradients or name not in graph.gradients:
-        return name in graph.local_gradients
+    if name in graph.local_gradients:
+        return True
+    if name not in graph.gradients:
+        return False
     if "ddp" in graph.parameters[name].attributes and name not in flow.uses:
         return False
     return any(node.phase != "forward" and stem(node.op) != "zero_" for node in flow.writers(graph.gradients[name]))
 
 
-def _is_own_model(flow: Flow, name: str) -> bool:
-    prefix = name.partition(".")[0] + "."
-    whole = not any(other.startswith(prefix) for other in flow.graph.gradients)
-    return whole and any(each.startswith(prefix) for each in flow.graph.outputs)
-
-
-def _cut_by(flow: Flow, node: Node) -> str | None:
-    if node.id in flow.differentiated or node.wait or node.is_sharding:
-        return None
-    if stem(node.op) in ("detach", "detach_"):
-        return "detach"
-    if stem(node.op) == "_local_scalar_dense":
-        return "item"
-    if node.call is not None:
-        return None
-    if node.collective and node.op.startswith("c10d."):
-        return "collective"
-    if node.writes and not any(map(is_float, node.writes)):
-        return "integer"
-    return "no_grad" if node.writes and not node.grad_enabled and not node.collective else None
-
-
-def _find_cuts(flow: Flow) -> dict[str, Cut]:
+def _find_cuts(flow: Flow) -> dict[str, _Cut | None]:
     """Walks back from what backward differentiated, and notes the cut that lies between it and each parameter."""
     graph = flow.graph
     forward = [node for node in graph.nodes if node.phase == "forward"]
-    losses = [each for name, each in graph.outputs.items() if name.partition("@")[0] == "loss"]
-    cuts: dict[Node, Cut] = dict.fromkeys(node for loss in losses for node in graph.producers(loss))
-    cuts.update(dict.fromkeys(node for node in forward if node.id in flow.differentiated))
-    items = {
-        node.result: node for node in forward if stem(node.op) == "_local_scalar_dense" and type(node.result) is float
-    }
-    found: dict[str, Cut] = {}
+    # The nodes that lead to the loss, each with the cut on its way there; None if some way is whole.
+    cut_after: dict[Node, _Cut | None] = {node: None for node in forward if node.id in flow.differentiated}
+    for loss in losses_of(graph):
+        cut_after.update(dict.fromkeys(graph.producers(loss)))
+    item_by_number = {node.result: node for node in forward if stem(node.op) == ITEM and type(node.result) is float}
+
+    found: dict[str, _Cut | None] = {}
     for node in reversed(forward):
-        if node not in cuts:
+        if node not in cut_after:
             continue
-        cut, kind = cuts[node], _cut_by(flow, node)
-        if kind and (cut is None or (cut[0] == "no_grad" and _ORDER.index(kind) < _ORDER.index(cut[0]))):
-            cut = kind, node
-        for value in () if node.is_sharding else node.inputs:
-            if value not in node.reads and all(value.storage is not each.storage for each in node.outputs):
-                continue  # only its shape is used
-            own = cut or _dropped_by_function(node, value)
+        cut = _cut_from(flow, node, cut_after[node])
+        for value in _data_inputs(node):
+            input_cut = cut or _cut_by_function(node, value)
             maker = graph.dataflow.definer.get(value)
-            writers = [each for each in flow.writers(node) if any(value.storage is w.storage for w in each.writes)]
-            later = [each for each in writers if maker is None or each.id > maker.id]
-            sources = later + ([maker] if maker and maker.id < node.id else [])
-            for source in sources:
-                if cuts.get(source, True) is not None and (own is None or source not in cuts):
-                    cuts[source] = own
-            for name in flow.weights.names([value]) if maker is None or maker.is_sharding else ():
-                found[name] = found.get(name) or own
+            for source in _sources(flow, node, value, maker):
+                if input_cut is None or source not in cut_after:
+                    cut_after[source] = input_cut
+            if maker is None or maker.is_sharding:
+                for name in flow.weights.names([value]):
+                    found[name] = found.get(name) or input_cut
+        # A number that came out of `.item()` has no edge, and is known by its value.
         for number in node.args:
-            if type(number) is float and number in items and items[number].id < node.id:
-                cuts.setdefault(items[number], cut)
+            item = item_by_number.get(number) if type(number) is float else None
+            if item is not None and item.id < node.id:
+                cut_after.setdefault(item, cut)
     return found
 
 
-def _dropped_by_function(node: Node, value: object) -> Cut:
+def _cut_from(flow: Flow, node: Node, later_cut: _Cut | None) -> _Cut | None:
+    """The cut to name on the way from a node's inputs to the loss: the node itself, or the one after it."""
+    kind = _kind_of_cut(flow, node)
+    if kind is None:
+        return later_cut
+    if later_cut is None or (later_cut.kind == "no_grad" and kind in _SURER_THAN_NO_GRAD):
+        return _Cut(kind, node)
+    return later_cut
+
+
+def _kind_of_cut(flow: Flow, node: Node) -> str | None:
+    if node.id in flow.differentiated or node.wait or node.is_sharding:
+        return None
+    if out_of_place_stem(node.op) == "detach":
+        return "detach"
+    if stem(node.op) == ITEM:
+        return "item"
+    if node.call is not None:
+        return None  # a custom Function's forward always runs with gradients off
+    if node.collective and namespace(node.op) == "c10d":
+        return "collective"
+    if not node.writes:
+        return None
+    if not any(map(is_float, node.writes)):
+        return "integer"
+    if not node.grad_enabled and not node.collective:
+        return "no_grad"
+    return None
+
+
+def _cut_by_function(node: Node, value: Value) -> _Cut | None:
+    """The node is part of a custom Function whose backward returns None for this input."""
     call = node.call
     if call is None or not call.grad_inputs:
         return None
     returned = [grad for given, grad in zip(call.inputs, call.grad_inputs, strict=False) if given is value]
-    return ("function", node) if returned and not any(returned) else None
+    if returned and not any(returned):
+        return _Cut("function", node)
+    return None
+
+
+def _data_inputs(node: Node) -> Iterator[Value]:
+    """The inputs that a node reads or makes a view of. Of the others it uses only the shape."""
+    if node.is_sharding:
+        return
+    for value in node.inputs:
+        if value in node.reads or any(value.storage is output.storage for output in node.outputs):
+            yield value
+
+
+def _sources(flow: Flow, node: Node, value: Value, maker: Node | None) -> Iterator[Node]:
+    """The nodes that one of a node's inputs comes from: its maker, and those that have written to it since."""
+    for writer in flow.writers(node):
+        writes_to_it = any(value.storage is written.storage for written in writer.writes)
+        if writes_to_it and (maker is None or writer.id > maker.id):
+            yield writer
+    if maker is not None and maker.id < node.id:
+        yield maker

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from gradcapture.analysis.flow import Flow
 from gradcapture.checks.rule import HERE, Draft, Rule
-from gradcapture.ir import Node
+from gradcapture.ir import Node, Value
 from gradcapture.ir.location import location_of
 from gradcapture.text.notation import counted, size_text, type_text
 from gradcapture.text.wording import names_text, where
@@ -17,33 +17,43 @@ class RepeatedGather(Rule):
     name = "repeated-gather"
 
     def structure(self, flow: Flow) -> Iterable[Draft]:
-        firsts: dict[object, Node] = {}
-        repeats: dict[object, list[tuple[Node, Node]]] = defaultdict(list)
+        first_gathers: dict[object, Node] = {}
+        repeats_by_lines: dict[object, list[tuple[Node, Node]]] = defaultdict(list)
         for node in flow.graph.nodes:
-            # FSDP and checkpointing gather again on purpose, to save memory.
-            if node.collective and node.collective.kind == "all_gather" and not (node.is_sharding or node.recompute):
-                first = firsts.setdefault((node.collective.ranks, *_contents(flow, node)), node)
-                if first is not node and node.reads:
-                    repeats[first.source, node.source].append((first, node))
-        for key, pairs in repeats.items():
-            first, again = pairs[0]
-            wasted = sum(value.nbytes for _, node in pairs for value in node.writes)
-            names = tuple(dict.fromkeys(name for _, node in pairs for name in flow.weights.names(node.reads)))
-            text = (
-                f"{names_text(names) or type_text(again.reads[0])} is gathered {where(first.module, first.source)}, "
-                f"and again, unchanged, {HERE}. "
-                f"That wastes {size_text(wasted)} a step in {counted(len(pairs), 'all_gather')}."
-            )
-            fix = "Gather once and keep the result, unless the memory matters more."
-            yield Draft(severity="advice", text=text, fix=fix, key=key, place=location_of(again), parameters=names)
+            if node.collective is None or node.collective.kind != "all_gather" or not node.reads:
+                continue
+            if node.is_sharding or node.recompute:
+                continue  # FSDP and checkpointing gather again on purpose, to save memory.
+            contents = tuple(_contents(flow, node, value) for value in node.reads)
+            first = first_gathers.setdefault((node.collective.ranks, contents), node)
+            if first is not node:
+                repeats_by_lines[first.source, node.source].append((first, node))
+        for lines, pairs in repeats_by_lines.items():
+            first = pairs[0][0]
+            repeats = [repeat for _, repeat in pairs]
+            yield _explain(flow, first, repeats, key=lines)
 
 
-def _contents(flow: Flow, node: Node) -> Iterable[object]:
-    """What identifies the data that a node sends, looking through copies such as `contiguous()`."""
-    for value in node.reads:
-        reader, source = node, value
-        for maker, original in flow.originals(node, value, scaled=False):
-            if len(maker.reads) != 1 or original.numel != value.numel or original.dtype != value.dtype:
-                break
-            reader, source = maker, original
-        yield source.storage, source.offset, source.shape, source.strides, flow.writer(reader, source)
+def _explain(flow: Flow, first: Node, repeats: list[Node], key: object) -> Draft:
+    wasted_bytes = sum(value.nbytes for node in repeats for value in node.writes)
+    names = tuple(flow.weights.names(value for node in repeats for value in node.reads))
+    tensor = names_text(names) or type_text(repeats[0].reads[0])
+    text = (
+        f"{tensor} is gathered {where(first.module, first.source)}, and again, unchanged, {HERE}. "
+        f"That wastes {size_text(wasted_bytes)} a step in {counted(len(repeats), 'all_gather')}."
+    )
+    fix = "Gather once and keep the result, unless the memory matters more."
+    return Draft(severity="advice", text=text, fix=fix, key=key, place=location_of(repeats[0]), parameters=names)
+
+
+def _contents(flow: Flow, node: Node, value: Value) -> object:
+    """What identifies the data in a value that a node sends, looking through copies such as `contiguous()`."""
+    reader = node
+    source = value
+    for maker, original in flow.originals(node, value, scaled=False):
+        is_exact_copy = len(maker.reads) == 1 and original.numel == value.numel and original.dtype == value.dtype
+        if not is_exact_copy:
+            break
+        reader = maker
+        source = original
+    return source.storage, source.offset, source.shape, source.strides, flow.writer(reader, source)

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from gradcapture.analysis.flow import owner
 from gradcapture.analysis.replicas import Drift
+from gradcapture.analysis.summary import Summary
 from gradcapture.checks.advice import lacks_fingerprints
-from gradcapture.checks.drift_rule import CAUSES, DRIFTS, DriftRule
+from gradcapture.checks.drift_rule import CAUSES, DRIFTS, REJOINED, DriftRule
 from gradcapture.checks.rule import NAMES, Draft
 from gradcapture.checks.step import StepSummary
 from gradcapture.ir import Run
@@ -36,7 +37,7 @@ class ReplicaDrift(DriftRule):
             yield from _never_equal(step)
 
     def finish(self, run: Run, drafts: Sequence[Draft]) -> Iterable[Draft]:
-        yield from (draft for draft in super().finish(run, drafts) if draft.key != "rejoined")
+        yield from (draft for draft in super().finish(run, drafts) if draft.key != REJOINED)
         if run.world_size > 1 and lacks_fingerprints(run):
             text = "replicas cannot be compared, because the capture has no fingerprints."
             yield Draft(severity="note", text=text, fix="Capture with capture.stats=params.", key="stats")
@@ -44,34 +45,46 @@ class ReplicaDrift(DriftRule):
 
 def _never_equal(step: StepSummary) -> Iterable[Draft]:
     """Parameters of the same name and shape about which torch knows nothing, and on which no two ranks agree."""
-    (rank, summary), *others = step.summaries.items()
-    known = {drift.name for drift in step.drifts}
-    synced = {
-        name: collective.ranks
-        for call, collective in zip(summary.structure.calls, summary.collectives, strict=True)
-        if collective.kind == "all_reduce"
-        for name in call.carries
-    }
-    for name, holding in summary.holdings.items():
-        trait = summary.structure.traits[name]
-        if not holding.before or holding.ddp or holding.part or trait.flags or name in known:
+    rank, *other_ranks = step.summaries
+    summary = step.summaries[rank]
+    reported = {drift.name for drift in step.drifts}
+    all_reduce_groups = _all_reduce_groups(summary)
+    for name, own in summary.holdings.items():
+        info = summary.structure.traits[name]
+        layout_is_known = own.ddp or own.part or info.flags
+        if not own.before or layout_is_known or name in reported:
             continue
-        twins = {
-            other: each.holdings[name]
-            for other, each in others
-            if name in each.holdings and each.structure.traits[name].shape == trait.shape
-        }
-        if not twins or any(twin.before == holding.before for twin in twins.values()):
+        namesakes = {}
+        for other in other_ranks:
+            other_summary = step.summaries[other]
+            if name in other_summary.holdings and other_summary.structure.traits[name].shape == info.shape:
+                namesakes[other] = other_summary.holdings[name]
+        if not namesakes or any(theirs.before == own.before for theirs in namesakes.values()):
             continue
-        gradient, place = holding.gradient, Location(module=owner(name))
-        same = [other for other in synced.get(name, ()) if other in twins and twins[other].gradient == gradient]
-        if same and gradient and not gradient.constant:
-            text = f"the gradient of {NAMES} is all-reduced as a replica's is, but the ranks hold different weights."
-            ranks = (rank, *same)
+
+        group = all_reduce_groups.get(name, ())
+        same_gradient = [other for other in group if other in namesakes and namesakes[other].gradient == own.gradient]
+        if same_gradient and own.gradient and not own.gradient.constant:
             yield Draft(
-                severity="error", text=text, fix=_SAME_START, key="start", parameters=(name,), ranks=ranks, place=place
+                severity="error",
+                text=f"the gradient of {NAMES} is all-reduced as a replica's is, but the ranks hold different weights.",
+                fix=_SAME_START,
+                key="start",
+                parameters=(name,),
+                ranks=(rank, *same_gradient),
+                place=Location(module=owner(name)),
             )
-        elif step.number:
+        elif step.number > 0:
             text = f"ranks hold different values of {NAMES}, and no earlier step shows whether they are shards."
             fix = f"Add step 0 to capture.steps. {_DECLARE}"
-            yield Draft(severity="note", text=text, fix=fix, key="late", parameters=(name,), ranks=(rank, *twins))
+            yield Draft(severity="note", text=text, fix=fix, key="late", parameters=(name,), ranks=(rank, *namesakes))
+
+
+def _all_reduce_groups(summary: Summary) -> dict[str, tuple[int, ...]]:
+    """For each parameter that an all_reduce carries, the ranks of the last one."""
+    groups = {}
+    for call, collective in zip(summary.structure.calls, summary.collectives, strict=True):
+        if collective.kind == "all_reduce":
+            for name in call.carries:
+                groups[name] = collective.ranks
+    return groups

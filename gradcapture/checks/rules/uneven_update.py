@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from msgspec import structs
 
-from gradcapture.analysis.flow import Flow, action, numbers_in
+from gradcapture.analysis.flow import Flow, numbers_in, op_and_line
 from gradcapture.analysis.replicas import Drift
 from gradcapture.checks.drift_rule import CAUSES, DriftRule, after_sync
 from gradcapture.checks.rule import HERE, NAMES, Draft
 from gradcapture.checks.step import StepSummary
 from gradcapture.ir import Node
 from gradcapture.ir.location import location_of
-from gradcapture.ir.ops import stem
+from gradcapture.ir.ops import out_of_place_stem
 from gradcapture.text.notation import op_text
 from gradcapture.text.wording import ranks_do, some
 
-_EDITS = {"mul", "div", "clamp", "clamp_min", "clamp_max"}
+_SCALING_STEMS = {"mul", "div", "clamp", "clamp_min", "clamp_max"}
+_SCALING_STEMS |= {f"_foreach_{name}" for name in _SCALING_STEMS}
 _FIX = "Clip and scale on every rank, by the same amount."
+_OPENING = f"the gradients of {NAMES} agree after the sync, but"
+
+OpsByRank = dict[int, list[Node]]
+"""For two ranks, the ops between a parameter's gradient sync and its new value."""
 
 
-def _edits(node: Node) -> bool:
-    return stem(node.op).removeprefix("_foreach_").rstrip("_") in _EDITS
+class _RankNode(NamedTuple):
+    rank: int
+    node: Node
 
 
 class UnevenUpdate(DriftRule):
@@ -31,103 +38,141 @@ class UnevenUpdate(DriftRule):
     follows = (*CAUSES, "unreduced-gradient", "dropped-partial", "ddp-bypassed")
 
     def explain(self, step: StepSummary, drift: Drift, pair: tuple[int, int]) -> Draft:
-        tails = {rank: after_sync(step.flow(rank), drift.name) for rank in pair}
-        opening = f"the gradients of {NAMES} agree after the sync, but"
-        result = f"The copies drift apart ({drift.evidence})."
-        if extra := _first_unshared(step, tails) or _first_extra(tails, 2):
-            rank, node = extra
-            same = [each for each in drift.ranks if step.summaries[each].structure is step.summaries[rank].structure]
-            text = f"{opening} only {ranks_do(same or [rank], 'run')} {op_text(node.op)} {HERE}. {result}"
-            fix = _FIX
-        elif extra := _first_extra(tails, 3):
-            rank, node = extra
-            twin = next(b if a is node else a for a, b in zip(*tails.values(), strict=False) if node in (a, b))
-            given = [", ".join(map(str, numbers_in(each)[:3])) for each in (node, twin)]
-            other = sum(pair) - rank
-            text = (
-                f"{opening} {op_text(node.op)} {HERE} takes {given[0]} on rank {rank} and {given[1]} on rank {other}."
-            )
-            text, fix = f"{text} {result}", "Use the same factor and learning rate on every rank."
-        else:
-            rank = pair[0]
-            scaled = [each for each in tails[rank] if _edits(each) and each.phase == "other" and each.reads[1:]]
-            scaled = [each for each in scaled if drift.name in step.flow(rank).gradients.names(each.writes)] or scaled
-            if not scaled:
-                text = f"{opening} the same update {HERE} gives different weights. {result}"
-                fix = "Check that all ranks have the same optimizer state, and draw the same random numbers."
-                place = location_of(step.flow(rank).updates.get(drift.name))
-                return Draft(severity=drift.severity, text=text, fix=fix, key="state", place=place, rank=rank)
-            node = scaled[0]
-            text = f"{opening} {op_text(node.op)} {HERE} scales them by a tensor that differs by rank. {result}"
+        ops = {rank: after_sync(step.flow(rank), drift.name) for rank in pair}
+        if extra := _first_unshared(step, ops) or _first_surplus(ops, op_and_line):
+            return _explain_extra_op(step, drift, extra)
+        if differing := _first_surplus(ops, _op_line_and_numbers):
+            return _explain_other_numbers(drift, ops, differing)
+        rank = pair[0]
+        flow = step.flow(rank)
+        if scaling := _scaling_by_tensor(flow, drift.name, ops[rank]):
+            cause = f"{op_text(scaling.op)} {HERE} scales them by a tensor that differs by rank"
             fix = "Reduce the norm or count over all ranks before using it, with each shard counted once."
-        return Draft(severity=drift.severity, text=text, fix=fix, key=node.source, place=location_of(node), rank=rank)
+            return _draft(drift, rank, scaling, cause, fix)
+        cause = f"the same update {HERE} gives different weights"
+        fix = "Check that all ranks have the same optimizer state, and draw the same random numbers."
+        draft = _draft(drift, rank, flow.updates.get(drift.name), cause, fix)
+        return structs.replace(draft, key="state")
 
     def structure(self, flow: Flow) -> Iterable[Draft]:
         """Every line that scales gradients after their last collective. `across` keeps those that peers lack."""
-        nodes = flow.graph.nodes
-        reduced = [node.id for node in nodes if node.collective and flow.gradients.names(node.reads or node.writes)]
-        lines: dict[object, Draft] = {}
-        for node in nodes:
-            if node.phase == "other" and _edits(node) and node.id > max(reduced[-1:], default=-1):
-                names = flow.gradients.names(node.writes)
-                if names:
-                    first = Draft(severity="error", text="", key=node.source, place=location_of(node))
-                    draft = lines.setdefault(node.source, first)
-                    draft.parameters += tuple(names)
-        return lines.values()
+        last_sync = -1
+        for node in flow.graph.nodes:
+            if node.collective and flow.gradients.names(node.reads or node.writes):
+                last_sync = node.id
+        by_line: dict[object, Draft] = {}
+        for node in flow.graph.nodes:
+            if node.id <= last_sync or node.phase != "other" or not _scales(node):
+                continue
+            if names := flow.gradients.names(node.writes):
+                if node.source not in by_line:
+                    by_line[node.source] = Draft(severity="error", text="", key=node.source, place=location_of(node))
+                by_line[node.source].parameters += tuple(names)
+        return by_line.values()
 
     def across(self, step: StepSummary, drafts: Sequence[Draft]) -> Iterable[Draft]:
-        compared = list(super().across(step, drafts))
-        yield from compared
-        explained = {name for draft in compared for name in draft.parameters}
-        yield from (draft for draft in _one_sided(step, drafts) if explained.isdisjoint(draft.parameters))
+        measured = list(super().across(step, drafts))
+        yield from measured
+        drifted = {name for draft in measured for name in draft.parameters}
+        for draft in _one_sided(step, drafts):
+            if drifted.isdisjoint(draft.parameters):
+                yield draft
 
 
-def _first_unshared(step: StepSummary, tails: dict[int, list[Node]]) -> tuple[int, Node] | None:
+def _scales(node: Node) -> bool:
+    return out_of_place_stem(node.op) in _SCALING_STEMS
+
+
+def _op_line_and_numbers(node: Node) -> object:
+    return op_and_line(node), numbers_in(node)
+
+
+def _other_rank(ops: OpsByRank, rank: int) -> int:
+    return next(other for other in ops if other != rank)
+
+
+def _first_unshared(step: StepSummary, ops: OpsByRank) -> _RankNode | None:
     """The first op on the way to a weight that the other rank runs nowhere after backward."""
-    for rank, other in zip(tails, reversed(tails), strict=True):
-        theirs = step.flow(other).after_backward
-        for node in tails[rank]:
-            if node.phase != "backward" and action(node)[:2] not in theirs:
-                return rank, node
+    for rank, nodes in ops.items():
+        theirs = step.flow(_other_rank(ops, rank)).after_backward
+        for node in nodes:
+            if node.phase != "backward" and op_and_line(node) not in theirs:
+                return _RankNode(rank, node)
     return None
 
 
-def _first_extra(tails: dict[int, list[Node]], detail: int) -> tuple[int, Node] | None:
-    """The first op that one rank runs more often than the other, telling ops apart by `detail` of their traits."""
-    counts = {rank: Counter(action(node)[:detail] for node in tail) for rank, tail in tails.items()}
-    found = [
-        (position, rank, node)
-        for rank, other in zip(tails, reversed(tails), strict=True)
-        for position, node in enumerate(tails[rank])
-        if counts[rank][action(node)[:detail]] > counts[other][action(node)[:detail]]
-    ]
-    return min(found, key=lambda each: each[:2])[1:] if found else None
+def _first_surplus(ops: OpsByRank, identify: Callable[[Node], object]) -> _RankNode | None:
+    """The first op that one rank runs more often than the other. `identify` says which ops count as the same."""
+    counts = {rank: Counter(map(identify, nodes)) for rank, nodes in ops.items()}
+    surplus = []
+    for rank, nodes in ops.items():
+        more_often = counts[rank] - counts[_other_rank(ops, rank)]
+        surplus += [(position, rank) for position, node in enumerate(nodes) if identify(node) in more_often]
+    if not surplus:
+        return None
+    position, rank = min(surplus)
+    return _RankNode(rank, ops[rank][position])
+
+
+def _scaling_by_tensor(flow: Flow, name: str, nodes: list[Node]) -> Node | None:
+    """The first op outside the optimizer that scales by a tensor; if possible, one that writes to this gradient."""
+    scalings = [node for node in nodes if _scales(node) and node.phase == "other" and len(node.reads) > 1]
+    for node in scalings:
+        if name in flow.gradients.names(node.writes):
+            return node
+    return scalings[0] if scalings else None
+
+
+def _explain_extra_op(step: StepSummary, drift: Drift, extra: _RankNode) -> Draft:
+    structure = step.summaries[extra.rank].structure
+    runners = [rank for rank in drift.ranks if step.summaries[rank].structure is structure]
+    cause = f"only {ranks_do(runners or [extra.rank], 'run')} {op_text(extra.node.op)} {HERE}"
+    return _draft(drift, extra.rank, extra.node, cause, _FIX)
+
+
+def _explain_other_numbers(drift: Drift, ops: OpsByRank, differing: _RankNode) -> Draft:
+    """Both ranks run the same ops, so the node's counterpart is at the same position."""
+    rank, node = differing
+    other = _other_rank(ops, rank)
+    counterpart = ops[other][ops[rank].index(node)]
+    ours = ", ".join(numbers_in(node)[:3])
+    theirs = ", ".join(numbers_in(counterpart)[:3])
+    cause = f"{op_text(node.op)} {HERE} takes {ours} on rank {rank} and {theirs} on rank {other}"
+    return _draft(drift, rank, node, cause, "Use the same factor and learning rate on every rank.")
+
+
+def _draft(drift: Drift, rank: int, node: Node | None, cause: str, fix: str) -> Draft:
+    text = f"{_OPENING} {cause}. The copies drift apart ({drift.evidence})."
+    place = location_of(node)
+    return Draft(severity=drift.severity, text=text, fix=fix, key=place.source, place=place, rank=rank)
 
 
 def _one_sided(step: StepSummary, drafts: Sequence[Draft]) -> Iterator[Draft]:
     """Shards have no copy to drift from, and a clip may have had no effect this time. The ops still show it."""
-    runners: dict[object, set[int]] = {}
+    runners_by_op: dict[str, set[int]] = {}
     for draft in drafts:
-        runners.setdefault(draft.place.op, set()).update(draft.ranks)
+        runners_by_op.setdefault(draft.place.op, set()).update(draft.ranks)
     for draft in drafts:
-        summary = step.summaries[draft.ranks[0]]
-        name = draft.parameters[0]
-        holding = summary.holdings[name]
-        peers = {rank for ranks in (holding.ddp, *holding.copies, *holding.shards) for rank in ranks}
-        idle = [
-            rank
-            for rank in peers - runners[draft.place.op]
-            if rank in step.summaries and (other := step.summaries[rank].structure).ended
-            if any(other.traits[each].has_gradient for each in draft.parameters if each in other.traits)
-        ]
-        if idle:
-            parted = any(drift.name in draft.parameters for drift in step.drifts)
-            harmless = bool(holding.after and not holding.shards and not parted)
-            text = (
-                f"the gradients of {NAMES} are synced, but only {ranks_do(draft.ranks, 'run')} "
-                f"{op_text(draft.place.op)} {HERE} on them, and not {some('rank', idle)}."
-            )
-            text += " It changed nothing this time; the copies will part when it does." if harmless else ""
-            severity, ranks = "warning" if harmless else "error", (*draft.ranks, *idle)
-            yield structs.replace(draft, severity=severity, text=text, fix=_FIX, ranks=ranks)
+        parameter = step.summaries[draft.ranks[0]].holdings[draft.parameters[0]]
+        peers = set(parameter.ddp).union(*parameter.copies, *parameter.shards)
+        idle = [rank for rank in peers - runners_by_op[draft.place.op] if _has_gradients(step, rank, draft.parameters)]
+        if not idle:
+            continue
+        text = (
+            f"the gradients of {NAMES} are synced, but only {ranks_do(draft.ranks, 'run')} "
+            f"{op_text(draft.place.op)} {HERE} on them, and not {some('rank', idle)}."
+        )
+        drifted = any(drift.name in draft.parameters for drift in step.drifts)
+        changed_nothing = parameter.after and not parameter.shards and not drifted
+        if changed_nothing:
+            text += " It changed nothing this time; the copies will part when it does."
+        severity = "warning" if changed_nothing else "error"
+        yield structs.replace(draft, severity=severity, text=text, fix=_FIX, ranks=(*draft.ranks, *idle))
+
+
+def _has_gradients(step: StepSummary, rank: int, names: Sequence[str]) -> bool:
+    """Whether a rank ended the step with a gradient for one of these parameters."""
+    if rank not in step.summaries:
+        return False
+    structure = step.summaries[rank].structure
+    return structure.ended and any(structure.traits[name].has_gradient for name in names if name in structure.traits)

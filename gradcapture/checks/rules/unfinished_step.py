@@ -8,31 +8,55 @@ from gradcapture.checks.rule import HERE, Draft, Rule
 from gradcapture.checks.step import StepSummary
 from gradcapture.text.notation import clipped, op_text
 
-_EXPLAINED_BY = ("recompute-differs", "skipped-collective", "collective-mismatch", "non-finite", "missing-wait")
+_STOP_REQUESTS = ("KeyboardInterrupt", "SystemExit")
+_SYMPTOMS = ("CheckpointError", "reduction")
+"""Words in the errors with which checkpointing and DDP report a fault that lies elsewhere."""
 
 
 class UnfinishedStep(Rule):
     name = "unfinished-step"
-    follows = (*_EXPLAINED_BY, "ddp-bypassed", "no-gradient", "unfinished-step")
+    follows = (
+        "recompute-differs",
+        "skipped-collective",
+        "collective-mismatch",
+        "non-finite",
+        "missing-wait",
+        "ddp-bypassed",
+        "no-gradient",
+        "unfinished-step",
+    )
 
     def across(self, step: StepSummary, drafts: Sequence[Draft]) -> Iterable[Draft]:
         for rank, summary in step.summaries.items():
-            info, last = step.run.info[rank], summary.structure.last
-            if summary.structure.ended or info.outcome == "finished":
-                continue
-            stuck = step.traffic.stuck(rank)
-            if stuck:
-                place, at = stuck[0].place, f"in the {stuck[1].kind} {HERE}"
-            else:
-                place, at = last, f"at or after {op_text(last.op)} {HERE}" if last.op else "before its first op"
-            key = info.error and info.error.partition(":")[0], place.source
-            if info.error and not info.error.startswith(("KeyboardInterrupt", "SystemExit")):
-                # An error of a rank's own making is why the others hang, unless a checkpoint's check raised it.
-                own = stuck is None and not any(word in info.error for word in ("CheckpointError", "reduction"))
-                text = f"the job raised {at}: {clipped(info.error.rstrip('.'), 200)}."
-                draft = Draft(severity="error", text=text, key=key, place=place, ranks=(rank,), spreads=own)
-                draft.is_cause = own and any(map(step.traffic.stuck, step.summaries))
-                yield draft
-            else:
-                text = f"the recording stops {at}: the job hung there, was stopped, or is still running."
-                yield Draft(severity="warning", text=text, key=key, place=place, ranks=(rank,))
+            if not summary.structure.ended and step.run.info[rank].outcome != "finished":
+                yield _explain(step, rank)
+
+
+def _explain(step: StepSummary, rank: int) -> Draft:
+    stuck = step.traffic.stuck(rank)
+    if stuck:
+        call, collective = stuck
+        place = call.place
+        when = f"in the {collective.kind} {HERE}"
+    else:
+        place = step.summaries[rank].structure.last
+        when = f"at or after {op_text(place.op)} {HERE}" if place.op else "before its first op"
+
+    error = step.run.info[rank].error
+    error_type = error and error.partition(":")[0]
+    key = error_type, place.source
+    if not error or error.startswith(_STOP_REQUESTS):
+        text = f"the recording stops {when}: the job hung there, was stopped, or is still running."
+        return Draft(severity="warning", text=text, key=key, place=place, ranks=(rank,))
+
+    # An error of a rank's own making is why the others hang.
+    is_own_error = stuck is None and not any(word in error for word in _SYMPTOMS)
+    return Draft(
+        severity="error",
+        text=f"the job raised {when}: {clipped(error.rstrip('.'), 200)}.",
+        key=key,
+        place=place,
+        ranks=(rank,),
+        spreads=is_own_error,
+        is_cause=is_own_error and any(map(step.traffic.stuck, step.summaries)),
+    )

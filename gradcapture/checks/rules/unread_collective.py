@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from gradcapture.analysis.flow import Flow, is_float
 from gradcapture.checks.rule import HERE, NAMES, Draft, Rule
 from gradcapture.checks.step import StepSummary
-from gradcapture.ir import Node, Value
+from gradcapture.ir import Collective, Node, Snapshot, Value
 from gradcapture.ir.location import location_of
 from gradcapture.ir.memory import overlap
+from gradcapture.ir.ops import namespace, stem
+from gradcapture.ir.traversal import reachable
 from gradcapture.text.notation import op_text, type_text
 from gradcapture.text.wording import op_at
 
-_IN_PLACE = {"all_reduce", "reduce", "broadcast"}
+_USUALLY_IN_PLACE = {"all_reduce", "reduce", "broadcast"}
+"""The kinds whose functional form is easily taken for the in-place one."""
+_BUFFER_COPIES = {"clone", "_to_copy", "cat"}
+
+
+class _Copy(NamedTuple):
+    maker: Node
+    original: Value
 
 
 class UnreadCollective(Rule):
@@ -24,104 +34,160 @@ class UnreadCollective(Rule):
         launches = [node for node in graph.nodes if node.collective and node.writes and len(node.collective.ranks) > 1]
         if not launches or not graph.ended:
             return
-        kept = {
-            writer
-            for snapshot in graph.snapshots()
-            if snapshot.name not in graph.markers
-            for writer in flow.writers(snapshot)
-        }
-        for node in launches:
-            if _is_unread(flow, node, kept) and (draft := _explain(flow, node)):
+        named_writers: set[Node] = set()
+        for snapshot in graph.snapshots():
+            if snapshot.name not in graph.markers:
+                named_writers |= flow.writers(snapshot)
+        for launch in launches:
+            if _is_unread(flow, launch, named_writers) and (draft := _explain(flow, launch)):
                 yield draft
 
     def across(self, step: StepSummary, drafts: Sequence[Draft]) -> Iterable[Draft]:
-        """A result that any rank reads was wanted, if only for a log. `reduce` delivers to its root alone."""
-        unread: dict[object, set[int]] = {}
+        """A result that any rank reads was wanted, if only for a log."""
+        unread_on: dict[object, set[int]] = {}
         for draft in drafts:
-            unread.setdefault(draft.key, set()).update(draft.ranks)
+            unread_on.setdefault(draft.key, set()).update(draft.ranks)
         for draft in drafts:
-            summary = step.summaries[draft.ranks[0]]
-            calls = zip(summary.structure.calls, summary.collectives, strict=True)
-            collective = next(collective for call, collective in calls if call.place.node == draft.place.node)
-            receivers = {
-                "all_reduce": collective.ranks,
-                "reduce": [collective.peer],
-            }.get(collective.kind, draft.ranks)
-            if all(rank in unread[draft.key] or rank not in step.summaries for rank in receivers):
+            captured = [rank for rank in _receivers(step, draft) if rank in step.summaries]
+            if unread_on[draft.key].issuperset(captured):
                 yield draft
 
 
-def _is_unread(flow: Flow, launch: Node, kept: set[Node]) -> bool:
-    stack = [launch]
-    while stack:
-        node = stack.pop()
-        if node in kept:
+def _receivers(step: StepSummary, draft: Draft) -> Sequence[int | None]:
+    """The ranks that get the same result from the draft's collective."""
+    summary = step.summaries[draft.ranks[0]]
+    calls = zip(summary.structure.calls, summary.collectives, strict=True)
+    collective = next(collective for call, collective in calls if call.place.node == draft.place.node)
+    if collective.kind == "all_reduce":
+        return collective.ranks
+    if collective.kind == "reduce":
+        return [collective.peer]
+    return draft.ranks
+
+
+def _is_unread(flow: Flow, launch: Node, named_writers: set[Node]) -> bool:
+    """Whether the result never leaves its buffer, and ends up in no named tensor."""
+
+    def readers(item: Node | Snapshot) -> Iterable[Node]:
+        return flow.readers.get(item, ()) if isinstance(item, Node) else ()
+
+    def stays_in_buffer(reader: Node) -> bool:
+        """As with the wait, or with `buffer /= world_size` after it."""
+        if reader.collective:
             return False
-        for reader in flow.readers.get(node, ()):
-            # `buffer /= world_size` after the collective still leaves the result in the buffer.
-            rewrites = reader.writes and all(any(overlap(a, b) for b in launch.writes) for a in reader.writes)
-            if reader.collective or not (reader.wait or rewrites):
-                return False
-            stack.append(reader)
-    return True
+        if reader.wait:
+            return True
+        return bool(reader.writes) and all(_overlaps_any(written, launch.writes) for written in reader.writes)
+
+    holders = {launch} | reachable([launch], readers, within=stays_in_buffer)
+    return holders.isdisjoint(named_writers) and all(holders.issuperset(readers(node)) for node in holders)
 
 
-def _explain(flow: Flow, node: Node) -> Draft | None:
-    assert node.collective is not None
-    kind, functional = node.collective.kind, not node.op.startswith("c10d.")
-    if functional and node.writes[0] not in node.reads:
-        if kind not in _IN_PLACE:
-            return None
-        copies = [(node, value) for value in node.reads]
-        copies += [each for value in node.reads for each in flow.originals(node, value)]
-        what, fix = "returns a new tensor, which nobody reads", "Use the tensor that it returns."
-    else:
-        copies = [each for value in node.writes for each in _copied_into(flow, node, value)]
-        what = f"delivers into a temporary copy, made by {op_at(copies[0][0])}, which nobody reads" if copies else ""
-        fix = "Run it on the tensor itself, or copy the result back."
+def _overlaps_any(value: Value, others: Iterable[Value]) -> bool:
+    return any(overlap(value, other) for other in others)
+
+
+def _explain(flow: Flow, launch: Node) -> Draft | None:
+    """None if no tensor seems to have been meant to get the result."""
+    collective = launch.collective
+    assert collective is not None
+    is_functional = namespace(launch.op) != "c10d"
+    returns_new_tensor = is_functional and launch.writes[0] not in launch.reads
+    copies = _copies_sent(flow, launch, collective) if returns_new_tensor else _copies_delivered_into(flow, launch)
     if not copies:
         return None
-    sources = [source for _, source in copies]
-    left = "stays unreduced" if "reduce" in kind else "never gets the data"
-    if names := [name for name in flow.gradients.names(sources) if not flow.syncs(name)]:
-        victim = f"The gradient of {NAMES}"
-    elif not flow.gradients.names(sources) and (names := flow.weights.names(sources)):
-        victim = f"The value of {NAMES}"
+    if returns_new_tensor:
+        mistake = "returns a new tensor, which nobody reads"
+        fix = "Use the tensor that it returns."
     else:
-        uses = ((maker, source, _later_use(flow, node, maker, source)) for maker, source in copies)
-        found = next(((maker, source, use) for maker, source, use in uses if use), None)
-        if found is None or flow.gradients.names(sources):
-            return None
-        maker, source, use = found
-        # `.tolist()` and `print` read out of sight, and they are what losses and counts are reduced for.
-        unnamed = maker.source and node.source and str(maker.source) == str(node.source) and maker is not node
-        if not unnamed and (source.numel == 1 or not is_float(source)):
-            return None
-        origin = flow.writer(maker, source)
-        made = f" from {op_at(origin)}" if origin else ""
-        victim, left = f"The original, {type_text(source)}{made},", f"{left} and goes on into {op_at(use)}"
-    text = f"the {kind if not functional else op_text(node.op)} {HERE} {what}. {victim} {left}."
-    place = location_of(node)
-    key = node.source and str(node.source), bool(names)
-    return Draft(severity="error", text=text, fix=fix, key=key, place=place, parameters=tuple(names), spreads=not names)
+        mistake = f"delivers into a temporary copy, made by {op_at(copies[0].maker)}, which nobody reads"
+        fix = "Run it on the tensor itself, or copy the result back."
+
+    outcome = "stays unreduced" if "reduce" in collective.kind else "never gets the data"
+    originals = [copy.original for copy in copies]
+    if gradients := flow.gradients.names(originals):
+        names = [name for name in gradients if not flow.syncs(name)]
+        harm = f"The gradient of {NAMES} {outcome}" if names else None
+    elif names := flow.weights.names(originals):
+        harm = f"The value of {NAMES} {outcome}"
+    else:
+        harm = _harm_to_activation(flow, launch, copies, outcome)
+    if harm is None:
+        return None
+
+    call = op_text(launch.op) if is_functional else collective.kind
+    line = launch.source and str(launch.source)
+    return Draft(
+        severity="error",
+        text=f"the {call} {HERE} {mistake}. {harm}.",
+        fix=fix,
+        key=(line, bool(names)),
+        place=location_of(launch),
+        parameters=tuple(names),
+        spreads=not names,
+    )
 
 
-def _copied_into(flow: Flow, node: Node, value: Value) -> list[tuple[Node, Value]]:
-    if value in node.reads:
-        return list(flow.originals(node, value))
-    maker = flow.graph.dataflow.allocator.get(value.storage)  # a buffer that only receives has no writer to follow
-    if maker is None or maker.op.split(".")[1] not in ("clone", "_to_copy", "cat"):
+def _originals(flow: Flow, node: Node, value: Value) -> list[_Copy]:
+    return [_Copy(maker, original) for maker, original in flow.originals(node, value)]
+
+
+def _copies_sent(flow: Flow, launch: Node, collective: Collective) -> list[_Copy]:
+    """For a collective that returns a new tensor: what it was given, and what that is a copy of."""
+    if collective.kind not in _USUALLY_IN_PLACE:
         return []
-    sent = {each.storage for each in node.reads}
-    return [(maker, source) for source in maker.reads if source.storage not in sent]
+    copies = [_Copy(launch, value) for value in launch.reads]
+    for value in launch.reads:
+        copies += _originals(flow, launch, value)
+    return copies
 
 
-def _later_use(flow: Flow, launch: Node, maker: Node, source: Value) -> Node | None:
+def _copies_delivered_into(flow: Flow, launch: Node) -> list[_Copy]:
+    """What the buffers that a collective delivers into are copies of."""
+    sent = {value.storage for value in launch.reads}
+    copies = []
+    for buffer in launch.writes:
+        if buffer in launch.reads:
+            copies += _originals(flow, launch, buffer)
+            continue
+        maker = flow.graph.dataflow.allocator.get(buffer.storage)  # a buffer that only receives has no writer to follow
+        if maker is not None and stem(maker.op) in _BUFFER_COPIES:
+            copies += [_Copy(maker, original) for original in maker.reads if original.storage not in sent]
+    return copies
+
+
+def _harm_to_activation(flow: Flow, launch: Node, copies: list[_Copy], outcome: str) -> str | None:
+    """A sentence about the first original that the step goes on to compute with."""
+    for copy in copies:
+        use = _later_use(flow, launch, copy)
+        if use is None:
+            continue
+        # `.tolist()` and `print` read out of sight, and they are what losses and counts are reduced for.
+        may_be_for_a_log = copy.original.numel == 1 or not is_float(copy.original)
+        if may_be_for_a_log and not _is_made_in_the_call(copy, launch):
+            return None
+        tensor = type_text(copy.original)
+        if origin := flow.writer(copy.maker, copy.original):
+            tensor += f" from {op_at(origin)}"
+        return f"The original, {tensor}, {outcome} and goes on into {op_at(use)}"
+    return None
+
+
+def _is_made_in_the_call(copy: _Copy, launch: Node) -> bool:
+    """As in `all_reduce(x.clone())`, where the copy has no name by which anything could read it."""
+    if copy.maker is launch or copy.maker.source is None or launch.source is None:
+        return False
+    return str(copy.maker.source) == str(launch.source)
+
+
+def _later_use(flow: Flow, launch: Node, copy: _Copy) -> Node | None:
     """The first op after the collective that computes with the original, unless that is only its own backward."""
     for node in flow.graph.nodes:
-        if node.id > launch.id:
-            if any(overlap(value, source) for value in node.reads):
-                return node if node.writes and node.phase == maker.phase and not node.collective else None
-            if any(overlap(value, source) for value in node.writes):
-                break
+        if node.id <= launch.id:
+            continue
+        if _overlaps_any(copy.original, node.reads):
+            computes = node.writes and node.phase == copy.maker.phase and not node.collective
+            return node if computes else None
+        if _overlaps_any(copy.original, node.writes):
+            return None
     return None

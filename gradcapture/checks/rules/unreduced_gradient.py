@@ -17,29 +17,37 @@ class UnreducedGradient(DriftRule):
     name = "unreduced-gradient"
 
     def explain(self, step: StepSummary, drift: Drift, pair: tuple[int, int]) -> Draft:
-        rank, other = pair if drift.name in step.flow(pair[0]).graph.gradients else pair[::-1]
+        rank, other = pair
+        if drift.name not in step.flow(rank).graph.gradients:
+            rank, other = other, rank
         flow = step.flow(rank)
-        syncs, severity = flow.syncs(drift.name), drift.severity
-        last = syncs[-1] if syncs else None
+        syncs = flow.syncs(drift.name)
+        sync = syncs[-1] if syncs else None
         fix = "All-reduce it over these ranks before the update."
-        if last is None or last.collective is None:
-            kind, why = "none", "no collective lies between the gradient and the update"
+        if sync is None or sync.collective is None:
+            key = "none"
+            end = "the update" if drift.updated else "the end of the capture, which has no update"
+            why = f"no collective lies between the gradient and {end}"
         elif reduces_over(flow, drift, other) and (late := added_after_sync(flow, drift.name)):
-            kind = "late"
-            why = f"the backward of {where(late.module, late.source)} adds to it outside its {op_at(last)}"
+            key = "late"
+            why = f"the backward of {where(late.module, late.source)} adds to it outside its {op_at(sync)}"
             fix = "Sync after the last backward pass, or let that pass sync too."
-        elif other not in last.collective.ranks:
-            kind, why = "group", f"its {op_at(last)} covers only {some('rank', last.collective.ranks)}"
+        elif other not in sync.collective.ranks:
+            key = "group"
+            why = f"its {op_at(sync)} covers only {some('rank', sync.collective.ranks)}"
         else:
-            kind, why = "kind", f"its only collective, {op_at(last)}, does not give every rank the result"
+            key = "kind"
+            why = f"its only collective, {op_at(sync)}, does not give every rank the result"
+
         if drift.updated:
+            severity = drift.severity
             text = f"the copies of {NAMES}, used {HERE}, drift apart: the gradient differs by rank"
         else:
+            communicates = bool(step.summaries[rank].structure.calls)
+            severity = "warning" if communicates else "note"
             text = f"the gradient of {NAMES}, used {HERE}, differs by rank"
-            why = why.replace("the update", "the end of the capture, which has no update")
-            severity = "warning" if step.summaries[rank].structure.calls else "note"
         text += f" ({drift.evidence}), and {why}. {drift.reason}"
-        return Draft(severity=severity, text=text, fix=fix, key=kind, place=flow.use_of(drift.name), rank=rank)
+        return Draft(severity=severity, text=text, fix=fix, key=key, place=flow.use_of(drift.name), rank=rank)
 
     def finish(self, run: Run, drafts: Sequence[Draft]) -> Iterable[Draft]:
         yield from super().finish(run, drafts)

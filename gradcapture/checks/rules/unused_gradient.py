@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from gradcapture.analysis.flops import flops
 from gradcapture.analysis.flow import Flow
 from gradcapture.checks.rule import HERE, Draft, Rule
-from gradcapture.ir import Node
+from gradcapture.ir import Graph, Node, Value
 from gradcapture.ir.location import location_of
 from gradcapture.text.notation import counted, size_text
 
@@ -20,40 +20,48 @@ class UnusedGradient(Rule):
         graph = flow.graph
         if not any(call.grad_inputs for call in graph.calls) or not graph.ended:
             return
-        idle = _idle(flow)
-        waste: dict[tuple[str, int], dict[Node, None]] = defaultdict(dict)
+        unused_by_call = _unused_backward_nodes(graph)
+        wasted: dict[tuple[str, int], list[Node]] = defaultdict(list)
         for call in graph.calls:
-            for position, grad in enumerate(call.grad_inputs):
-                makers = [
-                    node for node in idle[call.id] if grad and any(v.storage is grad.storage for v in node.writes)
-                ]
-                if makers:
-                    needed = flow.upstream(makers, idle[call.id][0].id - 1)
-                    waste[call.name, position].update(
-                        dict.fromkeys([*makers, *(n for n in idle[call.id] if n in needed)])
-                    )
-        for (function, position), nodes in waste.items():
-            work, written = sum(map(flops, nodes)), sum(value.nbytes for node in nodes for value in node.writes)
-            text = (
-                f"{function}.backward computes a gradient for its input {position} {HERE}, which nobody uses. That "
-                f"wastes {counted(len(nodes), 'op')} a step, with {work:,} FLOPs and {size_text(written)} of results."
-            )
-            fix = f"Return None unless ctx.needs_input_grad[{position}]."
-            place = location_of(max(nodes, key=flops))
-            yield Draft(severity="advice", text=text, fix=fix, key=(function, position), place=place)
+            for position, gradient in enumerate(call.grad_inputs):
+                if gradient and (nodes := _nodes_computing(flow, gradient, unused_by_call[call.id])):
+                    wasted[call.name, position] += nodes
+        for (function, position), nodes in wasted.items():
+            yield _explain(function, position, nodes)
 
 
-def _idle(flow: Flow) -> dict[int, list[Node]]:
+def _explain(function: str, position: int, nodes: list[Node]) -> Draft:
+    wasted_flops = sum(map(flops, nodes))
+    wasted_bytes = sum(value.nbytes for node in nodes for value in node.writes)
+    text = (
+        f"{function}.backward computes a gradient for its input {position} {HERE}, which nobody uses. That wastes "
+        f"{counted(len(nodes), 'op')} a step, with {wasted_flops:,} FLOPs and {size_text(wasted_bytes)} of results."
+    )
+    fix = f"Return None unless ctx.needs_input_grad[{position}]."
+    costliest = max(nodes, key=flops)
+    return Draft(severity="advice", text=text, fix=fix, key=(function, position), place=location_of(costliest))
+
+
+def _nodes_computing(flow: Flow, gradient: Value, unused: list[Node]) -> list[Node]:
+    """Of one call's unused nodes, those that write this gradient, and then those that they need."""
+    makers = [node for node in unused if any(value.storage is gradient.storage for value in node.writes)]
+    if not makers:
+        return []
+    needed = flow.upstream(makers, after=unused[0].id - 1)
+    return makers + [node for node in unused if node in needed and node not in makers]
+
+
+def _unused_backward_nodes(graph: Graph) -> dict[int, list[Node]]:
     """By call, the nodes of Functions' backward passes whose results go nowhere."""
-    graph = flow.graph
-    used = {each.value.storage for each in graph.snapshots() if each.name not in graph.markers}
-    idle: dict[int, list[Node]] = defaultdict(list)
+    used = {snapshot.value.storage for snapshot in graph.snapshots() if snapshot.name not in graph.markers}
+    unused: dict[int, list[Node]] = defaultdict(list)
     for node in reversed(graph.nodes):
-        call = node.call if node.phase == "backward" and not node.recompute else None
-        if call and not node.writes and not node.reads:
-            continue
-        if call and node.writes and not any(v.storage.external or v.storage in used for v in node.writes):
-            idle[call.id].insert(0, node)
-        else:
-            used.update(value.storage for value in node.inputs)
-    return idle
+        if node.call and node.phase == "backward" and not node.recompute:
+            if not node.writes and not node.reads:
+                continue  # a view counts as a use only once something reads it
+            result_is_used = any(value.storage.external or value.storage in used for value in node.writes)
+            if node.writes and not result_is_used:
+                unused[node.call.id].insert(0, node)
+                continue
+        used.update(value.storage for value in node.inputs)
+    return unused
