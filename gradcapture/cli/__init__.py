@@ -39,7 +39,9 @@ def _command(arguments: list[str]) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     except SystemExit as stop:
-        return stop.code if isinstance(stop.code, int) else int(bool(stop.code))
+        if isinstance(stop.code, int):
+            return stop.code
+        return 1 if stop.code else 0
     except GradcaptureError:
         raise
     except OSError as error:
@@ -55,8 +57,10 @@ def _unexpected(arguments: list[str], error: Exception) -> str:
 
     if sys.flags.dev_mode:
         traceback.print_exception(error)
-    cause = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])[:300]
+    cause = type(error).__name__
+    if lines := str(error).strip().splitlines():
+        cause = f"{cause}: {lines[0]}"
     return (
-        f"`{shlex.join(arguments)}` failed with {cause}. Either the capture's records contradict each other, or this "
-        "is a bug in gradcapture; PYTHONDEVMODE=1 shows the traceback"
+        f"`{shlex.join(arguments)}` failed with {cause[:300]}. Either the capture's records contradict each other, or "
+        "this is a bug in gradcapture; PYTHONDEVMODE=1 shows the traceback"
     )

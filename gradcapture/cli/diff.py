@@ -55,9 +55,15 @@ def diff(
 def _lines(result: "Diff") -> Iterator[str]:
     from gradcapture.text.notation import counted, printable
 
-    def wrapped(text: str, first: str) -> list[str]:
-        options = {"break_long_words": False, "break_on_hyphens": False}
-        return textwrap.wrap(printable(text), 110, initial_indent=first, subsequent_indent="  ", **options)  # type: ignore[arg-type]
+    def wrapped(text: str, first_indent: str) -> list[str]:
+        return textwrap.wrap(
+            printable(text),
+            110,
+            initial_indent=first_indent,
+            subsequent_indent="  ",
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
 
     for difference in result[:_MOST_SHOWN]:
         module = f", {difference.module}" if difference.module else ""

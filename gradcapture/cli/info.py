@@ -4,7 +4,9 @@
 def plain_arguments(arguments: list[str]) -> tuple[str, bool] | None:
     """The arguments of `info`, if these are one folder with or without `--json`. Anything else is for typer."""
     rest = [argument for argument in arguments if argument != "--json"]
-    return (rest[0], "--json" in arguments) if len(rest) == 1 and not rest[0].startswith("-") else None
+    if len(rest) != 1 or rest[0].startswith("-"):
+        return None
+    return rest[0], "--json" in arguments
 
 
 def info(dir: str, as_json: bool) -> None:

@@ -34,9 +34,11 @@ def replay(
     run = load(dir)
     if not run.steps:
         raise ConfigError(f"{dir} has no captured step; `gradcapture info` says why")
-    run = select(run, wrt) if wrt else run
+    if wrt:
+        run = select(run, wrt)
+    steps = run.steps if step is None else [step]
     reports = []
-    for each in run.steps if step is None else [step]:
+    for each in steps:
         for graph, result in _replays(run, rank, each, together=bool(wrt)):
             reports.append(_report(graph, result))
             if not as_json:
@@ -60,12 +62,16 @@ def _replays(run: "Run", rank: int | None, step: int, together: bool) -> Iterato
             if rank in (None, graph.rank) or not result.ok:
                 yield graph, result
     else:
-        yield from ((graph, replay_graph(graph)) for graph in asked)
+        for graph in asked:
+            yield graph, replay_graph(graph)
 
 
 def _report(graph: "Graph", result: "Replay") -> dict[str, Any]:
     node = result.first_node
-    first = node and {"id": node.id, "op": node.op, "module": node.module, "source": node.source and str(node.source)}
+    first = None
+    if node is not None:
+        source = str(node.source) if node.source else None
+        first = {"id": node.id, "op": node.op, "module": node.module, "source": source}
     return {
         "rank": result.rank,
         "step": result.step,
@@ -80,7 +86,8 @@ def _report(graph: "Graph", result: "Replay") -> dict[str, Any]:
 
 
 def _lines(graph: "Graph", result: "Replay") -> list[str]:
-    lines = [f"rank {result.rank}, step {result.step}: {'' if result.ok else 'MISMATCH: '}{result.verdict()}"]
+    verdict = result.verdict() if result.ok else f"MISMATCH: {result.verdict()}"
+    lines = [f"rank {result.rank}, step {result.step}: {verdict}"]
     fed_back = Counter(node.op for node in result.not_recomputed)
     lines += [f"  not recomputed: {op} ({count} x)" for op, count in fed_back.items()]
     return lines + [f"  gap: {gap}" for gap in graph.gaps]

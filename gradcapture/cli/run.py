@@ -40,7 +40,8 @@ def run(arguments: list[str]) -> int:
 
 def asks_for_help(arguments: list[str]) -> bool:
     """Whether there is a request for help before the script. One after it is the script's."""
-    return _split(arguments)[1][:1] in (["--help"], ["-h"])
+    _, command = _split(arguments)
+    return command[:1] in (["--help"], ["-h"])
 
 
 def _split(arguments: list[str]) -> tuple[list[str], list[str]]:

@@ -45,13 +45,16 @@ def show(
     from gradcapture.text.terminal import print_text
 
     by_extension = {known.extension: name for name, known in FORMATS.items()}
-    format = (format or by_extension.get(output.suffix.lower() if output else "", "code")).lower()
+    extension = output.suffix.lower() if output else ""
+    format = (format or by_extension.get(extension, "code")).lower()
     if format not in (*FORMATS, RUNNABLE):
         raise ConfigError(f"there is no format {format!r}; the formats are {', '.join(FORMATS)} and {RUNNABLE}")
     if local and not wrt:
         raise ConfigError("--local needs --wrt to say which gradients; --wrt '*' takes them all")
     graph = load(dir).graph(rank, step)
-    graph, notes = _selected(graph, wrt, local) if wrt else (graph, [])
+    notes: list[str] = []
+    if wrt:
+        graph, notes = _selected(graph, wrt, local)
     excerpt = Excerpt(graph, phase.lower(), module, notes=notes)
     if format == RUNNABLE:
         from gradcapture.execute.fx.export_script import render_script

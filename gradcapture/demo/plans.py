@@ -48,7 +48,8 @@ def pp(model: Transformer, device: torch.device) -> ForwardBackward:
     from gradcapture.demo.torch_stage import Stage
 
     rank, stages = dist.get_rank(), dist.get_world_size()
-    first, last = rank == 0, rank == stages - 1
+    first = rank == 0
+    last = rank == stages - 1
     model.blocks = nn.ModuleDict({str(rank): model.blocks[str(rank)]})
     if not first:
         model.embed = model.position = None
@@ -57,9 +58,13 @@ def pp(model: Transformer, device: torch.device) -> ForwardBackward:
     schedule = Schedule1F1B(Stage(model, rank, stages, device), MICROBATCHES, loss_fn=next_character_loss)
 
     def forward_backward(inputs: Tensor, targets: Tensor) -> Tensor | None:
+        stage_inputs = [inputs] if first else []
+        if not last:
+            schedule.step(*stage_inputs)
+            return None
         losses: list[Tensor] = []
-        schedule.step(*([inputs] if first else []), target=targets if last else None, losses=losses if last else None)
-        return torch.stack(losses).mean() if last else None
+        schedule.step(*stage_inputs, target=targets, losses=losses)
+        return torch.stack(losses).mean()
 
     return forward_backward
 
@@ -89,9 +94,11 @@ def accelerate(model: Transformer, device: torch.device) -> ForwardBackward:
     prepared = accelerator.prepare(model)
 
     def forward_backward(inputs: Tensor, targets: Tensor) -> Tensor:
-        parts = (whole.chunk(accelerator.num_processes)[accelerator.process_index] for whole in (inputs, targets))
+        rank, ranks = accelerator.process_index, accelerator.num_processes
+        input_batches = inputs.chunk(ranks)[rank].chunk(MICROBATCHES)
+        target_batches = targets.chunk(ranks)[rank].chunk(MICROBATCHES)
         losses = []
-        for characters, following in zip(*(part.chunk(MICROBATCHES) for part in parts), strict=True):
+        for characters, following in zip(input_batches, target_batches, strict=True):
             with accelerator.accumulate(prepared):
                 losses.append(next_character_loss(prepared(characters), following))
                 accelerator.backward(losses[-1])

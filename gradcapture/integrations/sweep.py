@@ -39,10 +39,11 @@ class SweepJob(Struct):
             self.figures = figures(run, findings)
         except GradcaptureError:
             return
-        self.rules = list(dict.fromkeys(each.rule for each in findings or () if each.severity in ("error", "warning")))
+        rules = [finding.rule for finding in findings or () if finding.severity in ("error", "warning")]
+        self.rules = list(dict.fromkeys(rules))
 
 
-class Sweep(Struct):
+class SweepSummary(Struct):
     group: str
     jobs: list[SweepJob] = []
 
@@ -50,19 +51,20 @@ class Sweep(Struct):
         (folder / FILE).write_bytes(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
 
     @staticmethod
-    def read(folder: Path) -> "Sweep":
+    def read(folder: Path) -> "SweepSummary":
         try:
-            return msgspec.json.decode((folder / FILE).read_bytes(), type=Sweep)
+            return msgspec.json.decode((folder / FILE).read_bytes(), type=SweepSummary)
         except (OSError, msgspec.DecodeError) as error:
             raise FormatError(f"cannot read {folder / FILE}: {error}") from None
 
     def table(self) -> dict[str, list[Any]]:
         """For wandb: plain numbers, and a column for each setting that varies."""
         keys = list(dict.fromkeys(key for job in self.jobs for key in job.settings))
-        data = [
-            [job.number, *map(job.settings.get, keys), job.outcome, *map(job.figures.get, NAMES), ", ".join(job.rules)]
-            for job in self.jobs
-        ]
+        data = []
+        for job in self.jobs:
+            settings = [job.settings.get(key) for key in keys]
+            numbers = [job.figures.get(name) for name in NAMES]
+            data.append([job.number, *settings, job.outcome, *numbers, ", ".join(job.rules)])
         return {"columns": ["job", *keys, "outcome", *NAMES, "findings"], "data": data}
 
     def text(self) -> str:
@@ -70,7 +72,10 @@ class Sweep(Struct):
         rows += [[str(job.number), printable(job.label), job.outcome, *_cells(job)] for job in self.jobs]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         aligns = "><<>>>>><"
-        lines = ["  ".join(map("{:{}{}}".format, row, aligns, widths)).rstrip() for row in rows]
+        lines = []
+        for row in rows:
+            cells = [f"{cell:{align}{width}}" for cell, align, width in zip(row, aligns, widths, strict=True)]
+            lines.append("  ".join(cells).rstrip())
         return "\n".join([*lines, "Each figure is for one step, on the rank where it is highest."])
 
 

@@ -24,7 +24,7 @@ from gradcapture.config.overrides import combinations, parse
 from gradcapture.config.schema import LaunchConfig, WandbConfig
 from gradcapture.errors import ConfigError, GradcaptureError
 from gradcapture.integrations.launch.torchrun import DemoCommand, TorchrunJob
-from gradcapture.integrations.sweep import Sweep, SweepJob
+from gradcapture.integrations.sweep import SweepJob, SweepSummary
 from gradcapture.integrations.wandb.process import publish_sweep
 from gradcapture.integrations.wandb.publisher import WAIT_FOR_WANDB
 from gradcapture.text.notation import printable
@@ -44,7 +44,8 @@ def drive(arguments: list[str], demo_command: DemoCommand, *, multirun: bool) ->
     dirs = set()
     for job_arguments in combinations(overrides):
         settings = compose_settings(LaunchConfig, job_arguments)
-        dirs.add(chosen := build(LaunchConfig, settings).capture.dir)
+        chosen = build(LaunchConfig, settings).capture.dir
+        dirs.add(chosen)
         _check_unused(Path(chosen or _RUNS / "new"))
         if not multirun:
             TorchrunJob(settings, demo_command)
@@ -52,23 +53,25 @@ def drive(arguments: list[str], demo_command: DemoCommand, *, multirun: bool) ->
         raise ConfigError("capture.dir cannot be swept. Give one folder, and each job gets a numbered folder in it.")
 
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    sweep = Sweep(f"sweep-{stamp}") if multirun else None
-    jobs = _Jobs(overrides, sweep, demo_command)
+    sweep = SweepSummary(f"sweep-{stamp}") if multirun else None
+    jobs = _JobRunner(overrides, sweep, demo_command)
 
     def run_job(composed: DictConfig) -> None:
         jobs.run(composed)
 
-    command_line = ["--multirun"] * multirun + [str(override.input_line) for override in overrides]
+    command_line = [str(override.input_line) for override in overrides]
+    if multirun:
+        command_line.insert(0, "--multirun")
     with own_hydra(), _as_hydra_app(command_line, dirs.pop() or str(_RUNS / stamp)):
         hydra.main(config_path=str(config_dir()), config_name="launch", version_base=VERSION_BASE)(run_job)()
     jobs.conclude()
     return max(jobs.statuses, default=0)
 
 
-class _Jobs:
-    """Runs each job that Hydra hands over, and keeps the score."""
+class _JobRunner:
+    """Runs each job that Hydra hands over, and keeps their exit statuses."""
 
-    def __init__(self, overrides: list[Override], sweep: Sweep | None, demo_command: DemoCommand) -> None:
+    def __init__(self, overrides: list[Override], sweep: SweepSummary | None, demo_command: DemoCommand) -> None:
         self._overrides = overrides
         self._sweep = sweep
         self._demo_command = demo_command
@@ -78,12 +81,11 @@ class _Jobs:
 
     def run(self, composed: DictConfig) -> None:
         context = HydraConfig.get()
-        folder, entry = Path(context.runtime.output_dir), None
+        folder = Path(context.runtime.output_dir)
+        entry = None
         if self._sweep is not None:
             self._root = Path(context.sweep.dir).absolute()
-            swept = [override.key_or_group for override in self._overrides if override.is_sweep_override()]
-            lines = (line.partition("=") for line in context.overrides.task)
-            varied = {key: re.sub(r"'([\w./*=-]+)'", r"\1", value) for key, _, value in lines if key in swept}
+            varied = self._varied_settings(context.overrides.task)
             entry = SweepJob(int(context.job.num), varied, "skipped", os.path.relpath(folder, self._root))
             self._sweep.jobs.append(entry)
             say(f"job {entry.number}: {entry.label}")
@@ -108,6 +110,16 @@ class _Jobs:
         if self._sweep is not None:
             self._sweep.save(self._root)
 
+    def _varied_settings(self, job_overrides: list[str]) -> dict[str, str]:
+        """This job's values of the swept keys, without the quotes that Hydra adds to plain words."""
+        swept = [override.key_or_group for override in self._overrides if override.is_sweep_override()]
+        varied = {}
+        for line in job_overrides:
+            key, _, value = line.partition("=")
+            if key in swept:
+                varied[key] = re.sub(r"'([\w./*=-]+)'", r"\1", value)
+        return varied
+
     def conclude(self) -> None:
         if self._sweep is None:
             return
@@ -119,8 +131,9 @@ class _Jobs:
             except GradcaptureError as error:
                 later = f"To send it later: gradcapture upload {shlex.quote(root)}"
                 say(f"the sweep's table was not published to wandb: {str(error).rstrip('.')}. {later}")
-        if any(self.statuses):
-            say(f"jobs that failed: {', '.join(str(job) for job, status in enumerate(self.statuses) if status)}")
+        failed = [str(number) for number, status in enumerate(self.statuses) if status]
+        if failed:
+            say(f"jobs that failed: {', '.join(failed)}")
 
 
 def _check_unused(folder: Path) -> None:

@@ -28,10 +28,13 @@ class TorchrunJob:
 
     def __init__(self, settings: Mapping[str, Any], demo_command: DemoCommand) -> None:
         self.is_demo = settings.get("script") is None
-        self._environment = {"OMP_NUM_THREADS": "1", **os.environ} if self.is_demo else dict(os.environ)
+        self._environment = dict(os.environ)
+        if self.is_demo:
+            self._environment.setdefault("OMP_NUM_THREADS", "1")
+            settings = {"wandb.mode": "offline", **settings}
         if settings.get("fault") == "nonfinite" and settings.get("capture.stats", "params") == "params":
             settings = {**settings, "capture.stats": "ops"}  # which finding the first op needs
-        self.config = config = build(LaunchConfig, {"wandb.mode": "offline", **settings} if self.is_demo else settings)
+        self.config = config = build(LaunchConfig, settings)
         if config.nproc is not None and config.nproc < 1:
             raise ConfigError(f"nproc must be 1 or more, not {config.nproc}.")
         if config.simulate.world_size is not None:
@@ -60,12 +63,13 @@ class TorchrunJob:
         config = Config(
             dataclasses.replace(self.config.capture, dir=str(folder)), self.config.wandb, self.config.simulate
         )
-        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        # After `--`, torchrun no longer takes a script's flag for an abbreviation of its own.
-        worker = ["-m", "--", "gradcapture", "run", *arguments_for(config), *self.target]
-        command = [sys.executable, *torchrun, f"--nproc-per-node={self.nproc}", *worker]
-        if config.simulate.world_size is not None:
-            command = [sys.executable, "-m", *worker[2:]]
+        worker = ["gradcapture", "run", *arguments_for(config), *self.target]
+        if config.simulate.world_size is None:
+            torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+            # After `--`, torchrun no longer takes a script's flag for an abbreviation of its own.
+            command = [sys.executable, "-m", *torchrun, f"--nproc-per-node={self.nproc}", "-m", "--", *worker]
+        else:
+            command = [sys.executable, "-m", *worker]
         return _wait(subprocess.Popen(command, env=self._environment))
 
     def report(self, folder: Path, status: int, *, briefly: bool) -> None:
@@ -89,6 +93,12 @@ class TorchrunJob:
             if status:
                 say(f"the job {ending}.")
             return
+        print(f"\nThe job {ending}. To look at its capture:")
+        self._suggest_commands(shown)
+        if self.is_demo:
+            _write_report(folder, shown)
+
+    def _suggest_commands(self, shown: Path) -> None:
         hints = [
             ("info", "", "ranks, steps, collectives and gaps"),
             ("check", "", "what is wrong, if anything"),
@@ -102,13 +112,12 @@ class TorchrunJob:
         if self.config.capture.tensors:
             hints += [("replay", "", "run the graphs again, and compare")]
         commands = [f"{_program()} {name} {shlex.quote(str(shown))} {flags}" for name, flags, _ in hints]
-        print(f"\nThe job {ending}. To look at its capture:")
+        width = max(map(len, commands))
         for command, (_, _, purpose) in zip(commands, hints, strict=True):
-            print(f"  {command.ljust(max(map(len, commands)))}  # {purpose}")
-        for readable in sorted(shown.glob("rank*/step*/backward.py"))[:1]:
+            print(f"  {command.ljust(width)}  # {purpose}")
+        readable = min(shown.glob("rank*/step*/backward.py"), default=None)
+        if readable is not None:
             print(f"or open {readable} and the files beside it.")
-        if self.is_demo:
-            _write_report(folder, shown)
 
 
 def _write_report(folder: Path, shown: Path) -> None:
@@ -137,7 +146,9 @@ def _script_command(config: LaunchConfig, script: str) -> tuple[int, list[str]]:
     path = os.path.expanduser(script)
     if not os.path.exists(path):
         raise ConfigError(f"there is no script {script!r} in {os.getcwd()}.")
-    return config.nproc or 2, [os.path.join(".", path) if path.startswith("-") else path, *config.args]
+    if path.startswith("-"):
+        path = os.path.join(".", path)  # or it would be read as a flag
+    return config.nproc or 2, [path, *config.args]
 
 
 def _wait(torchrun: "subprocess.Popen[bytes]") -> int:

@@ -13,14 +13,17 @@ from gradcapture.store.folder import find_ranks, load
 
 ARTIFACT_TYPE = "gradcapture"
 PREFIX = "gradcapture/"
-DIGEST, REPORT, CONFIG = "digest.json", "report.html", "config.yaml"
+DIGEST = "digest.json"
+REPORT = "report.html"
+CONFIG = "config.yaml"
 
 
 def log_capture(wandb_run: Any, folder: Path, ranks: list[int], digest: Path, tensors: bool) -> str:
     """Log these ranks' parts of the capture, and say where they went. `digest` is what `write_digest` filled."""
     import wandb
 
-    capture, first = load(folder), min(ranks)
+    capture = load(folder)
+    first = min(ranks)
     # Nodes that share no folder each send their own part, and those must not look like versions of one another.
     part = f"-from-rank{first}" if any(rank < first for rank in capture.missing_ranks) else ""
     name = re.sub(r"[^A-Za-z0-9_.-]", "-", f"capture-{capture.info[first].run_id}")[:100] + part
@@ -28,7 +31,9 @@ def log_capture(wandb_run: Any, folder: Path, ranks: list[int], digest: Path, te
     metadata = {"ranks": ranks, "steps": steps, "world_size": capture.world_size, "tensors": tensors}
     artifact = wandb.Artifact(name, type=ARTIFACT_TYPE, metadata=metadata)
     for home, info in find_ranks(folder).items():
-        for path in _files(home, tensors) if info.rank in ranks else ():
+        if info.rank not in ranks:
+            continue
+        for path in _files(home, tensors):
             artifact.add_file(str(path), name=f"rank{info.rank}/{path.relative_to(home).as_posix()}")
     artifact.add_file(str(digest / CONFIG), name=CONFIG)
     wandb_run.log_artifact(artifact)
@@ -42,17 +47,20 @@ def log_capture(wandb_run: Any, folder: Path, ranks: list[int], digest: Path, te
     for key, entry in entries.items():
         wandb_run.summary[PREFIX + key] = entry
     without = f", without {' and '.join(contents['left_out'])}" if contents["left_out"] else ""
-    return f"artifact {name} of {place_of(wandb_run)}{without}"
+    return f"artifact {name} of {describe_run(wandb_run)}{without}"
 
 
-def place_of(wandb_run: Any) -> str:
+def describe_run(wandb_run: Any) -> str:
     return f"the offline run {wandb_run.settings.sync_dir}" if wandb_run.offline else wandb_run.url
 
 
 def _files(rank_folder: Path, tensors: bool) -> Iterator[Path]:
     """Saved tensors are the user's weights and data. A link could lead to any file of theirs."""
     home = rank_folder.resolve()
-    for pattern in ("manifest.json", "progress", "step*/*", *["step*/tensors/*"] * tensors):
+    patterns = ["manifest.json", "progress", "step*/*"]
+    if tensors:
+        patterns.append("step*/tensors/*")
+    for pattern in patterns:
         for path in sorted(rank_folder.glob(pattern)):
             if path.is_file() and path.resolve() == home / path.relative_to(rank_folder):
                 yield path

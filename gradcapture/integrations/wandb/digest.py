@@ -34,14 +34,11 @@ def write_digest(folder: Path, ranks: list[int], into: Path) -> None:
     """Write the files that `log_capture` takes. A part that cannot be made is named, and the rest still goes up."""
     whole = load(folder)
     run = Run({rank: whole.info[rank] for rank in ranks}, lambda r, s, cut: whole.graph(r, s, selected=cut), whole.path)
-    rows: dict[str, list[Row]] = {name: [] for name in _COLUMNS}
-    for rank, step in ((rank, step) for step in run.steps for rank in ranks if step in run.info[rank].steps):
-        for name, row in _rows(run, rank, step):
-            if len(rows[name]) < MAX_ROWS:
-                rows[name].append({"rank": rank, "step": step, **row})
-    rows["summary"].sort(key=lambda row: row["rank"])
+    rows = _step_tables(run, ranks)
 
-    left_out, findings, numbers = [], None, {}
+    left_out = []
+    findings = None
+    numbers = {}
     try:
         findings = check(run)
         rows["findings"] = [_finding(each) for each in findings[:MAX_ROWS]]
@@ -57,13 +54,28 @@ def write_digest(folder: Path, ranks: list[int], into: Path) -> None:
     except Exception as error:
         left_out.append(f"the report ({error})")
 
-    columns = {name: _COLUMNS[name].split() for name in rows}
-    tables = {
-        name: {"columns": columns[name], "data": [[row.get(key) for key in columns[name]] for row in rows[name]]}
-        for name in rows
-    }
+    tables = {name: _table(name, rows[name]) for name in rows}
     (into / DIGEST).write_text(json.dumps({"tables": tables, "numbers": numbers, "left_out": left_out}))
     (into / CONFIG).write_text(yaml.safe_dump(run.config, sort_keys=False))
+
+
+def _step_tables(run: Run, ranks: list[int]) -> dict[str, list[Row]]:
+    tables: dict[str, list[Row]] = {name: [] for name in _COLUMNS}
+    for step in run.steps:
+        for rank in ranks:
+            if step not in run.info[rank].steps:
+                continue
+            for name, row in _rows(run, rank, step):
+                if len(tables[name]) < MAX_ROWS:
+                    tables[name].append({"rank": rank, "step": step, **row})
+    tables["summary"].sort(key=lambda row: row["rank"])
+    return tables
+
+
+def _table(name: str, rows: list[Row]) -> dict[str, Any]:
+    """The arguments of a `wandb.Table`."""
+    columns = _COLUMNS[name].split()
+    return {"columns": columns, "data": [list(map(row.get, columns)) for row in rows]}
 
 
 def _rows(run: Run, rank: int, step: int) -> Iterator[tuple[str, Row]]:
@@ -82,7 +94,8 @@ def _rows(run: Run, rank: int, step: int) -> Iterator[tuple[str, Row]]:
 
 
 def _summary(graph: Graph) -> Row:
-    phases, total = Counter(node.phase for node in graph.nodes), cost(graph)
+    phases = Counter(node.phase for node in graph.nodes)
+    total = cost(graph)
     return {
         "global_step": graph.global_step,
         "ops": total.ops,

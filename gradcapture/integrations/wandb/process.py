@@ -126,37 +126,44 @@ def _capture(config: dict[str, Any], folder: str, ranks: list[int], job: dict[st
     from gradcapture.integrations.wandb.artifact import log_capture
     from gradcapture.store.folder import load
 
-    asked, capture = WandbConfig(**config), load(folder)
-    # The capture's own settings are there already, and with their types.
-    varied = {key: int(value) if value.isdecimal() else value for key, value in job.items() if "." not in key}
+    asked = WandbConfig(**config)
+    capture = load(folder)
+    varied: dict[str, int | str] = {}
+    for key, value in job.items():
+        if "." not in key:  # the capture's own settings are there already, and with their types
+            varied[key] = int(value) if value.isdecimal() else value
     settings = {**capture.config, "world_size": capture.world_size, **varied}
     group = capture.info[ranks[0]].run_id if capture.missing_ranks else None
     with (
         _new_run(asked, Path(folder).name, group, job_type="capture", config=settings) as run,
         tempfile.TemporaryDirectory(prefix="gradcapture-") as scratch,
     ):
-        return log_capture(run, Path(folder), ranks, Path(_digest(folder, ranks, scratch)), asked.tensors)
+        _digest(folder, ranks, scratch)
+        return log_capture(run, Path(folder), ranks, Path(scratch), asked.tensors)
 
 
 def _sweep(config: dict[str, Any], folder: str) -> str:
     import wandb
 
-    from gradcapture.integrations.sweep import Sweep
-    from gradcapture.integrations.wandb.artifact import PREFIX, place_of
+    from gradcapture.integrations.sweep import SweepSummary
+    from gradcapture.integrations.wandb.artifact import PREFIX, describe_run
 
-    sweep = Sweep.read(Path(folder))
+    sweep = SweepSummary.read(Path(folder))
     with _new_run(WandbConfig(**config), sweep.group, sweep.group, job_type="sweep") as run:
         table = sweep.table()
         run.summary[f"{PREFIX}sweep"] = wandb.Table(columns=table["columns"], data=table["data"])
-        return f"table {PREFIX}sweep of {place_of(run)}"
+        return f"table {PREFIX}sweep of {describe_run(run)}"
 
 
 def serve() -> None:
     request = json.load(sys.stdin)
     tasks: dict[str, Callable[..., str]] = {"digest": _digest, "capture": _capture, "sweep": _sweep}
     try:
-        outcome, message = "done", tasks[request.pop("task")](**request)
+        task = tasks[request.pop("task")]
+        message = task(**request)
+        outcome = "done"
     except Exception as error:
-        outcome, message = "failed", " ".join(str(error).split()) or type(error).__name__
+        outcome = "failed"
+        message = " ".join(str(error).split()) or type(error).__name__
         message = message.partition(" Consider increasing the init_timeout")[0]  # advice for Python code, not for users
     print("\n" + json.dumps({"gradcapture": outcome, "message": message}), flush=True)

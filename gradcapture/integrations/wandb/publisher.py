@@ -188,8 +188,9 @@ class WandbPublisher:
         with signals.suppress(Exception):
             if self._thread is not None or (end_waiting_step is not None and end_waiting_step()):
                 limit = time.monotonic() + WAIT_IN_FINISH
-                while not self._using_job_run.locked() and time.monotonic() < limit and not self._done.wait(_POLL):
-                    pass
+                while not self._using_job_run.locked() and time.monotonic() < limit:
+                    if self._done.wait(_POLL):
+                        break
         locked = self._using_job_run.acquire(timeout=WAIT_FOR_WANDB)
         self._job_run_finished = True
         if locked:

@@ -24,11 +24,12 @@ _NAMES = ("project", "entity", "name", "group")
 
 def upload(dir: str, arguments: list[str]) -> Iterator[str]:
     """Send each thing in turn, and say where it went."""
-    folder, asked = Path(dir).expanduser().absolute(), _settings(arguments)
+    folder = Path(dir).expanduser().absolute()
+    asked = _settings(arguments)
     if not (folder / sweep.FILE).exists():
         yield _send(load(dir), asked, {})
         return
-    whole = sweep.Sweep.read(folder)
+    whole = sweep.SweepSummary.read(folder)
     asked = {"group": whole.group, **asked}
     config = WandbConfig(**asked)
     for job in whole.jobs:
@@ -43,7 +44,8 @@ def upload(dir: str, arguments: list[str]) -> Iterator[str]:
 
 
 def _settings(arguments: list[str]) -> dict[str, Any]:
-    for key in (argument.partition("=")[0].lstrip("+") for argument in arguments):
+    for argument in arguments:
+        key = argument.partition("=")[0].lstrip("+")
         if key.startswith(("capture", "simulate")):
             raise ConfigError(f"{key} cannot change a capture that exists; upload takes the wandb.* settings.")
     mode = "offline" if os.environ.get("WANDB_MODE") in ("offline", "dryrun") else "online"

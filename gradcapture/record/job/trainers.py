@@ -24,7 +24,9 @@ class GlobalStep:
 
     def note_first_step(self, optimizers: Iterable[Any]) -> None:
         """An Accelerator keeps no such count, but Adam and its kin do, and `load_state` restores it."""
-        self._first = _updates(optimizers) if self._given is None and accelerate_is_in_use() else None
+        self._first = None
+        if self._given is None and accelerate_is_in_use():
+            self._first = _count_updates(optimizers)
 
     def of(self, index: int) -> int | None:
         """The number of the step that is beginning."""
@@ -32,7 +34,8 @@ class GlobalStep:
             with hidden():
                 return int(self._given())
         if any(name in sys.modules for name in (_TRANSFORMERS, *_LIGHTNING)):
-            for item in [item for name, item in variables() if name == "self"]:
+            callers = [item for name, item in variables() if name == "self"]
+            for item in callers:
                 if issubclass(type(item), loaded(_TRANSFORMERS, "Trainer")):
                     return item.state.global_step
                 if issubclass(type(item), tuple(loaded(name, "Trainer") for name in _LIGHTNING)):
@@ -40,7 +43,8 @@ class GlobalStep:
         return None if self._first is None else self._first + index
 
 
-def _updates(optimizers: Iterable[Any]) -> int | None:
+def _count_updates(optimizers: Iterable[Any]) -> int | None:
+    """How often they have stepped, by their own state. None if they keep no count."""
     counts = []
     for optimizer in optimizers:
         optimizer = getattr(optimizer, "optim", optimizer)  # ZeRO keeps the state in the one inside

@@ -27,10 +27,11 @@ def simulate(config: Config, target: list[str]) -> int:
     run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
     ranks = config.simulate.ranks
     capture = dataclasses.replace(config.capture, dir=config.capture.dir or f"gradcapture-runs/{run_id}")
-    command = [sys.executable, "-m", "gradcapture", "run", *arguments_for(dataclasses.replace(config, capture=capture))]
+    settings = arguments_for(dataclasses.replace(config, capture=capture))
+    command = [sys.executable, "-m", "gradcapture", "run", *settings]
     # The lowest rank goes last, because it sends the finished capture to wandb.
     for rank in sorted(ranks, reverse=True):
-        place = {
+        rank_variables = {
             "RANK": rank,
             "WORLD_SIZE": world_size,
             "LOCAL_RANK": 0,  # whatever the rank, it has only this machine's first device
@@ -39,7 +40,7 @@ def simulate(config: Config, target: list[str]) -> int:
             "MASTER_PORT": 29500,
             SIMULATED_RUN: run_id,
         }
-        environment = {**os.environ, **{name: str(value) for name, value in place.items()}}
+        environment = {**os.environ, **{name: str(value) for name, value in rank_variables.items()}}
         status = subprocess.call([*command, *target], env=environment)
         if status:
             return status if status > 0 else 128 - status

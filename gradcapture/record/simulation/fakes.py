@@ -37,7 +37,9 @@ _TRUE_WHEN_HEALTHY = {"all", "equal", "allclose", "_is_all_true"}
 
 def _invented(dtype: torch.dtype, op: str) -> float:
     """A value with which a job goes on: a loss or norm of 1, no NaN found, all checks passed."""
-    return op in _TRUE_WHEN_HEALTHY if dtype is torch.bool else int(dtype.is_floating_point)
+    if dtype is torch.bool:
+        return op in _TRUE_WHEN_HEALTHY
+    return 1 if dtype.is_floating_point else 0
 
 
 class FakeTensors(TorchDispatchMode):
@@ -45,7 +47,8 @@ class FakeTensors(TorchDispatchMode):
 
     def __init__(self, in_step: Callable[[], bool], on_invented: Callable[[], None]) -> None:
         super().__init__()
-        self._in_step, self._on_invented = in_step, on_invented
+        self._in_step = in_step
+        self._on_invented = on_invented
         self._mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._meaningless: weakref.WeakSet[Any] = weakref.WeakSet()
         """The storages of real tensors whose contents depend on fake ones."""
@@ -64,10 +67,11 @@ class FakeTensors(TorchDispatchMode):
         patches.set(nn.Parameter, "__new__", staticmethod(new))
         patches.wrap(torch.utils, "swap_tensors", self._allow_swap)
         patches.wrap(nn.parallel.DistributedDataParallel, "__init__", _refuse_ddp)
-        patches.when_imported(
-            "torch.distributed.fsdp._fully_shard._fsdp_param",
-            lambda module: patches.wrap(module, "_chunk_with_empty", lambda _: lambda *a, **k: _Chunks(*a, **k)),
-        )
+
+        def chunk_lazily(module: Any) -> None:
+            patches.wrap(module, "_chunk_with_empty", lambda original: _lazy_chunks)
+
+        patches.when_imported("torch.distributed.fsdp._fully_shard._fsdp_param", chunk_lazily)
         logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)  # it logs what it also raises
         set_mode(self, on=True)
         patches.on_restore(lambda: set_mode(self, on=False))
@@ -88,9 +92,9 @@ class FakeTensors(TorchDispatchMode):
         return swap_tensors
 
     def _is_meaningless(self, tensor: torch.Tensor) -> bool:
-        return isinstance(tensor, FakeTensor) or (
-            tensor.layout is torch.strided and tensor.untyped_storage() in self._meaningless
-        )
+        if isinstance(tensor, FakeTensor):
+            return True
+        return tensor.layout is torch.strided and tensor.untyped_storage() in self._meaningless
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -100,7 +104,8 @@ class FakeTensors(TorchDispatchMode):
             return func(*args, **kwargs)
         if any(map(has_own_dispatch, types)):
             return NotImplemented
-        effects, tensors = effects_of(func), tensors_in((args, kwargs))
+        effects = effects_of(func)
+        tensors = tensors_in((args, kwargs))
         if not any(map(self._is_meaningless, tensors)):
             if not tensors and self._is_large(args) and self._in_step():
                 with self._mode:
@@ -137,7 +142,10 @@ class FakeTensors(TorchDispatchMode):
             return args[0]
         if func.namespace == "c10d":  # older torch has no fake kernels for these, and all work in place
             results = len(schema(func).returns)
-            return (args[0], finished_work([])) if results == 2 else finished_work([]) if results else None
+            if results == 0:
+                return None
+            work = finished_work([])
+            return (args[0], work) if results == 2 else work
         originals: dict[torch.UntypedStorage, torch.Tensor] = {}
 
         def to_fake(tensor: torch.Tensor) -> torch.Tensor:
@@ -148,8 +156,12 @@ class FakeTensors(TorchDispatchMode):
 
         def to_result(fake: torch.Tensor) -> torch.Tensor:
             if fake.layout is torch.strided and (real := originals.get(fake.untyped_storage())) is not None:
-                place = fake.shape, fake.stride(), fake.storage_offset()
-                return real if place == (real.shape, real.stride(), real.storage_offset()) else real.as_strided(*place)
+                geometry = fake.shape, fake.stride(), fake.storage_offset()
+                return (
+                    real
+                    if geometry == (real.shape, real.stride(), real.storage_offset())
+                    else real.as_strided(*geometry)
+                )
             if fake.dim() or effects.view or effects.mutates or fake.device.type != "cpu":
                 return fake
             # A loss or a norm becomes a real number, so that the job can print it, test it or hand it to numpy.
@@ -161,22 +173,28 @@ class FakeTensors(TorchDispatchMode):
         return tree_map_only(torch.Tensor, to_result, result)
 
 
-class _Chunks:
+class _LazyChunks:
     """FSDP2 cuts each parameter into a piece for every rank and uses two. Making them all would take minutes."""
 
     def __init__(self, tensor: torch.Tensor, num_chunks: int, dim: int) -> None:
-        self._tensor, self._count, self._dim = tensor, num_chunks, dim
+        self._tensor = tensor
+        self._count = num_chunks
+        self._dim = dim
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, index: int) -> torch.Tensor:
         length = self._tensor.size(self._dim)
-        width = -(-length // self._count)
-        start = range(self._count)[index] * width
+        width = -(-length // self._count)  # rounded up
+        start = range(self._count)[index] * width  # a range checks the index, and takes a negative one
         if start >= length:
             return self._tensor.new_empty(0)
         return self._tensor.narrow(self._dim, start, min(width, length - start))
+
+
+def _lazy_chunks(*args: Any, **kwargs: Any) -> _LazyChunks:
+    return _LazyChunks(*args, **kwargs)
 
 
 def _refuse_ddp(original: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
 
+from gradcapture.ir.ops import family
 from gradcapture.torchapi.collectives import FORMS
 from gradcapture.torchapi.effects import effects_of
 from gradcapture.torchapi.patches import Patches
@@ -28,13 +29,16 @@ class FakeDeliveries(PassiveMode):
         if any(map(has_own_dispatch, types)):
             return NotImplemented
         result = func(*args, **(kwargs or {}))
-        form = FORMS.get(str(func).rpartition(".")[0]) if func.namespace == "c10d" else None
-        if form is None or result is None:
+        if func.namespace != "c10d" or result is None:
+            return result
+        form = FORMS.get(family(str(func)))
+        if form is None:
             return result
         named = dict(zip(effects_of(func).arguments, args, strict=False))
         received = tensors_in(named.get(form.receives or ""))
-        for tensor in received if form.kind == "recv" else ():
-            tensor.zero_()
+        if form.kind == "recv":
+            for tensor in received:
+                tensor.zero_()
         work = finished_work(received)
         return (*result[:-1], work) if isinstance(result, tuple) else work
 
@@ -48,21 +52,27 @@ def finished_work(received: list[torch.Tensor]) -> Any:
 def fake_process_groups(patches: Patches, rank: int, world_size: int) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore  # importing it registers the backend
 
-    def init(original: Any) -> Any:
+    def fake_init(original: Any) -> Any:
         def init_process_group(*args: Any, **kwargs: Any) -> None:
             original("fake", store=FakeStore(), rank=rank, world_size=world_size)
 
         return init_process_group
 
-    def subgroup(original: Any) -> Any:
+    def fake_subgroup(original: Any) -> Any:
         def new_group(*args: Any, **kwargs: Any) -> Any:
             given = inspect.signature(original).bind(*args, **kwargs).arguments
             return original(**{name: given[name] for name in ("ranks", "group_desc") if name in given})
 
         return new_group
 
+    def plain_barrier(original: Any) -> Any:
+        def monitored_barrier(group: Any = None, *args: Any, **kwargs: Any) -> Any:
+            return dist.barrier(group)
+
+        return monitored_barrier
+
     set_mode(FakeDeliveries(), on=True)
     for module in (dist, distributed_c10d, device_mesh):
-        patches.wrap(module, "init_process_group", init)
-        patches.wrap(module, "new_group", subgroup)
-    patches.wrap(dist, "monitored_barrier", lambda original: lambda group=None, *args, **kwargs: dist.barrier(group))
+        patches.wrap(module, "init_process_group", fake_init)
+        patches.wrap(module, "new_group", fake_subgroup)
+    patches.wrap(dist, "monitored_barrier", plain_barrier)
