@@ -152,6 +152,13 @@ def test_attach_publishes_at_exit_even_after_wandb_has_shut_down(tmp_path):
     assert "Traceback" not in result.stderr
 
 
+def test_workers_that_the_script_spawns_publish_their_capture(tmp_path):
+    script = Path(__file__).parents[1] / "scripts" / "own_workers.py"
+    run_job(tmp_path, *SETTINGS, script, "spawn")
+    (run,) = offline_runs(tmp_path)
+    assert {(row["rank"], row["step"]) for row in run.table()} == {(0, 0), (0, 2), (1, 0), (1, 2)}
+
+
 def test_a_job_that_fails_is_published_too(tmp_path):
     result = run_job(tmp_path, *SETTINGS, JOB, "crash", 2, check=False)
     assert result.returncode == 1 and "the job's own fault" in result.stderr
