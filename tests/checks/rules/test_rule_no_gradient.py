@@ -1,0 +1,89 @@
+import pytest
+from verdicts import (
+    WEIGHT,
+    Verdict,
+    findings_of,
+    forward,
+    healthy_step,
+    verdicts,
+)
+
+CUT_LINE = 20
+
+
+def step_with(between, optimized=True):
+    """`WEIGHT`, then `between`, then a head that is trained."""
+
+    def step(g):
+        hidden = between(g, forward(g))
+        head = g.op("aten.mm", hidden, g.parameter("head.weight"))
+        g.gradient("head.weight", g.backward(g.loss(head)))
+        g.update("head.weight")
+        if optimized:
+            g.graph.parameters[WEIGHT].optimizers = ("SGD",)
+
+    return step
+
+
+def detach(g, value):
+    return g.view("aten.detach", value, line=CUT_LINE)
+
+
+def no_grad(g, value):
+    return g.op("aten.relu", value, grad_enabled=False, line=CUT_LINE)
+
+
+def argmax(g, value):
+    return g.op("aten.argmax", value, dtype="int64", grad_enabled=False, line=CUT_LINE)
+
+
+def item(g, value):
+    g.node("aten._local_scalar_dense", (value,), reads=(value,), result=0.125, line=CUT_LINE)
+    return g.op("aten.mul.Tensor", g.tensor(), 0.125)
+
+
+def detach_then_no_grad(g, value):
+    return g.op("aten.relu", detach(g, value), grad_enabled=False)
+
+
+def test_a_trained_parameter_is_silent():
+    assert findings_of(healthy_step) == []
+
+
+@pytest.mark.parametrize(
+    "cut, severity, words",
+    [
+        (detach, "error", "detach() or .data"),
+        (no_grad, "error", "aten.relu, which runs with gradients off"),
+        (item, "error", ".item(), which leaves a plain number"),
+        (argmax, "warning", "whose result is not floating point"),
+        (detach_then_no_grad, "error", "detach() or .data"),
+    ],
+)
+def test_the_cut_is_named(cut, severity, words):
+    found = findings_of(step_with(cut))
+    assert verdicts(found) == [Verdict("no-gradient", severity, [0], [WEIGHT], CUT_LINE)]
+    assert words in found[0].message
+
+
+def test_a_teacher_that_no_optimizer_holds_is_only_advice():
+    found = findings_of(step_with(detach, optimized=False))
+    assert verdicts(found) == [Verdict("no-gradient", "advice", [0], [WEIGHT], CUT_LINE)]
+
+
+@pytest.mark.parametrize("trainable", [True, False])
+def test_an_unused_parameter_is_advice_unless_it_is_frozen(trainable):
+    def step(g):
+        g.parameter("spare.weight", trainable=trainable)
+        healthy_step(g)
+
+    expected = [Verdict("no-gradient", "advice", [0], ["spare.weight"], None)] if trainable else []
+    assert verdicts(findings_of(step)) == expected
+
+
+def test_a_parameter_that_is_trained_in_another_step_is_silent():
+    def step(g):
+        program = step_with(detach) if g.step == 0 else healthy_step
+        program(g)
+
+    assert findings_of(step, steps=(0, 1)) == []

@@ -1,0 +1,42 @@
+from verdicts import (
+    WEIGHT,
+    Verdict,
+    findings_of,
+    verdicts,
+)
+
+from gradcapture.ir import Role
+
+SECOND_LINE = 31
+
+
+def gathering_twice(between=lambda g, shard: shard, **fields):
+    def step(g):
+        shard = g.parameter(WEIGHT, (2, 4), holds=2.0 + g.rank, trainable=False)
+        g.collective("all_gather", shard, g.tensor(), line=30)
+        g.collective("all_gather", between(g, shard), g.tensor(), line=SECOND_LINE, **fields)
+
+    return step
+
+
+def test_an_unchanged_weight_is_gathered_again():
+    found = findings_of(gathering_twice(), ranks=2)
+    assert verdicts(found) == [Verdict("repeated-gather", "advice", [0, 1], [WEIGHT], SECOND_LINE)]
+    assert "That wastes 64 B a step in 1 all_gather." in found[0].message
+
+
+def test_a_copy_is_the_same_data():
+    found = findings_of(gathering_twice(lambda g, shard: g.op("aten.clone", shard)), ranks=2)
+    assert verdicts(found) == [Verdict("repeated-gather", "advice", [0, 1], [], SECOND_LINE)]
+
+
+def test_a_changed_tensor_is_silent():
+    def change(g, shard):
+        g.in_place("aten.mul_.Tensor", shard, 2)
+        return shard
+
+    assert findings_of(gathering_twice(change), ranks=2) == []
+
+
+def test_fsdp_gathers_again_on_purpose():
+    assert findings_of(gathering_twice(role=Role("fsdp2", "sharding")), ranks=2) == []

@@ -1,0 +1,62 @@
+import pytest
+from verdicts import (
+    USE_LINE,
+    WEIGHT,
+    Verdict,
+    apply,
+    findings_of,
+    healthy_step,
+    local_gradient,
+    synced_gradient,
+    verdicts,
+)
+
+
+@pytest.mark.parametrize("ranks", [2, 8])
+def test_a_reduced_gradient_is_silent(ranks):
+    assert findings_of(healthy_step, ranks=ranks) == []
+
+
+@pytest.mark.parametrize("ranks", [2, 8])
+def test_a_gradient_with_no_collective(ranks):
+    found = findings_of(lambda g: apply(g, local_gradient(g)), ranks=ranks)
+    assert verdicts(found) == [Verdict("unreduced-gradient", "error", list(range(ranks)), [WEIGHT], USE_LINE)]
+    assert found[0].module == "layer"
+    assert "no collective lies between the gradient and the update" in found[0].message
+
+
+def test_a_reduction_over_too_few_ranks():
+    def step(g):
+        group = (0, 1) if g.rank < 2 else (2, 3)
+        gradient = local_gradient(g)
+        g.all_reduce(gradient, ranks=group, holds=3.0 + group[0])
+        apply(g, gradient)
+
+    found = findings_of(step, ranks=4)
+    assert verdicts(found) == [Verdict("unreduced-gradient", "error", [0, 1, 2, 3], [WEIGHT], USE_LINE)]
+    assert "covers only ranks 0-1" in found[0].message
+
+
+def test_a_backward_pass_after_the_sync_is_named_by_its_last_op():
+    def step(g):
+        gradient = synced_gradient(g)
+        for line in (30, 31):
+            late = g.op("aten.mm", g.tensor(), forward=0, holds=1.0 + g.rank, line=line)
+            g.in_place("aten.add_.Tensor", gradient, late)
+        apply(g, gradient)
+
+    found = findings_of(step, ranks=2)
+    assert verdicts(found) == [Verdict("unreduced-gradient", "error", [0, 1], [WEIGHT], USE_LINE)]
+    assert "train.py:31 adds to it outside its c10d.allreduce_" in found[0].message
+
+
+def test_without_an_update_the_sync_may_be_still_to_come():
+    found = findings_of(lambda g: g.gradient(WEIGHT, local_gradient(g)), ranks=2)
+    assert verdicts(found) == [Verdict("unreduced-gradient", "note", [0, 1], [WEIGHT], USE_LINE)]
+    assert "the end of the capture, which has no update" in found[0].message
+
+
+def test_copies_that_are_equal_again_later_are_a_note():
+    found = findings_of(lambda g: apply(g, local_gradient(g)), ranks=2, steps=(0, 1))
+    assert verdicts(found) == [Verdict("unreduced-gradient", "note", [0, 1], [WEIGHT], USE_LINE)]
+    assert "local SGD" in found[0].message
