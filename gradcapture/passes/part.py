@@ -7,7 +7,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import structs
 
@@ -17,7 +17,9 @@ from gradcapture.ir.matching import match_collectives
 from gradcapture.ir.traversal import in_time_order
 from gradcapture.ir.windows import UNNUMBERED, Bytes, window
 from gradcapture.passes.relink import TABLES, all_values, relink, with_values
-from gradcapture.passes.select.liveness import Goal
+
+if TYPE_CHECKING:  # The select package imports this module.
+    from gradcapture.passes.select.liveness import Goal
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
