@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from gradcapture.checks.diff.sides import Plan
+from gradcapture.checks.diff.sides import DiffPlan
 from gradcapture.checks.diff.structure.alignment import Alignment, align
 from gradcapture.ir import Graph, Node, Source
 
 Kind = Literal["incomparable", "structure", "op", "marker", "gradient", "update"]
 
 
-class Place(Struct, frozen=True):
+class GraphNodes(Struct, frozen=True):
     """Some nodes of one graph."""
 
     rank: int
@@ -22,9 +22,10 @@ class Place(Struct, frozen=True):
     nodes: tuple[int, ...]
 
 
-def place(graph: Graph, nodes: Iterable[Node]) -> list[Place]:
-    ids = tuple(sorted({node.id for node in nodes}))
-    return [Place(graph.rank, graph.step, ids)] if ids else []
+def place(graph: Graph, nodes: Iterable[Node | None]) -> list[GraphNodes]:
+    """A value for `in_reference` or `in_run`: empty if there is no node."""
+    ids = sorted({node.id for node in nodes if node is not None})
+    return [GraphNodes(graph.rank, graph.step, tuple(ids))] if ids else []
 
 
 class Difference(Struct, kw_only=True):
@@ -40,8 +41,8 @@ class Difference(Struct, kw_only=True):
     source: Source | None = None
     ratio: float | None = None
     """The run's values over the reference's, when that is one constant."""
-    in_reference: list[Place] = []
-    in_run: list[Place] = []
+    in_reference: list[GraphNodes] = []
+    in_run: list[GraphNodes] = []
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -58,7 +59,7 @@ class Difference(Struct, kw_only=True):
 class Diff(list[Difference]):
     """The differences, causes first. It is empty if the two sides agree."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: DiffPlan) -> None:
         super().__init__()
         self._plan = plan
         self.notes: list[str] = []

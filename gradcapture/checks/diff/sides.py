@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from gradcapture.checks.diff.flow import passes, unfinished
+from gradcapture.analysis.training import microbatch_count
 from gradcapture.errors import ConfigError
 from gradcapture.ir import Graph, Run
 from gradcapture.text.notation import numbers_text
 
 
 @dataclass(eq=False)
-class Group:
+class GraphGroup:
     """Graphs of one step whose tensors are compared with each other."""
 
     reference: list[Graph]
     run: list[Graph]
-    alike: bool
+    same_plan: bool
     """One graph a side, both with the same share of the work. Otherwise each side's ranks are put together."""
 
     @property
     def whole(self) -> bool:
         """No rank that may hold a part of a tensor is missing."""
-        return self.alike or all(len(side) == side[0].world_size for side in (self.reference, self.run))
+        return self.same_plan or all(len(side) == side[0].world_size for side in (self.reference, self.run))
 
 
-class Side:
+class DiffSide:
     """A run, one rank of it, or one graph."""
 
     def __init__(self, source: Run | Graph, label: str, rank: int | None) -> None:
@@ -35,7 +35,8 @@ class Side:
                 f"diff compares Runs or Graphs, and the {label} is a {type(source).__name__}; "
                 "gradcapture.load(folder) gives a Run"
             )
-        self._source, self.label = source, label
+        self._source = source
+        self.label = label
         if isinstance(source, Graph):
             held = {source.rank: [source.step]}
             self.run_id = None
@@ -56,42 +57,51 @@ class Side:
         return [self._source.graph(rank, step) for rank, steps in self._held.items() if step in steps]
 
 
-class Plan:
+class DiffPlan:
+    """The pairs of steps to compare, and for each the groups of graphs."""
+
     def __init__(
         self, reference: Run | Graph, run: Run | Graph, ranks: Sequence[int] | None, steps: Sequence[int] | None
     ) -> None:
-        first, second = (None, None) if ranks is None else _two("ranks", ranks)
-        self.reference, self.run = Side(reference, "reference", first), Side(run, "run", second)
-        self.steps, self.steps_chosen = self._steps(steps), steps is not None
+        reference_rank = run_rank = None
+        if ranks is not None:
+            reference_rank, run_rank = _two("ranks", ranks)
+        self.reference = DiffSide(reference, "reference", reference_rank)
+        self.run = DiffSide(run, "run", run_rank)
+        self.steps_chosen = steps is not None
+        self.steps = self._default_steps() if steps is None else [self._checked_steps(steps)]
         ids = self.reference.run_id, self.run.run_id
         self._one_job = ids[0] == ids[1] or None in ids
 
-    def _steps(self, chosen: Sequence[int] | None) -> list[tuple[int, int]]:
-        sides = self.reference, self.run
-        if chosen is not None:
-            for side, step in zip(sides, _two("steps", chosen), strict=True):
-                if step not in side.steps:
-                    raise ConfigError(f"the {side.label} has no step {step}; it has {numbers_text(side.steps)}")
-            return [_two("steps", chosen)]
-        if common := sorted(set(sides[0].steps) & set(sides[1].steps)):
+    def _checked_steps(self, chosen: Sequence[int]) -> tuple[int, int]:
+        steps = _two("steps", chosen)
+        for side, step in zip((self.reference, self.run), steps, strict=True):
+            if step not in side.steps:
+                raise ConfigError(f"the {side.label} has no step {step}; it has {numbers_text(side.steps)}")
+        return steps
+
+    def _default_steps(self) -> list[tuple[int, int]]:
+        if common := sorted(set(self.reference.steps) & set(self.run.steps)):
             return [(step, step) for step in common]
-        if all(side.run_id is None for side in sides):
-            return [(sides[0].steps[0], sides[1].steps[0])]
+        if self.reference.run_id is None and self.run.run_id is None:  # two graphs
+            return [(self.reference.steps[0], self.run.steps[0])]
         raise ConfigError(
-            f"the reference has steps {numbers_text(sides[0].steps)} and the run has {numbers_text(sides[1].steps)}; "
+            f"the reference has steps {numbers_text(self.reference.steps)} "
+            f"and the run has {numbers_text(self.run.steps)}; "
             "capture the same steps, or choose a pair with --steps A B"
         )
 
-    def groups(self, steps: tuple[int, int]) -> list[Group]:
-        references, runs = self.reference.graphs(steps[0]), self.run.graphs(steps[1])
+    def groups(self, steps: tuple[int, int]) -> list[GraphGroup]:
+        references = self.reference.graphs(steps[0])
+        runs = self.run.graphs(steps[1])
         if self.reference.chosen and self.run.chosen:
             pairs = [(references[0], runs[0])]
         else:
             by_rank = {graph.rank: graph for graph in references}
             pairs = [(by_rank[graph.rank], graph) for graph in runs if graph.rank in by_rank]
         if pairs and all(self.within_one_job(*pair) or _same_share(*pair) for pair in pairs):
-            return [Group([reference], [run], alike=True) for reference, run in pairs]
-        return [Group(references, runs, alike=False)]
+            return [GraphGroup([reference], [run], same_plan=True) for reference, run in pairs]
+        return [GraphGroup(references, runs, same_plan=False)]
 
     def within_one_job(self, reference: Graph, run: Graph) -> bool:
         """Two ranks or steps of one job, which are not meant to hold the same data."""
@@ -107,17 +117,23 @@ def _two(name: str, numbers: Sequence[int]) -> tuple[int, int]:
 
 def _same_share(reference: Graph, run: Graph) -> bool:
     """Whether both jobs are parallel in the same way, so that a rank of one should do what that of the other does."""
-    if reference.world_size != run.world_size or _spread(reference) != _spread(run):
+    if reference.world_size != run.world_size or _parallel_styles(reference) != _parallel_styles(run):
         return False
     if run.world_size > 1:
         shared = reference.parameters.keys() & run.parameters.keys()
         if any(reference.parameters[name].shape != run.parameters[name].shape for name in shared):
             return False
-    return unfinished(reference) or unfinished(run) or passes(reference) == passes(run)
+    if not reference.ended or not run.ended:
+        return True
+    return microbatch_count(reference) == microbatch_count(run)
 
 
-def _spread(graph: Graph) -> set[tuple[tuple[str, ...], bool]]:
-    states = graph.parameters.values()
-    return {(each.sharding.placements if each.sharding else (), "ddp" in each.attributes) for each in states} - {
-        ((), False)
-    }
+def _parallel_styles(graph: Graph) -> set[Hashable]:
+    """The ways in which parameters are spread over ranks: their placements, and whether DDP has them."""
+    styles: set[Hashable] = set()
+    for state in graph.parameters.values():
+        axes = state.sharding.mesh_axes if state.sharding else []
+        under_ddp = "ddp" in state.attributes
+        if axes or under_ddp:
+            styles.add((tuple(axis.placement for axis in axes), under_ddp))
+    return styles

@@ -5,34 +5,40 @@ import itertools
 import pytest
 import torch
 
-from gradcapture.checks.diff.values.layouts import arrangements, best_fit, by_placements, poolings
-from gradcapture.checks.diff.values.tensors import Tensor
+from gradcapture.checks.diff.values.fit import best_fit
+from gradcapture.checks.diff.values.layouts import arrangements, poolings
+from gradcapture.checks.diff.values.shards import by_placements
+from gradcapture.checks.diff.values.tensors import TensorSummary
 from gradcapture.ir import Sharding
 from gradcapture.torchapi.fingerprint.device import fingerprint
 
 WHOLE = torch.randn(8, 6, 4, generator=torch.Generator().manual_seed(0))
 
 
-def tensor(data, rank=0, turn=0, sharding=None):
-    return Tensor(tuple(data.shape), "float32", fingerprint(data), rank, turn, sharding)
+def tensor(data, rank=0, microbatch=0, sharding=None):
+    return TensorSummary(tuple(data.shape), "float32", fingerprint(data), rank, microbatch, sharding)
 
 
-def take(data, role, index):
-    if role == "copy":
+def take(data, relation, index):
+    if relation == "copy":
         return data
-    return data * (0.25, 0.75)[index] if role == "sum" else data.chunk(2, role)[index]
+    return data * (0.25, 0.75)[index] if relation == "sum" else data.chunk(2, relation)[index]
 
 
 def fit(pieces):
     return best_fit(tensor(WHOLE), arrangements(tuple(WHOLE.shape), pieces, sums=True), 1e-5)
 
 
-@pytest.mark.parametrize("roles", list(itertools.product([0, "copy"], [1, 2, "copy", "sum"], [0, "copy", "sum"])))
-def test_two_axes_of_ranks_and_micro_batches_are_inferred_from_shapes(roles):
+@pytest.mark.parametrize("relations", list(itertools.product([0, "copy"], [1, 2, "copy", "sum"], [0, "copy", "sum"])))
+def test_two_axes_of_ranks_and_micro_batches_are_inferred_from_shapes(relations):
     def pieces(whole):
         return [
-            tensor(take(take(take(whole, roles[0], outer), roles[1], inner), roles[2], turn), 2 * outer + inner, turn)
-            for outer, inner, turn in itertools.product(range(2), repeat=3)
+            tensor(
+                take(take(take(whole, relations[0], outer), relations[1], inner), relations[2], microbatch),
+                2 * outer + inner,
+                microbatch,
+            )
+            for outer, inner, microbatch in itertools.product(range(2), repeat=3)
         ]
 
     assert fit(pieces(WHOLE)).agrees

@@ -223,6 +223,83 @@ def test_another_start_blames_no_op_and_structure_is_still_compared(other, words
     assert [each.kind for each in found] == ["incomparable", "structure"] and found[1].parameters == []
 
 
+def drawing(draw):
+    return lambda up, gate: draw(up) - gate
+
+
+@torch.library.custom_op("diffing::jitter", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded])
+def jitter(x: torch.Tensor) -> torch.Tensor:
+    return x + torch.rand_like(x)
+
+
+jitter.register_autograd(lambda ctx, grad: grad)
+
+DRAWS = {
+    "rrelu_with_noise": lambda x: F.rrelu(x, training=True),
+    "rrelu_with_noise_functional": lambda x: (
+        x * torch.ops.aten.rrelu_with_noise_functional(x.detach(), torch.zeros_like(x), training=True)[0]
+    ),
+    "normal_functional": lambda x: x * torch.ops.aten.normal_functional(x.detach()),
+    "jitter": jitter,
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+@pytest.mark.parametrize("stats", ["params", "ops"])
+def test_other_draws_of_any_random_op_make_the_values_incomparable(name, stats):
+    middle = drawing(DRAWS[name])
+    reference = record(middle, stats=stats)
+    assert gradcapture.diff(reference, record(middle, stats=stats)) == []
+    (difference,) = gradcapture.diff(reference, record(middle, change=lambda model: torch.manual_seed(5), stats=stats))
+    assert difference.kind == "incomparable"
+    assert f"the random draws differ ({name} in 1)" in difference.message
+
+
+@pytest.mark.parametrize(("training", "seed"), [(True, 0), (False, 5)])
+def test_a_wrong_input_to_rrelu_is_not_taken_for_another_draw(monkeypatch, training, seed):
+    middle = drawing(lambda x: F.rrelu(kernel(x), training=training))
+    reference = record(middle, change=lambda model: torch.manual_seed(0), stats="ops")
+    monkeypatch.setitem(KERNEL, "wrong", True)
+    first, gradients = gradcapture.diff(
+        reference, record(middle, change=lambda model: torch.manual_seed(seed), stats="ops")
+    )
+    assert (first.kind, gradients.kind) == ("op", "gradient") and "kernel" in first.message
+
+
+def two_lines(up, gate):
+    up = up * 2
+    return up.tanh() - gate
+
+
+def two_lines_and_one_before(up, gate):
+    up = (up * 2).sin()
+    up = up * 2
+    return up.tanh() - gate
+
+
+WITHOUT_TEXT = [(False, True), (True, False), (False, False)]
+
+
+def verdicts(reference, middle, texts):
+    found = gradcapture.diff(record(reference, source_text=texts[0]), record(middle, source_text=texts[1]))
+    return [(each.to_json(), each.in_reference, each.in_run) for each in found], found.notes
+
+
+@pytest.mark.parametrize("middle", [usual, *(middle for middle, _ in EDITS.values())], ids=["none", *EDITS])
+def test_source_text_changes_no_verdict(middle):
+    with_text = verdicts(usual, middle, (True, True))
+    for texts in WITHOUT_TEXT:
+        assert verdicts(usual, middle, texts) == with_text
+
+
+@pytest.mark.parametrize("texts", [(True, True), *WITHOUT_TEXT])
+def test_an_inserted_line_is_told_from_a_moved_line_with_the_same_op(texts):
+    reference = record(two_lines, source_text=texts[0])
+    (difference,) = gradcapture.diff(reference, record(two_lines_and_one_before, source_text=texts[1]))
+    assert "calls aten.mul.Tensor, aten.sin, which the reference does not" in difference.message
+    assert difference.source.line == two_lines_and_one_before.__code__.co_firstlineno + 1
+
+
 def test_without_fingerprints_structure_is_compared_and_the_setting_is_named():
     result = gradcapture.diff(record(stats="none"), record(EDITS["inserted"][0], stats="none"))
     assert [each.kind for each in result] == ["structure"]

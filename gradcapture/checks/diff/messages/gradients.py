@@ -6,70 +6,91 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from gradcapture.checks.diff.flow import computing_node, liveness, losses_of, own_gradient, upstream
+from gradcapture.analysis.training import computing_node, losses_of, own_gradient, training_work
 from gradcapture.checks.diff.messages.places import function_hint
 from gradcapture.checks.diff.messages.ratios import explain
 from gradcapture.checks.diff.messages.wording import how_far, number, percent, rounded, some
 from gradcapture.checks.diff.result import Difference, place
-from gradcapture.checks.diff.values.group import Values
-from gradcapture.checks.diff.values.pairing import Found, gradient
+from gradcapture.checks.diff.values.comparison import ValueComparison, on_wrong_rank
+from gradcapture.checks.diff.values.fit import LayoutFit
+from gradcapture.checks.diff.values.pairing import GraphSnapshot, gradient
 from gradcapture.ir import Graph, Node
+from gradcapture.ir.ops import stem
 from gradcapture.text.notation import counted, listed
 
 _MOST_RATIOS = 4
 
+_BATCH_NORMS = {
+    *("batch_norm", "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "_batch_norm_impl_index"),
+    *("_native_batch_norm_legit", "_native_batch_norm_legit_functional"),
+}
+"""Those that have a `training` flag, which is their first bool."""
 
-def gradient_differences(everywhere: Sequence[Values], edited: bool) -> Iterator[Difference]:
+
+def gradient_differences(comparisons: Sequence[ValueComparison], edited: bool) -> Iterator[Difference]:
     """One for each constant ratio and one for the rest, nearest the loss first. `edited`: the program differs too."""
-    owners: dict[str, Values] = {}
-    for values in sorted(everywhere, key=_stage_from_last):
-        owners.update({name: values for name in values.gradients.differing if name not in owners})
-    right = {name for values in everywhere for name in values.gradients.agreeing} - owners.keys()
-    for ratio, names in _by_ratio(owners).items():
-        everything = len(names) == len(owners) and not right
+    first_seen_in: dict[str, ValueComparison] = {}
+    agreeing: set[str] = set()
+    for values in sorted(comparisons, key=_last_stage_first):
+        agreeing.update(values.gradients.agreeing)
+        for name in values.gradients.differing:
+            first_seen_in.setdefault(name, values)
+    some_agree = bool(agreeing - first_seen_in.keys())
+
+    for ratio, names in _by_ratio(first_seen_in).items():
+        everything = len(names) == len(first_seen_in) and not some_agree
         subject = _subject(names, everything)
-        if ranks := _only_on(everywhere, names[0]):
+        if ranks := _only_on(comparisons, names[0]):
             subject += f" on {some('rank', ranks)}"
-        yield _difference(owners[names[0]], names, subject, ratio, everything and not edited)
-    yield from (_unreduced(values) for values in everywhere if values.gradients.unreduced)
+        yield _difference(first_seen_in[names[0]], names, subject, ratio, from_loss=everything and not edited)
+    for values in comparisons:
+        if values.gradients.unreduced:
+            yield _unreduced(values)
 
 
-def _stage_from_last(values: Values) -> int:
+def _last_stage_first(values: ValueComparison) -> int:
     graph = values.pairing.run[0]
-    staged = any(node.collective and node.collective.kind == "recv" for node in graph.nodes)
-    return -graph.rank if staged else 0
+    is_stage = any(node.collective and node.collective.kind == "recv" for node in graph.nodes)
+    return -graph.rank if is_stage else 0
 
 
-def _by_ratio(owners: dict[str, Values]) -> dict[float | None, list[str]]:
-    sizes = {name: values.noise.wholes[name].numel for name, values in owners.items()}
+def _by_ratio(differing: dict[str, ValueComparison]) -> dict[float | None, list[str]]:
+    """Groups the parameters whose gradients have the same ratio. None has the rest."""
+    sizes = {name: values.reference_gradients.wholes[name].numel for name, values in differing.items()}
+    largest = max(sizes.values(), default=0)
     ratios: list[float] = []
 
-    def known(name: str) -> float | None:
-        ratio, rtol = owners[name].gradients.differing[name].ratio, owners[name].rtol
-        return next((each for each in ratios if ratio and math.isclose(each, ratio, rel_tol=2 * rtol)), None)
+    def listed_ratio(name: str) -> float | None:
+        values = differing[name]
+        ratio = values.gradients.differing[name].ratio
+        for each in ratios:
+            if ratio and math.isclose(each, ratio, rel_tol=2 * values.rtol):
+                return each
+        return None
 
-    for name in sorted(owners, key=lambda name: -sizes[name]):
-        ratio = owners[name].gradients.differing[name].ratio
+    for name in sorted(differing, key=lambda name: -sizes[name]):
+        ratio = differing[name].gradients.differing[name].ratio
         # Any single number is a multiple of another, so beside larger tensors it brings no ratio of its own.
-        telling = sizes[name] > 1 or max(sizes.values()) == 1
-        if ratio and telling and not known(name) and len(ratios) < _MOST_RATIOS:
+        informative = sizes[name] > 1 or largest == 1
+        if ratio and informative and not listed_ratio(name) and len(ratios) < _MOST_RATIOS:
             ratios.append(ratio)
     groups: dict[float | None, list[str]] = {}
-    for name in owners:
-        groups.setdefault(known(name), []).append(name)
+    for name in differing:
+        groups.setdefault(listed_ratio(name), []).append(name)
     return groups
 
 
-def _only_on(everywhere: Sequence[Values], name: str) -> list[int]:
+def _only_on(comparisons: Sequence[ValueComparison], name: str) -> list[int]:
     """The ranks whose gradient differs, if others have one that does not."""
     wrong: set[int] = set()
     holders: set[int] = set()
-    for values in everywhere:
-        fit, held = values.gradients.differing.get(name), values.pairing.held(gradient, name)
-        if fit and (fit.layout.parts > 1 or len(values.pairing.tensors(held)) < len(held)):
-            return []  # Shards are judged together.
-        wrong.update(fit.wrong if fit else ())
+    for values in comparisons:
+        held = values.pairing.held(gradient, name)
         holders.update(graph.rank for graph, _ in held)
+        if fit := values.gradients.differing.get(name):
+            if fit.layout.parts > 1 or len(values.pairing.tensors(held)) < len(held):
+                return []  # Shards are judged together.
+            wrong.update(fit.wrong_ranks)
     return sorted(wrong) if wrong != holders else []
 
 
@@ -79,53 +100,71 @@ def _subject(names: list[str], everything: bool) -> str:
     return "All gradients" if everything else f"The gradients of {listed(names)}"
 
 
-def _difference(values: Values, names: list[str], subject: str, ratio: float | None, from_loss: bool) -> Difference:
-    pairing, name = values.pairing, names[0]
-    graph, snapshot = wrong = values.wrong_gradient(name)
+def _difference(
+    values: ValueComparison, names: list[str], subject: str, ratio: float | None, from_loss: bool
+) -> Difference:
+    """`from_loss`: every gradient differs in this way and the program does not, so the fault may be at the loss."""
+    name = names[0]
+    wrong = values.wrong_gradient(name)
+    graph, snapshot = wrong
     hint, lead = function_hint(values.suspects(wrong))
     if ratio is not None:
-        message, pointed = _scaled(values, names, subject, ratio, wrong)
-        lead = pointed if from_loss and pointed and pointed.phase == "forward" else lead or pointed
+        message, scaling = _scaled_text(values, names, subject, ratio, wrong)
+        if lead is None or (from_loss and scaling and scaling.phase == "forward"):
+            lead = scaling
     else:
-        far = how_far(replace(values.gradients.differing[name], ratio=None))
-        message = f"{subject} {far}, by no constant factor"
-        if len(names) > 1:
-            message = f"{subject} differ from the reference's, by no constant factor. Nearest the loss is {name}, "
-            message += f"which {far}"
-        message += f"; {percent(values.rtol)} is allowed in {pairing.tolerance.dtype}."
+        message = _unscaled_text(values, names, subject)
         if from_loss and all(marker.backward for marker in values.wrong_markers):
             hint += _batch_hint(values)
             lead = lead or _loss_node(graph)
-    if values.start.unchecked:
+    if values.start.inputs.unchecked:
         hint += " Not every rank was captured, so it is unproven that both sides had the same inputs."
-    reference = next(each for each in pairing.reference if name in each.gradients)
-    node, twin = computing_node(graph, snapshot), computing_node(reference, own_gradient(reference, name))
+
+    reference = next(each for each in values.pairing.reference if name in each.gradients)
+    counterpart = computing_node(reference, own_gradient(reference, name))
+    node = computing_node(graph, snapshot)
+    pointed_at = lead or node
     return Difference(
         kind="gradient",
         message=message + hint,
         step=graph.step,
         parameters=names,
-        module=pairing.states[name].module,
-        source=lead.source if lead else node.source if node else None,
+        module=values.pairing.states[name].module,
+        source=pointed_at.source if pointed_at else None,
         ratio=rounded(ratio),
-        in_reference=place(reference, filter(None, [twin])),
-        in_run=place(graph, filter(None, [node, lead])),
+        in_reference=place(reference, [counterpart]),
+        in_run=place(graph, [node, lead]),
     )
 
 
-def _scaled(values: Values, names: list[str], subject: str, ratio: float, wrong: Found) -> tuple[str, Node | None]:
+def _unscaled_text(values: ValueComparison, names: list[str], subject: str) -> str:
+    far = how_far(replace(values.gradients.differing[names[0]], ratio=None))
+    allowed = f"{percent(values.rtol)} is allowed in {values.pairing.tolerance.dtype}"
+    if len(names) == 1:
+        return f"{subject} {far}, by no constant factor; {allowed}."
+    return (
+        f"{subject} differ from the reference's, by no constant factor. "
+        f"Nearest the loss is {names[0]}, which {far}; {allowed}."
+    )
+
+
+def _scaled_text(
+    values: ValueComparison, names: list[str], subject: str, ratio: float, wrong: GraphSnapshot
+) -> tuple[str, Node | None]:
     """The message, and the node at which the factor is likely to come in."""
     graph, snapshot = wrong
-    meaning = explain(values, ratio)
-    message = f"{subject} {'are' if len(names) > 1 else 'is'} the reference's times {number(ratio)}{meaning.name}. "
-    message += meaning.advice + f" Nearest the loss is {names[0]}." * (len(names) > 1)
-    if meaning.in_loss:
+    explanation = explain(values, ratio)
+    verb = "are" if len(names) > 1 else "is"
+    message = f"{subject} {verb} the reference's times {number(ratio)}{explanation.name}. {explanation.advice}"
+    if len(names) > 1:
+        message += f" Nearest the loss is {names[0]}."
+    if explanation.in_loss:
         return message, _loss_node(graph)
-    reductions = upstream(graph, [graph.gradients[snapshot.name]]) if meaning.over_ranks else ()
-    for node in sorted(reductions, key=lambda node: -node.id):
-        if node.collective and node.collective.reduce_op and node.phase != "forward":
-            how = f"{node.collective.kind} ({node.collective.reduce_op})"
-            return f"{message} It passes through the {how} at {node.source}.", node
+    if explanation.over_ranks:
+        for node in reversed(graph.ancestors([graph.gradients[snapshot.name]])):
+            if node.collective and node.collective.reduce_op and node.phase != "forward":
+                how = f"{node.collective.kind} ({node.collective.reduce_op})"
+                return f"{message} It passes through the {how} at {node.source}.", node
     return message, None
 
 
@@ -134,12 +173,11 @@ def _loss_node(graph: Graph) -> Node | None:
     return computing_node(graph, losses[-1]) if losses else None
 
 
-def _batch_hint(values: Values) -> str:
-    parts = values.start.batch_parts
+def _batch_hint(values: ValueComparison) -> str:
+    parts = values.start.inputs.parts
     if parts == 1:
         return ""
-    forward = (node for node in liveness(values.pairing.run[0]).nodes if node.phase == "forward")
-    if any("batch_norm" in node.op and any(each is True for each in node.args) for node in forward):
+    if any(_takes_batch_statistics(node) for node in training_work(values.pairing.run[0]).nodes):
         return f" Batch norm takes statistics from each of the batch's {parts} parts, and in the reference from all."
     return (
         f" They part at the loss, so the batch's {parts} parts may be weighted otherwise than in the reference. "
@@ -147,38 +185,52 @@ def _batch_hint(values: Values) -> str:
     )
 
 
-def _unreduced(values: Values) -> Difference:
+def _takes_batch_statistics(node: Node) -> bool:
+    if node.phase != "forward" or stem(node.op) not in _BATCH_NORMS:
+        return False
+    return next((each for each in node.args if isinstance(each, bool)), False)
+
+
+def _unreduced(values: ValueComparison) -> Difference:
     names = list(values.gradients.unreduced)
     graph, snapshot = values.wrong_gradient(names[0])
-    node, mean = computing_node(graph, snapshot), values.gradients.unreduced[names[0]].ratio
+    node = computing_node(graph, snapshot)
+    verb = "are" if len(names) > 1 else "is"
+    reduction = "mean" if values.gradients.unreduced[names[0]].ratio else "sum"
     return Difference(
         kind="gradient",
-        message=f"{_subject(names, False)} {'are' if len(names) > 1 else 'is'} not reduced: each rank has its own, "
-        f"and only their {'mean' if mean else 'sum'} is the reference's. All-reduce before the update.",
+        message=f"{_subject(names, everything=False)} {verb} not reduced: each rank has its own, "
+        f"and only their {reduction} is the reference's. All-reduce before the update.",
         step=graph.step,
         parameters=names,
         module=values.pairing.states[names[0]].module,
         source=node.source if node else None,
-        in_run=place(graph, filter(None, [node])),
+        in_run=place(graph, [node]),
     )
 
 
-def update_differences(everywhere: Sequence[Values]) -> Iterator[Difference]:
-    apart = [(values, name, fit) for values in everywhere for name, fit in (values.updates or {}).items()]
-    for values, name, fit in apart[:1]:
-        names, held = list(dict.fromkeys(name for _, name, _ in apart)), values.pairing.holders[name]
-        graph, own = next(((graph, own) for graph, own in held if graph.rank in fit.wrong), held[0])
-        final = graph.parameters[own].after
-        node = computing_node(graph, final) if final else None
-        yield Difference(
-            kind="update",
-            message=f"The gradients agree, but the step leaves {counted(len(names), 'parameter')} apart: "
-            f"{listed(names)}. The first is {'updated differently' if node else 'left unchanged'} on rank "
-            f"{graph.rank}. Compare the clipping (it needs the norm over all shards), the learning rate, and the "
-            "optimizer's settings, state and parameters.",
-            step=graph.step,
-            parameters=names,
-            module=values.pairing.states[name].module,
-            source=node.source if node else None,
-            in_run=place(graph, filter(None, [node])),
-        )
+def update_differences(comparisons: Sequence[ValueComparison]) -> Iterator[Difference]:
+    """At most one, for all the parameters that end the step apart."""
+    apart: dict[str, tuple[ValueComparison, LayoutFit]] = {}
+    for values in comparisons:
+        for name, fit in (values.updates or {}).items():
+            apart.setdefault(name, (values, fit))
+    if not apart:
+        return
+    names = list(apart)
+    values, fit = apart[names[0]]
+    graph, own_name = on_wrong_rank(values.pairing.holders[names[0]], fit)
+    final = graph.parameters[own_name].after
+    node = computing_node(graph, final) if final else None
+    yield Difference(
+        kind="update",
+        message=f"The gradients agree, but the step leaves {counted(len(names), 'parameter')} apart: "
+        f"{listed(names)}. The first is {'updated differently' if node else 'left unchanged'} on rank "
+        f"{graph.rank}. Compare the clipping (it needs the norm over all shards), the learning rate, and the "
+        "optimizer's settings, state and parameters.",
+        step=graph.step,
+        parameters=names,
+        module=values.pairing.states[names[0]].module,
+        source=node.source if node else None,
+        in_run=place(graph, [node]),
+    )

@@ -2,112 +2,136 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from gradcapture.checks.diff.messages.wording import percent, some
 from gradcapture.checks.diff.result import Difference
-from gradcapture.checks.diff.sides import Plan
-from gradcapture.checks.diff.values.culprit import has_op_stats
-from gradcapture.checks.diff.values.group import Values
+from gradcapture.checks.diff.sides import DiffPlan
+from gradcapture.checks.diff.values.comparison import ValueComparison
+from gradcapture.checks.diff.values.first_wrong_op import has_op_stats
+from gradcapture.ir import Graph
 from gradcapture.text.notation import counted, listed
 
 
-def _all(lists: Iterable[Iterable[str]]) -> list[str]:
+def _merged(lists: Iterable[Iterable[str]]) -> list[str]:
+    """Each name once, in order of first appearance."""
     return list(dict.fromkeys(name for names in lists for name in names))
 
 
-def _unequal(values: Sequence[Values]) -> list[tuple[str, str]]:
-    """What differs at the start, each with the way to make it equal."""
-    starts, alike = [each.start for each in values], values[0].pairing.alike
-    found = []
-    if names := _all([*start.weights, *start.buffers] for start in starts):
+def _remedies(comparisons: Sequence[ValueComparison]) -> dict[str, str]:
+    """For each thing that differs at the start, the way to make it equal."""
+    starts = [each.start for each in comparisons]
+    same_plan = comparisons[0].pairing.same_plan
+    remedies = {}
+    if names := _merged([*start.weights, *start.buffers] for start in starts):
         remedy = "build the whole model from the same seed, or load the same checkpoint, before it is split or wrapped"
-        found.append((f"the starting weights differ ({listed(names)})", remedy))
-    if names := _all([*start.inputs, *start.doubtful] for start in starts):
+        remedies[f"the starting weights differ ({listed(names)})"] = remedy
+    if names := _merged([*start.inputs.differing, *start.doubtful] for start in starts):
         remedy = "give the reference the whole batch: the rows of all the run's ranks and micro-batches together"
-        found.append((f"the inputs differ ({listed(names)})", "feed both the same batches" if alike else remedy))
-    if names := _all(start.draws for start in starts):
+        remedies[f"the inputs differ ({listed(names)})"] = "feed both the same batches" if same_plan else remedy
+    if names := _merged(start.draws for start in starts):
         remedy = "set dropout and other noise to zero on both sides, since ranks cannot draw what one process draws"
-        found.append((f"the random draws differ ({listed(names)})", "seed both alike" if alike else remedy))
-    return found
+        remedies[f"the random draws differ ({listed(names)})"] = "seed both alike" if same_plan else remedy
+    return remedies
 
 
-def unequal_starts(values: Sequence[Values]) -> str:
-    return " and ".join(what for what, _ in _unequal(values))
+def unequal_starts(comparisons: Sequence[ValueComparison]) -> str:
+    return " and ".join(_remedies(comparisons))
 
 
-def incomparable(values: Sequence[Values], step: int, agreed: int | None) -> Difference:
-    weights = _all(each.start.weights for each in values)
-    remedies = [remedy for _, remedy in _unequal(values)]
-    advice = f"For a valid reference, {'; and '.join(remedies)}."
+def incomparable(comparisons: Sequence[ValueComparison], step: int, agreed: int | None) -> Difference:
+    """`agreed` is the last step in which both sides agreed."""
+    weights = _merged(each.start.weights for each in comparisons)
     if weights and agreed is not None:
         between = list(range(agreed + 1, step))
-        advice = f"Both sides still agreed in step {agreed}, so they parted " + (
-            f"in {some('step', between)}: add that to capture.steps." if between else "after its update."
-        )
+        when = f"in {some('step', between)}: add that to capture.steps" if between else "after its update"
+        advice = f"Both sides still agreed in step {agreed}, so they parted {when}."
+    else:
+        advice = f"For a valid reference, {'; and '.join(_remedies(comparisons).values())}."
     return Difference(
         kind="incomparable",
-        message=f"The values are not comparable: {unequal_starts(values)}. Only structure was compared. {advice}",
+        message=f"The values are not comparable: {unequal_starts(comparisons)}. Only structure was compared. {advice}",
         step=step,
         parameters=weights,
     )
 
 
-def about_capture(values: Sequence[Values]) -> Iterator[str]:
-    sides = {
-        "reference": [graph for each in values for graph in each.pairing.reference],
-        "run": [graph for each in values for graph in each.pairing.run],
-    }
-    for label, graphs in sides.items():
-        ranks: dict[str, list[int]] = {}
-        for graph in graphs:
-            for gap in graph.gaps:
-                ranks.setdefault(gap.message, []).append(graph.rank)
-        yield from (f"gap in the {label}, {some('rank', on)}: {message}" for message, on in ranks.items())
-        snapshots = (snapshot for graph in graphs for snapshot in graph.snapshots())
-        if not any(snapshot.stats for snapshot in snapshots):
-            yield f"the {label} has no fingerprints, so no values were compared; capture it with capture.stats=params"
-        absent = sorted(set(range(graphs[0].world_size)) - {graph.rank for graph in graphs})
-        if absent and not values[0].pairing.alike:
-            yield f"what the {label} holds on {some('rank', absent)} was not compared; that needs all ranks"
+def about_capture(comparisons: Sequence[ValueComparison]) -> Iterator[str]:
+    same_plan = comparisons[0].pairing.same_plan
+    references = [graph for each in comparisons for graph in each.pairing.reference]
+    runs = [graph for each in comparisons for graph in each.pairing.run]
+    yield from _about_side("reference", references, same_plan)
+    yield from _about_side("run", runs, same_plan)
 
 
-def about_values(values: Sequence[Values], agree: bool) -> Iterator[str]:
-    first = values[0]
-    gradients = _all([*each.gradients.agreeing, *(each.noise.names & each.pairing.holders.keys())] for each in values)
-    markers = [marker for each in values for marker in each.markers if marker.kind == "marker"]
-    unsure = _all([m.name for m in each.markers if m.kind == "marker" and not each.is_right(m)] for each in values)
-    if agree and (gradients or markers):
-        exact = all(e.pairing.alike and e.gradients.bit_for_bit for e in values)
-        exact = exact and all(marker.fit and marker.fit.error == 0 for marker in markers)
-        within = f"within {percent(first.pairing.tolerance.rtol)}, the tolerance for {first.pairing.tolerance.dtype}"
-        right = {marker.name for marker in markers} - set(unsure)
-        yield f"{counted(len(gradients), 'gradient')} and {counted(len(right), 'marker')} agree " + (
-            "bit for bit" if exact else within
-        )
-        if unsure:
-            yield f"found no way to put these markers together, and the gradients show no fault: {listed(unsure)}"
-        if any(each.start.may_differ for each in values):
-            yield f"it seems that {unequal_starts(values)}, but that changed no result"
-        if all(each.updates is None for each in values) and gradients:
-            yield "the update was not compared, since one side or both made none"
-    if names := _all(each.gradients.unchecked for each in values):
+def _about_side(label: str, graphs: list[Graph], same_plan: bool) -> Iterator[str]:
+    ranks_by_gap: dict[str, list[int]] = defaultdict(list)
+    for graph in graphs:
+        for gap in graph.gaps:
+            ranks_by_gap[gap.message].append(graph.rank)
+    for message, ranks in ranks_by_gap.items():
+        yield f"gap in the {label}, {some('rank', ranks)}: {message}"
+    if not any(snapshot.stats for graph in graphs for snapshot in graph.snapshots()):
+        yield f"the {label} has no fingerprints, so no values were compared; capture it with capture.stats=params"
+    absent = sorted(set(range(graphs[0].world_size)) - {graph.rank for graph in graphs})
+    if absent and not same_plan:
+        yield f"what the {label} holds on {some('rank', absent)} was not compared; that needs all ranks"
+
+
+def about_values(comparisons: Sequence[ValueComparison], agree: bool) -> Iterator[str]:
+    if agree:
+        yield from _about_agreement(comparisons)
+    if names := _merged(each.gradients.unchecked for each in comparisons):
         yield f"these gradients could not be put together, and were not compared: {listed(names)}"
-    if names := _all(each.lacking for each in values):
+    if names := _merged(each.lacking_markers for each in comparisons):
         yield f"the run lacks these markers: {listed(names)}"
-    if names := _all(sorted(each.start.unordered) for each in values):
+    if names := _merged(sorted(each.start.unordered) for each in comparisons):
         yield f"the shards of {listed(names)} interleave, so their gradients were compared regardless of order"
-    if not all(each.start.batch_in_order for each in values):
+    if not all(each.start.inputs.in_order for each in comparisons):
         yield "the run has the batch in another order, so markers were compared regardless of order"
-    if any(each.gradients.before_sync for each in values):
+    if any(each.gradients.before_sync for each in comparisons):
         yield "the ranks' gradients were added up here, since the capture has them before any sync"
+    first = comparisons[0]
     sides = first.pairing.reference[:1], first.pairing.run[:1]
     if first.gradients.differing and not first.only_scaled and not all(map(has_op_stats, sides)):
         yield "capture both sides with capture.stats=ops to see the first op that differs"
 
 
-def about_steps(plan: Plan) -> Iterator[str]:
-    if all(a == b for a, b in plan.steps) and not plan.steps_chosen:
-        for side in (plan.reference, plan.run):
-            if alone := sorted(set(side.steps) - {step for step, _ in plan.steps}):
-                yield f"only the {side.label} has {some('step', alone)}"
+def _about_agreement(comparisons: Sequence[ValueComparison]) -> Iterator[str]:
+    gradients: set[str] = set()
+    markers: set[str] = set()
+    unsure: dict[str, None] = {}
+    exact = True
+    for values in comparisons:
+        gradients.update(values.gradients.agreeing)
+        gradients.update(values.reference_gradients.only_noise & values.pairing.holders.keys())
+        exact &= values.pairing.same_plan and values.gradients.bit_for_bit
+        for marker in values.markers:
+            if marker.kind != "marker":
+                continue
+            markers.add(marker.name)
+            exact &= marker.fit is not None and marker.fit.error == 0
+            if not values.is_right(marker):
+                unsure[marker.name] = None
+    if not gradients and not markers:
+        return
+
+    tolerance = comparisons[0].pairing.tolerance
+    how = "bit for bit" if exact else f"within {percent(tolerance.rtol)}, the tolerance for {tolerance.dtype}"
+    yield f"{counted(len(gradients), 'gradient')} and {counted(len(markers) - len(unsure), 'marker')} agree {how}"
+    if unsure:
+        yield f"found no way to put these markers together, and the gradients show no fault: {listed(list(unsure))}"
+    if any(each.start.may_differ for each in comparisons):
+        yield f"it seems that {unequal_starts(comparisons)}, but that changed no result"
+    if gradients and all(each.updates is None for each in comparisons):
+        yield "the update was not compared, since one side or both made none"
+
+
+def about_steps(plan: DiffPlan) -> Iterator[str]:
+    if plan.steps_chosen or any(in_reference != in_run for in_reference, in_run in plan.steps):
+        return
+    compared = {step for step, _ in plan.steps}
+    for side in (plan.reference, plan.run):
+        if alone := sorted(set(side.steps) - compared):
+            yield f"only the {side.label} has {some('step', alone)}"

@@ -5,21 +5,28 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from gradcapture.checks.diff.values.layouts import Fit
+from gradcapture.checks.diff.values.fit import LayoutFit
 from gradcapture.ir import Node, Snapshot
 from gradcapture.text.notation import numbers_text
 
 
 def some(noun: str, numbers: Sequence[int]) -> str:
-    return f"{noun}{'s' * (len(numbers) > 1)} {numbers_text(sorted(numbers))}"
+    """Such as "rank 0" or "ranks 0-3"."""
+    plural = "s" if len(numbers) > 1 else ""
+    return f"{noun}{plural} {numbers_text(sorted(numbers))}"
 
 
 def where(item: Node | Snapshot, forward: bool = False) -> str:
-    """ " in the backward of Gather, in blocks.0, at train.py:12"."""
-    backward = item.phase == "backward" and not item.recompute and not forward
-    function = f"in the {'backward' if backward else 'forward'} of {item.function}" if item.function else ""
-    parts = function, item.module and f"in {item.module}", f"at {item.source}" if item.source else ""
-    return " ".join(["", ", ".join(filter(None, parts))]).rstrip()
+    """Such as " in the backward of Gather, in blocks.0, at train.py:12", with its first space; or else nothing."""
+    parts = []
+    if item.function:
+        backward = item.phase == "backward" and not item.recompute and not forward
+        parts.append(f"in the {'backward' if backward else 'forward'} of {item.function}")
+    if item.module:
+        parts.append(f"in {item.module}")
+    if item.source:
+        parts.append(f"at {item.source}")
+    return " " + ", ".join(parts) if parts else ""
 
 
 def percent(share: float) -> str:
@@ -37,11 +44,12 @@ def number(ratio: float) -> str:
     return f"{ratio:.2f}" if 0.2 <= abs(ratio) < 1e6 else f"{ratio:.3g}"
 
 
-def how_far(fit: Fit) -> str:
+def how_far(fit: LayoutFit) -> str:
     """Completes "the tensor ..."."""
     if fit.ratio is not None:
         return f"is the reference's times {number(fit.ratio)}"
     if math.isinf(fit.error):
         return "is zero, NaN or infinite on one side only"
-    size = f"is off by {'' if fit.worst_element else 'about '}{percent(fit.error)} of its norm"
-    return f"{size} ({fit.worst_element})" if fit.worst_element else size
+    if fit.worst_element:
+        return f"is off by {percent(fit.error)} of its norm ({fit.worst_element})"
+    return f"is off by about {percent(fit.error)} of its norm"

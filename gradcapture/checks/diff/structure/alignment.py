@@ -8,13 +8,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from gradcapture.checks.diff.flow import liveness
+from gradcapture.analysis.training import training_work
 from gradcapture.checks.diff.structure.sequences import common
+from gradcapture.checks.diff.structure.source_lines import LineKey, line_keys
 from gradcapture.ir import Constant, Graph, Node, Value
 from gradcapture.ir.collector import collector_paused
 
-Token = Callable[[Graph, Node], Hashable]
-Origins = Callable[[Node], tuple[Node | str | None, ...]]
+NodeKey = Callable[[Node], Hashable]
+
+Origin = Node | str | None
+"""Where a tensor argument comes from: the node that made it, the name of the parameter or buffer, or neither."""
+Origins = Callable[[Node], tuple[Origin, ...]]
 _LOCAL_CONSTANTS = ("device", "group", "generator", "object")
 
 
@@ -30,18 +34,25 @@ class Alignment:
     """By the run's node."""
 
     @cached_property
-    def origins(self) -> tuple[Origins, Origins]:
-        """Where the arguments of the reference's nodes come from, and those of the run's."""
-        return _origins(self.reference), _origins(self.run)
+    def reference_origins(self) -> Origins:
+        """Gives the origin of each tensor argument of one of the reference's nodes."""
+        return _origins(self.reference)
+
+    @cached_property
+    def run_origins(self) -> Origins:
+        return _origins(self.run)
+
+    def translated(self, origins: Sequence[Any]) -> tuple[Origin, ...]:
+        """The reference's origins in the run's terms: each one's counterpart, or else itself."""
+        return tuple(map(self.in_run.get, origins, origins))
 
     def pair(self, reference: Node, run: Node) -> None:
-        self.in_run[reference], self.in_reference[run] = run, reference
+        self.in_run[reference] = run
+        self.in_reference[run] = reference
 
     def unpaired(self) -> tuple[list[Node], list[Node]]:
-        return (
-            [node for node in self.reference.nodes if node not in self.in_run],
-            [node for node in self.run.nodes if node not in self.in_reference],
-        )
+        """The reference's nodes that have no counterpart, and the run's."""
+        return _still_unpaired(self, self.reference.nodes, self.run.nodes)
 
 
 def constants(node: Node) -> list[Any]:
@@ -49,7 +60,9 @@ def constants(node: Node) -> list[Any]:
     if node.collective is not None:
         return [node.collective.reduce_op, len(node.collective.ranks)]
     found = _take_constants(node.args, [])
-    return _take_constants([node.kwargs[name] for name in sorted(node.kwargs)], found) if node.kwargs else found
+    if node.kwargs:
+        _take_constants([node.kwargs[name] for name in sorted(node.kwargs)], found)
+    return found
 
 
 def _take_constants(items: Iterable[Any], found: list[Any]) -> list[Any]:
@@ -67,54 +80,104 @@ def _take_constants(items: Iterable[Any], found: list[Any]) -> list[Any]:
     return found
 
 
-def _op(graph: Graph, node: Node) -> Hashable:
-    return node.op, node.function
+class _NodeKeys:
+    """Keys for one graph's nodes. Two nodes with equal keys are likely to be the same work."""
+
+    def __init__(self, graph: Graph, line_key: LineKey) -> None:
+        self._graph = graph
+        self._line_key = line_key
+        self.levels: tuple[NodeKey, ...] = (
+            self._with_shapes,
+            self._with_line_and_constants,
+            self._with_makers,
+            self._with_constants,
+            self._with_line,
+            self._op,
+        )
+        """From the surest sign to the weakest. Each fills the gaps that the one before left."""
+
+    def _op(self, node: Node) -> Hashable:
+        return node.op, node.function
+
+    def _with_line(self, node: Node) -> Hashable:
+        return node.op, node.function, self._line_key(node.source) if node.source else None
+
+    def _with_constants(self, node: Node) -> Hashable:
+        return node.op, node.function, repr(constants(node))
+
+    def _with_line_and_constants(self, node: Node) -> Hashable:
+        return self._with_line(node), repr(constants(node))
+
+    def _with_shapes(self, node: Node) -> Hashable:
+        shapes = [value.shape for value in self._graph.dataflow.inputs[node]]
+        return self._with_line_and_constants(node), *shapes
+
+    def _with_makers(self, node: Node) -> Hashable:
+        makers = [self._graph.dataflow.definer.get(value) for value in node.inputs]
+        described = [(maker.op, maker.module) if maker else None for maker in makers]
+        return self._with_constants(node), *described
 
 
-def _with_text(graph: Graph, node: Node) -> Hashable:
-    """The line's text and not its number, which any edit above it changes."""
-    return _op(graph, node), node.source and (node.source.text or node.source.line)
+class _SequenceMatcher:
+    """Pairs the nodes of two lists so that both keep their order."""
 
+    def __init__(self, alignment: Alignment) -> None:
+        self._alignment = alignment
+        reference_line_key, run_line_key = line_keys(alignment.reference, alignment.run)
+        self._reference_levels = _NodeKeys(alignment.reference, reference_line_key).levels
+        self._run_levels = _NodeKeys(alignment.run, run_line_key).levels
 
-def _with_constants(graph: Graph, node: Node) -> Hashable:
-    return _op(graph, node), repr(constants(node))
+    def pair_within_groups(self, references: list[Node], runs: list[Node], group_key: NodeKey) -> None:
+        run_groups = _grouped(runs, group_key)
+        for key, nodes in _grouped(references, group_key).items():
+            self.pair(nodes, run_groups.get(key, []))
 
-
-def _with_both(graph: Graph, node: Node) -> Hashable:
-    return _with_text(graph, node), repr(constants(node))
-
-
-def _with_shapes(graph: Graph, node: Node) -> Hashable:
-    return _with_both(graph, node), *[value.shape for value in graph.dataflow.inputs[node]]
-
-
-def _with_makers(graph: Graph, node: Node) -> Hashable:
-    makers = (graph.dataflow.definer.get(value) for value in node.inputs)
-    return _with_constants(graph, node), tuple(maker and (maker.op, maker.module) for maker in makers)
-
-
-_TOKENS: tuple[Token, ...] = (_with_shapes, _with_both, _with_makers, _with_constants, _with_text, _op)
-"""From the surest sign that two nodes are the same to the weakest. Each fills the gaps that the one before left."""
+    def pair(self, references: list[Node], runs: list[Node], level: int = 0) -> None:
+        weakest = len(self._run_levels) - 1
+        if not references or not runs or level > weakest:
+            return
+        if len(references) == len(runs) == 1:
+            level = weakest
+        reference_keys = list(map(self._reference_levels[level], references))
+        run_keys = list(map(self._run_levels[level], runs))
+        if reference_keys == run_keys:
+            self._alignment.in_run.update(zip(references, runs, strict=True))
+            self._alignment.in_reference.update(zip(runs, references, strict=True))
+            return
+        reference_start = run_start = 0
+        for reference_match, run_match in common(reference_keys, run_keys):
+            self.pair(references[reference_start:reference_match], runs[run_start:run_match], level + 1)
+            self._alignment.pair(references[reference_match], runs[run_match])
+            reference_start = reference_match + 1
+            run_start = run_match + 1
+        self.pair(references[reference_start:], runs[run_start:], level + 1)
 
 
 @collector_paused()
 def align(reference: Graph, run: Graph) -> Alignment:
     alignment = Alignment(reference, run)
-    sides = [[node for node in graph.nodes if not _follows_forward(node)] for graph in (reference, run)]
+    matcher = _SequenceMatcher(alignment)
+
+    # First everything but the backward ops that can follow their forward ops.
+    references = [node for node in reference.nodes if not _follows_forward(node)]
+    runs = [node for node in run.nodes if not _follows_forward(node)]
     if reference.step != run.step:  # A first step may make a trial pass, which must not take a real one's place.
-        live = liveness(reference), liveness(run)
-        real = [
-            [node for node in sides[i] if node.phase != "forward" or not live[i].in_idle_call(node)] for i in (0, 1)
-        ]
-        _by_key(alignment, real[0], real[1], _place)
-    _by_key(alignment, *_left(alignment, sides), _place)
-    _moved(alignment, *_left(alignment, sides))
-    _untangle(alignment)
-    _backward(alignment)
-    _by_key(alignment, *alignment.unpaired(), lambda node: (_place(node), node.autograd))
-    _moved(alignment, *alignment.unpaired())
-    _untangle(alignment)
+        matcher.pair_within_groups(_without_idle_calls(reference, references), _without_idle_calls(run, runs), _place)
+    matcher.pair_within_groups(*_still_unpaired(alignment, references, runs), _place)
+    _pair_moved(alignment, *_still_unpaired(alignment, references, runs))
+    _exchange_by_dataflow(alignment)
+
+    # Then those backward ops, and whatever is left.
+    _pair_backward(alignment, matcher)
+    matcher.pair_within_groups(*alignment.unpaired(), lambda node: (_place(node), node.autograd))
+    _pair_moved(alignment, *alignment.unpaired())
+    _exchange_by_dataflow(alignment)
     return alignment
+
+
+def _without_idle_calls(graph: Graph, nodes: list[Node]) -> list[Node]:
+    work = training_work(graph)
+    return [node for node in nodes if node.phase != "forward" or not work.in_idle_call(node)]
 
 
 def _follows_forward(node: Node) -> bool:
@@ -125,53 +188,28 @@ def _place(node: Node) -> Hashable:
     return node.phase, node.recompute, node.module
 
 
-def _left(alignment: Alignment, sides: Sequence[Iterable[Node]]) -> tuple[list[Node], list[Node]]:
+def _still_unpaired(alignment: Alignment, references: list[Node], runs: list[Node]) -> tuple[list[Node], list[Node]]:
     return (
-        [node for node in sides[0] if node not in alignment.in_run],
-        [node for node in sides[1] if node not in alignment.in_reference],
+        [node for node in references if node not in alignment.in_run],
+        [node for node in runs if node not in alignment.in_reference],
     )
 
 
-def _buckets(nodes: Iterable[Node], key: Callable[[Node], Hashable]) -> dict[Any, list[Node]]:
-    buckets = defaultdict(list)
+def _grouped(nodes: Iterable[Node], key: NodeKey) -> dict[Any, list[Node]]:
+    groups = defaultdict(list)
     for node in nodes:
-        buckets[key(node)].append(node)
-    return buckets
+        groups[key(node)].append(node)
+    return groups
 
 
-def _by_key(alignment: Alignment, references: list[Node], runs: list[Node], key: Callable[[Node], Hashable]) -> None:
-    others = _buckets(runs, key)
-    for name, nodes in _buckets(references, key).items():
-        _in_order(alignment, nodes, others.get(name, []))
-
-
-def _backward(alignment: Alignment) -> None:
+def _pair_backward(alignment: Alignment, matcher: _SequenceMatcher) -> None:
     """A backward op goes with the backward ops of its forward op's counterpart."""
-    others = _buckets(filter(_follows_forward, alignment.run.nodes), lambda node: node.forward)
+    references = _grouped(filter(_follows_forward, alignment.reference.nodes), lambda node: node.forward)
+    runs = _grouped(filter(_follows_forward, alignment.run.nodes), lambda node: node.forward)
     by_id = {node.id: node for node in alignment.reference.nodes}
-    references = _buckets(filter(_follows_forward, alignment.reference.nodes), lambda node: node.forward)
     for forward, nodes in references.items():  # in order, since the `forward` of a double backward is a backward op
         if forward in by_id and (counterpart := alignment.in_run.get(by_id[forward])):
-            _in_order(alignment, nodes, others.get(counterpart.id, []))
-
-
-def _in_order(alignment: Alignment, references: list[Node], runs: list[Node], level: int = 0) -> None:
-    if not references or not runs or level == len(_TOKENS):
-        return
-    if len(references) == len(runs) == 1:
-        level = len(_TOKENS) - 1
-    token = _TOKENS[level]
-    xs, ys = [token(alignment.reference, n) for n in references], [token(alignment.run, n) for n in runs]
-    if xs == ys:
-        alignment.in_run.update(zip(references, runs, strict=True))
-        alignment.in_reference.update(zip(runs, references, strict=True))
-        return
-    i = j = 0
-    for x, y in common(xs, ys):
-        _in_order(alignment, references[i:x], runs[j:y], level + 1)
-        alignment.pair(references[x], runs[y])
-        i, j = x + 1, y + 1
-    _in_order(alignment, references[i:], runs[j:], level + 1)
+            matcher.pair(nodes, runs.get(counterpart.id, []))
 
 
 def _origins(graph: Graph) -> Origins:
@@ -184,47 +222,43 @@ def _origins(graph: Graph) -> Origins:
     return lambda node: tuple(map(known.get, inputs[node]))
 
 
-def _in_run(alignment: Alignment, sources: Sequence[Any]) -> tuple[Node | str | None, ...]:
-    """Each source's counterpart, or else itself."""
-    return tuple(map(alignment.in_run.get, sources, sources))
-
-
-def _moved(alignment: Alignment, references: list[Node], runs: list[Node]) -> None:
+def _pair_moved(alignment: Alignment, references: list[Node], runs: list[Node]) -> None:
     """Pair ops that changed their order or their module, and still work on the same tensors."""
     if not references or not runs:
         return
-    mine, theirs = alignment.origins
 
-    def key(node: Node, sources: Iterable[Node | str | None]) -> Hashable:
+    def key(node: Node, origins: Iterable[Origin]) -> Hashable:
         shapes = tuple(value.shape for value in node.inputs)
-        makers = tuple(each if isinstance(each, Node) else None for each in sources)  # a moved parameter is renamed
+        makers = tuple(each if isinstance(each, Node) else None for each in origins)  # a moved parameter is renamed
         return node.op, node.phase, node.recompute, repr(constants(node)), shapes, makers
 
     waiting: dict[Hashable, deque[Node]] = defaultdict(deque)
     for node in runs:
-        waiting[key(node, theirs(node))].append(node)
+        waiting[key(node, alignment.run_origins(node))].append(node)
     for node in references:
-        if candidates := waiting.get(key(node, _in_run(alignment, mine(node)))):
+        wanted = alignment.translated(alignment.reference_origins(node))
+        if candidates := waiting.get(key(node, wanted)):
             alignment.pair(node, candidates.popleft())
 
 
-def _untangle(alignment: Alignment) -> None:
+def _exchange_by_dataflow(alignment: Alignment) -> None:
     """Like ops that ran in another order were paired by their order. Exchange partners where dataflow says so."""
-    mine, theirs = alignment.origins
-    waiting: dict[Hashable, deque[Node]] | None = None
+    waiting: dict[Hashable, deque[Node]] = defaultdict(deque)
     for node in alignment.reference.nodes:
-        twin = alignment.in_run.get(node)
-        if twin is None or (wanted := _in_run(alignment, mine(node))) == theirs(twin):
+        counterpart = alignment.in_run.get(node)
+        if counterpart is None:
             continue
-        if waiting is None:
-            waiting = defaultdict(deque)
+        wanted = alignment.translated(alignment.reference_origins(node))
+        if wanted == alignment.run_origins(counterpart) or not any(wanted):
+            continue
+        if not waiting:  # Most pairs of graphs never need this table.
             for other in alignment.run.nodes:
-                waiting[other.op, _place(other), theirs(other)].append(other)
-        candidates = waiting.get((node.op, _place(node), wanted), deque())
-        while candidates and any(wanted):
+                waiting[other.op, _place(other), alignment.run_origins(other)].append(other)
+        candidates = waiting.get((node.op, _place(node), wanted))
+        while candidates:
             other = candidates.popleft()
             partner = alignment.in_reference.get(other)
             if partner is not None and partner.id > node.id:
                 alignment.pair(node, other)
-                alignment.pair(partner, twin)
+                alignment.pair(partner, counterpart)
                 break

@@ -3,112 +3,33 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
 
-from gradcapture.checks.diff.flow import unfinished
-from gradcapture.checks.diff.structure.alignment import Alignment, constants
+from gradcapture.checks.diff.structure.alignment import Alignment
+from gradcapture.checks.diff.structure.arguments import argument_edits, forward_of, is_implied_by_forward
+from gradcapture.checks.diff.structure.edit import Edit, ops_text, parameter_edit, unpaired_edit
 from gradcapture.checks.diff.structure.expected import expected_nodes
 from gradcapture.ir import Graph, Node
-from gradcapture.text.notation import clipped, listed, op_text, op_word, size_text
-
-_COMMUTATIVE = {"add", "mul", "maximum", "minimum"}
-_ARITHMETIC = {
-    "add",
-    "sub",
-    "rsub",
-    "mul",
-    "div",
-    "pow",
-    "clamp",
-    "clamp_min",
-    "clamp_max",
-    "foreach_mul",
-    "foreach_div",
-}
-
-
-@dataclass(eq=False)
-class Edit:
-    """One change, as the nodes of each side that show it."""
-
-    what: str
-    """Completes "the run ...". """
-    reference: list[Node]
-    run: list[Node]
-    parameters: list[str] = field(default_factory=list)
-    following: tuple[list[Node], list[Node]] = field(default_factory=lambda: ([], []))
-    """The nodes that differ because of it, such as its backward ops."""
-
-    @property
-    def lead(self) -> Node | None:
-        """The node to point at."""
-        nodes = self.run or self.reference
-        return next((node for node in nodes if node.collective), nodes[0]) if nodes else None
-
-    @property
-    def key(self) -> Hashable:
-        """Equal for the same change in other layers, micro-batches, ranks and steps."""
-        lead = self.lead
-        if lead is None or lead.source is None:
-            return self.what
-        return "optimizer" if lead.phase == "optimizer" else (lead.source.file, lead.source.line)
-
-
-def ops_text(nodes: Sequence[Node]) -> str:
-    """Views and waits are left out where there is something else to name."""
-    named = [node for node in nodes if (node.writes or node.collective) and not node.wait] or nodes
-    return listed(list(dict.fromkeys(n.collective.kind if n.collective else op_text(n.op) for n in named)))
-
-
-def one_sided(reference: list[Node], run: list[Node]) -> Edit:
-    if reference and run:
-        return Edit(f"calls {ops_text(run)} where the reference calls {ops_text(reference)}", reference, run)
-    if run:
-        return Edit(f"calls {ops_text(run)}, which the reference does not", reference, run)
-    return Edit(f"lacks the reference's {ops_text(reference)}", reference, run)
+from gradcapture.text.notation import listed, size_text
 
 
 def edits(alignment: Alignment, same_data: bool) -> list[Edit]:
     """Causes only, in the order of the step. Without `same_data`, arguments that may come from the data are ignored."""
-    reference, run = alignment.reference, alignment.run
+    reference = alignment.reference
+    run = alignment.run
     expected = expected_nodes(reference, run) | expected_nodes(run, reference)
     found = [
-        *_unpaired(alignment, expected),
-        *_changed(alignment, expected, same_data),
-        *_reordered(alignment, expected),
+        *_unpaired_edits(alignment, expected),
+        *argument_edits(alignment, expected, same_data),
+        *_reordered_collectives(alignment, expected),
     ]
     if not found and reference.step != run.step:
-        found += _volumes(reference, run)
+        found += _other_reduced_bytes(reference, run)
+
     causes = [edit for edit in found if _in_forward(edit)]
-    for edit in _parameter_edits(reference, run):
-        owners = {name: (run.parameters.get(name) or reference.parameters[name]).module for name in edit.parameters}
-        cause = next((c for c in causes if {n.module for n in (*c.run, *c.reference)} & set(owners.values())), None)
-        if cause is None and causes and all(name in reference.parameters and name in run.parameters for name in owners):
-            cause = causes[0]  # such as a detach, which leaves the parameters before it without gradients
-        if cause is None:
-            causes.append(edit)
-        else:
-            cause.parameters += edit.parameters
-    other_parameters = any(edit.parameters for edit in causes)
-    by_node = {node: edit for edit in causes for node in (*edit.reference, *edit.run)}
-    in_forward = bool(causes)
-    autograd: Edit | None = None
-    for edit in found:
-        if _in_forward(edit):
-            continue
-        nodes = [(reference, node) for node in edit.reference] + [(run, node) for node in edit.run]
-        derived = all(_derived(graph, node) for graph, node in nodes)
-        late = other_parameters and all(node.phase != "backward" or node.forward is None for _, node in nodes)
-        cause = _cause_of(run, edit.run, by_node) or _cause_of(reference, edit.reference, by_node)
-        cause = cause or (causes[0] if in_forward and (derived or late) else None)
-        if cause := cause or (autograd if derived else None):
-            cause.following[0].extend(edit.reference)
-            cause.following[1].extend(edit.run)
-        else:
-            causes.append(edit)
-            autograd = edit if derived else autograd
+    _add_parameter_edits(causes, reference, run)
+    _add_later_edits(causes, [edit for edit in found if not _in_forward(edit)], reference, run)
     return causes
 
 
@@ -116,204 +37,172 @@ def _in_forward(edit: Edit) -> bool:
     return edit.lead is not None and edit.lead.phase == "forward"
 
 
-def _forward_of(graph: Graph, node: Node) -> Node | None:
-    try:
-        return None if node.forward is None else graph.node(node.forward)
-    except KeyError:
-        return None
+def _add_parameter_edits(causes: list[Edit], reference: Graph, run: Graph) -> None:
+    """Each becomes part of an edit in the parameters' module, or else a cause of its own."""
+    for edit in _parameter_edits(reference, run):
+        modules = {(run.parameters.get(name) or reference.parameters[name]).module for name in edit.parameters}
+        cause = _first_in_modules(causes, modules)
+        on_both_sides = all(name in reference.parameters and name in run.parameters for name in edit.parameters)
+        if cause is None and causes and on_both_sides:
+            cause = causes[0]  # such as a detach, which leaves the parameters before it without gradients
+        if cause is None:
+            causes.append(edit)
+        else:
+            cause.parameters += edit.parameters
 
 
-def _derived(graph: Graph, node: Node) -> bool:
-    """Autograd or a wrapper ran it because of what forward did. A hook's ops have a line of their own."""
-    if node.phase != "backward" or node.call is not None:
-        return False
-    forward = _forward_of(graph, node)
-    if node.collective is not None or node.wait is not None:
-        return False
-    return node.recompute or forward is None or forward.source == node.source
-
-
-def _cause_of(graph: Graph, nodes: list[Node], causes: dict[Node, Edit]) -> Edit | None:
-    """The edit to forward whose backward these nodes are."""
-    forward = _forward_of(graph, nodes[0]) if nodes else None
-    return causes.get(forward) if forward else None
-
-
-def _hunks(graph: Graph, paired: dict[Node, Node], expected: set[Node]) -> Iterator[tuple[Node | None, list[Node]]]:
-    """Stretches of unpaired nodes of one phase, each with the paired node before it."""
-    before: Node | None = None
-    hunk: list[Node] = []
-    for node in graph.nodes:
-        if hunk and (node in paired or node.phase != hunk[0].phase):
-            yield before, hunk
-            hunk = []
-        if node in paired:
-            before = node
-        elif node not in expected:
-            hunk.append(node)
-    if hunk:
-        yield before, hunk
-
-
-def _unpaired(alignment: Alignment, expected: set[Node]) -> Iterator[Edit]:
-    reference, run = alignment.reference, alignment.run
-    ends = _end(alignment.in_run, run), _end(alignment.in_reference, reference)
-    removed: dict[Hashable, list[Node]] = {}
-    for before, hunk in _hunks(reference, alignment.in_run, expected):
-        if hunk[0].id <= ends[0]:
-            removed.setdefault((before and alignment.in_run[before], hunk[0].phase), []).extend(hunk)
-    for before, hunk in _hunks(run, alignment.in_reference, expected):
-        if hunk[0].id <= ends[1]:
-            yield one_sided(removed.pop((before, hunk[0].phase), []), hunk)
-    yield from (one_sided(hunk, []) for hunk in removed.values())
-
-
-def _end(paired: dict[Node, Node], other: Graph) -> float:
-    """The last id that the other side got as far as."""
-    return max((node.id for node in paired), default=-1) if unfinished(other) else math.inf
-
-
-def _changed(alignment: Alignment, expected: set[Node], same_data: bool) -> Iterator[Edit]:
-    reference, run = alignment.reference, alignment.run
-    mine, theirs = alignment.origins
-    same_place = same_data and (reference.rank, reference.step) == (run.rank, run.step)
-    numbers_apart = False  # Once `.item()` has given other numbers, any numeric argument may come from them.
-    for node in run.nodes:
-        twin = alignment.in_reference.get(node)
-        if twin is None or node in expected or twin in expected:
-            continue
-        if node.op.startswith("aten._local_scalar_dense") and repr(node.result) != repr(twin.result):
-            numbers_apart = True
-        scheduled = node.phase == "optimizer" and reference.step != run.step
-        builtin = node.forward is not None and not node.recompute and _derived(run, node)
-        numbers = "none" if numbers_apart or scheduled else "all" if same_place else "factors"
-        what = None if builtin else _other_arguments(twin, node, numbers)
-        if what := what or _other_sources(alignment, twin, node, (mine(twin), theirs(node)), expected):
-            yield Edit(what, [twin], [node])
-
-
-def _other_arguments(twin: Node, node: Node, numbers: str) -> str | None:
-    if node.collective and twin.collective:
-        if node.collective.reduce_op != twin.collective.reduce_op:
-            ops = node.collective.reduce_op, twin.collective.reduce_op
-            return f"reduces with {ops[0]} in its {node.collective.kind}, where the reference has {ops[1]}"
-        fields = ("ranks", "peer") if numbers == "all" else ()
-        for name in (name for name in fields if getattr(node.collective, name) != getattr(twin.collective, name)):
-            values = getattr(node.collective, name), getattr(twin.collective, name)
-            return f"gives its {node.collective.kind} the {name} {values[0]}, where the reference has {values[1]}"
-        return None
-    before, after = constants(twin), constants(node)
-    if before == after or [value.shape for value in twin.inputs] != [value.shape for value in node.inputs]:
-        return None
-
-    def counts(item: object) -> bool:
-        if type(item) not in (int, float, complex):
-            return True
-        # Sizes, offsets and indices may rightly depend on the rank or the batch.
-        factor = type(item) is not int or op_word(node.op) in _ARITHMETIC
-        return numbers == "all" or (numbers == "factors" and factor)
-
-    before, after = list(filter(counts, before)), list(filter(counts, after))
-    if before == after:
-        return None
-    if len(before) == len(after):
-        before, after = map(list, zip(*((x, y) for x, y in zip(before, after, strict=True) if x != y), strict=True))
-    shown = [clipped(", ".join(map(repr, items)) or "nothing", 60) for items in (after, before)]
-    return f"passes {shown[0]} to {op_text(node.op)}, where the reference passes {shown[1]}"
-
-
-def _other_sources(
-    alignment: Alignment, twin: Node, node: Node, sources: Sequence[Sequence[Node | str | None]], expected: set[Node]
-) -> str | None:
-    """The same op, fed by other nodes. One that is fed by an unpaired node differs only because of that one."""
-    reference, run = alignment.reference, alignment.run
-    before, after = list(sources[0]), list(sources[1])
-    if len(before) != len(after):
-        return None
-    writers = reference.dataflow.writers[twin], run.dataflow.writers[node]
-    counterpart: Any = alignment.in_run.get
-    if list(map(counterpart, before, before)) == after and set(map(counterpart, writers[0])) == writers[1]:
-        return None
-    for side, paired in (((*before, *writers[0]), alignment.in_run), ((*after, *writers[1]), alignment.in_reference)):
-        if any(isinstance(item, Node) and (item not in paired or item in expected) for item in side):
-            return None
-    mapped = [alignment.in_run[item] if isinstance(item, Node) else item for item in before]
-    if op_word(node.op) in _COMMUTATIVE and mapped == after[::-1]:
-        mapped.reverse()
-    for position, (old, new) in enumerate(zip(mapped, after, strict=True)):
-        renamed = isinstance(old, str) and isinstance(new, str) and old not in run.parameters
-        if old is not None and new is not None and old != new and not renamed:
-            texts = _origin_text(new), _origin_text(before[position])
-            return f"gives {op_text(node.op)} {texts[0]}, where the reference gives it {texts[1]}"
-    written = {alignment.in_run[writer] for writer in writers[0]}
-    apart = written ^ writers[1]
-    # Which bytes a collective fills depends on the rank, and which ones an update sets on the step.
-    by_rank = reference.rank != run.rank and any(each.wait or each.collective for each in apart)
-    by_step = reference.step != run.step and node.phase in ("optimizer", "other")
-    if written and writers[1] and apart and not (node.wait or by_rank or by_step):
-        last = max(apart, key=lambda writer: writer.id)
-        order = "after" if last in writers[1] else "before"
-        return f"calls {op_text(node.op)} {order} {ops_text([last])} has written its input, unlike the reference"
+def _first_in_modules(causes: list[Edit], modules: set[str]) -> Edit | None:
+    for cause in causes:
+        if any(node.module in modules for node in (*cause.run, *cause.reference)):
+            return cause
     return None
 
 
-def _origin_text(origin: Node | str | None) -> str:
-    if isinstance(origin, Node):
-        return f"the result of {op_text(origin.op)} (node {origin.id}{origin.module and ' in '}{origin.module})"
-    return str(origin)
+def _add_later_edits(causes: list[Edit], later: list[Edit], reference: Graph, run: Graph) -> None:
+    """Each edit outside forward becomes an effect of an earlier edit, or else a cause of its own."""
+    parameters_differ = any(cause.parameters for cause in causes)
+    cause_by_node = {node: cause for cause in causes for node in (*cause.reference, *cause.run)}
+    first_cause = causes[0] if causes else None
+    first_implied: Edit | None = None
+    for edit in later:
+        implied = _all_implied(reference, edit.reference) and _all_implied(run, edit.run)
+        differentiates = any(
+            node.phase == "backward" and node.forward is not None for node in (*edit.reference, *edit.run)
+        )
+        handles_other_parameters = parameters_differ and not differentiates
+
+        cause = _forward_cause(run, edit.run, cause_by_node) or _forward_cause(reference, edit.reference, cause_by_node)
+        if cause is None and (implied or handles_other_parameters):
+            cause = first_cause
+        if cause is None and implied:
+            cause = first_implied
+
+        if cause is None:
+            causes.append(edit)
+            if implied:
+                first_implied = edit
+        else:
+            cause.effects_in_reference += edit.reference
+            cause.effects_in_run += edit.run
 
 
-def _reordered(alignment: Alignment, expected: set[Node]) -> Iterator[Edit]:
+def _all_implied(graph: Graph, nodes: list[Node]) -> bool:
+    return all(is_implied_by_forward(graph, node) for node in nodes)
+
+
+def _forward_cause(graph: Graph, nodes: list[Node], cause_by_node: dict[Node, Edit]) -> Edit | None:
+    """The edit to forward whose backward these nodes are."""
+    if not nodes:
+        return None
+    forward = forward_of(graph, nodes[0])
+    return cause_by_node.get(forward) if forward else None
+
+
+def _unpaired_edits(alignment: Alignment, expected: set[Node]) -> Iterator[Edit]:
+    """What the reference has and the run has at the same place, in the same phase, is one replacement."""
+    reference_end = _last_comparable_id(alignment.in_run, alignment.run)
+    removed: dict[Hashable, list[Node]] = defaultdict(list)
+    for previous, stretch in _unpaired_stretches(alignment.reference, alignment.in_run, expected):
+        if stretch[0].id <= reference_end:
+            previous_in_run = alignment.in_run[previous] if previous else None
+            removed[previous_in_run, stretch[0].phase] += stretch
+
+    run_end = _last_comparable_id(alignment.in_reference, alignment.reference)
+    for previous, stretch in _unpaired_stretches(alignment.run, alignment.in_reference, expected):
+        if stretch[0].id <= run_end:
+            replaced = removed.pop((previous, stretch[0].phase), [])
+            yield unpaired_edit(replaced, stretch)
+    for stretch in removed.values():
+        yield unpaired_edit(stretch, [])
+
+
+def _unpaired_stretches(
+    graph: Graph, paired: dict[Node, Node], expected: set[Node]
+) -> Iterator[tuple[Node | None, list[Node]]]:
+    """Stretches of unpaired nodes of one phase, each with the paired node before it."""
+    previous: Node | None = None
+    stretch: list[Node] = []
+    for node in graph.nodes:
+        if stretch and (node in paired or node.phase != stretch[0].phase):
+            yield previous, stretch
+            stretch = []
+        if node in paired:
+            previous = node
+        elif node not in expected:
+            stretch.append(node)
+    if stretch:
+        yield previous, stretch
+
+
+def _last_comparable_id(paired: dict[Node, Node], other: Graph) -> float:
+    """The last id that the other side got as far as."""
+    if other.ended:
+        return math.inf
+    return max((node.id for node in paired), default=-1)
+
+
+def _reordered_collectives(alignment: Alignment, expected: set[Node]) -> Iterator[Edit]:
     """Other ops may change places freely, but a group pairs its collectives by their order."""
-    if _calls(alignment.reference) == _calls(alignment.run):
+    if _collective_signatures(alignment.reference) == _collective_signatures(alignment.run):
         return
-    last: dict[Hashable, Node] = {}
+    last_in_group: dict[Hashable, Node] = {}
     for node in alignment.run.nodes:
-        twin, collective = alignment.in_reference.get(node), node.collective
-        if twin and collective and node not in expected and collective.kind not in ("send", "recv"):
-            earlier = last.get((collective.ranks, collective.group))
-            if earlier is not None and alignment.in_reference[earlier].id > twin.id:
-                what = f"starts its {collective.kind} after its {ops_text([earlier])}, and the reference before"
-                yield Edit(what, [twin], [node])
-            last[collective.ranks, collective.group] = node
+        collective = node.collective
+        if collective is None or collective.kind in ("send", "recv"):
+            continue
+        counterpart = alignment.in_reference.get(node)
+        if counterpart is None or node in expected:
+            continue
+        group = collective.ranks, collective.group
+        earlier = last_in_group.get(group)
+        if earlier is not None and alignment.in_reference[earlier].id > counterpart.id:
+            what = f"starts its {collective.kind} after its {ops_text([earlier])}, and the reference before"
+            yield Edit(what, [counterpart], [node])
+        last_in_group[group] = node
 
 
-def _calls(graph: Graph) -> list[tuple[str, str | None, tuple[int, ...]]]:
-    collectives = filter(None, (node.collective for node in graph.nodes))
-    return [(each.kind, each.reduce_op, (len(each.ranks), each.bytes)) for each in collectives]
+def _collective_signatures(graph: Graph) -> list[Hashable]:
+    collectives = [node.collective for node in graph.nodes if node.collective]
+    return [(each.kind, each.reduce_op, len(each.ranks), each.bytes) for each in collectives]
 
 
-def _volumes(reference: Graph, run: Graph) -> Iterator[Edit]:
+def _other_reduced_bytes(reference: Graph, run: Graph) -> Iterator[Edit]:
     """Buckets may be cut anew from step to step, but backward should go on reducing as many gradients."""
-    syncs = [
-        [node for node in graph.nodes if node.phase == "backward" and node.collective and node.collective.reduce_op]
-        for graph in (reference, run)
-    ]
-    before, after = map(_of_gradients, syncs)
+    in_reference = _backward_reductions(reference)
+    in_run = _backward_reductions(run)
+    before = _gradient_bytes(in_reference)
+    after = _gradient_bytes(in_run)
     if before != after:
         what = f"reduces {size_text(after)} of gradients, where the reference reduces {size_text(before)}"
-        yield Edit(what, syncs[0], syncs[1])
+        yield Edit(what, in_reference, in_run)
 
 
-def _of_gradients(syncs: list[Node]) -> int:
+def _backward_reductions(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.phase == "backward" and node.collective and node.collective.reduce_op]
+
+
+def _gradient_bytes(reductions: list[Node]) -> int:
     """Tensor parallelism reduces activations too, whose size follows the batch."""
-    collectives = (node.collective for node in syncs if node.forward is None or node.scope.startswith("FSDP"))
-    return sum(each.bytes for each in collectives if each)
+    total = 0
+    for node in reductions:
+        if node.collective and (node.forward is None or node.is_sharding):
+            total += node.collective.bytes
+    return total
 
 
 def _parameter_edits(reference: Graph, run: Graph) -> Iterator[Edit]:
-    def only(names: Sequence[str], others: set[str]) -> list[str]:
-        return [name for name in names if name not in others]
-
-    if names := only(list(run.parameters), set(reference.parameters)):
-        yield Edit(f"has parameters that the reference lacks: {listed(names)}", [], [], names)
-    if names := only(list(reference.parameters), set(run.parameters)):
-        yield Edit(f"lacks the reference's parameters {listed(names)}", [], [], names)
-    if unfinished(reference) or unfinished(run):
+    if added := [name for name in run.parameters if name not in reference.parameters]:
+        yield parameter_edit(f"has parameters that the reference lacks: {listed(added)}", added)
+    if removed := [name for name in reference.parameters if name not in run.parameters]:
+        yield parameter_edit(f"lacks the reference's parameters {listed(removed)}", removed)
+    if not reference.ended or not run.ended:
         return
-    shared = [name for name, state in run.parameters.items() if name in reference.parameters and state.value.numel]
-    shared = [name for name in shared if reference.parameters[name].value.numel]
-    if names := [name for name in only(shared, set(run.gradients)) if name in reference.gradients]:
-        yield Edit(f"gives no gradient to {listed(names)}, unlike the reference", [], [], names)
-    if names := [name for name in only(shared, set(reference.gradients)) if name in run.gradients]:
-        yield Edit(f"gives a gradient to {listed(names)}, unlike the reference", [], [], names)
+    shared = [name for name in run.parameters if _holds_elements(run, name) and _holds_elements(reference, name)]
+    if missing := [name for name in shared if name in reference.gradients and name not in run.gradients]:
+        yield parameter_edit(f"gives no gradient to {listed(missing)}, unlike the reference", missing)
+    if extra := [name for name in shared if name in run.gradients and name not in reference.gradients]:
+        yield parameter_edit(f"gives a gradient to {listed(extra)}, unlike the reference", extra)
+
+
+def _holds_elements(graph: Graph, name: str) -> bool:
+    return name in graph.parameters and graph.parameters[name].value.numel > 0

@@ -4,20 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from gradcapture.checks.diff.flow import is_random, liveness
-from gradcapture.ir import Graph, Node
+from gradcapture.analysis.training import training_work
+from gradcapture.ir import Graph, Node, Storage
+from gradcapture.ir.ops import stem
+from gradcapture.ir.randomness import is_random
 
-_SHARDING_SCOPES = ("FSDP::", "FullyShardedDataParallel._", "RegisterPostBackward")
+NodeTest = Callable[[Node], bool]
+
+_SHARD_LAYOUT_OPS = {"view", "slice", "new_zeros", "copy_"}
 
 
 def expected_nodes(graph: Graph, other: Graph) -> set[Node]:
     """The nodes of `graph` that need no like counterpart in `other`."""
-    rules: list[Callable[[Node], bool]] = []
+    tests: list[NodeTest] = []
     if graph.step != other.step:
-        rules += [_handles_gradients, *_once_only(graph, other), _bystander(graph)]
+        tests += _tests_between_steps(graph, other)
     if graph.rank != other.rank:
-        rules += _own_share(graph, other)
-    return {node for node in graph.nodes if any(rule(node) for rule in rules)} if rules else set()
+        tests += _tests_between_ranks(graph, other)
+    if not tests:
+        return set()
+    return {node for node in graph.nodes if any(test(node) for test in tests)}
 
 
 def _handles_gradients(node: Node) -> bool:
@@ -30,39 +36,41 @@ def _is_ddp(graph: Graph) -> bool:
     return any("ddp" in state.attributes for state in graph.parameters.values())
 
 
-def _once_only(graph: Graph, other: Graph) -> list[Callable[[Node], bool]]:
-    rules: list[Callable[[Node], bool]] = [_pads_or_allocates]
+def _tests_between_steps(graph: Graph, other: Graph) -> list[NodeTest]:
+    training = training_work(graph).nodes
+    tests: list[NodeTest] = [_handles_gradients, _handles_shards]
+    tests.append(lambda node: node not in training and _is_local_housekeeping(node))
     if _makes_state(graph) or _makes_state(other):
         # Later steps update the state where the first one sets it, as SGD does with its momentum.
         state = {each.value.storage for each in graph.optimizer_state.values()}
-        rules.append(
-            lambda node: (
-                node.phase == "optimizer" and (not node.writes or any(value.storage in state for value in node.writes))
-            )
-        )
+        tests.append(lambda node: _handles_optimizer_state(node, state))
     if graph.step == 0:  # trial passes, exchanges of shapes, caches being filled
-        live, constant = liveness(graph).nodes, _constant_nodes(graph)
-        rules.append(lambda node: node not in live or node in constant)
-        rules.append(_fsdp_start_up(graph).__contains__)
-    if 0 in (graph.step, other.step) and any(liveness(each).has_idle_call for each in (graph, other)):
+        start_up = _constant_nodes(graph) | _fsdp_start_up(graph)
+        tests.append(lambda node: node not in training or node in start_up)
+    if 0 in (graph.step, other.step) and any(training_work(each).has_idle_call for each in (graph, other)):
         # The messages of a pipeline's trial pass cannot be told from the real ones.
-        rules.append(_passes_message)
+        tests.append(_passes_message)
     if graph.step == 1 and _is_ddp(graph):  # the buckets are rebuilt before the model is called
         first = min((node.id for node in graph.nodes if node.module and node.phase == "forward"), default=0)
-        rules.append(lambda node: node.id < first and node.scope.startswith("DistributedDataParallel"))
-    return rules
+        tests.append(lambda node: node.id < first and node.role is not None and node.role.framework == "ddp")
+    return tests
+
+
+def _handles_optimizer_state(node: Node, state: set[Storage]) -> bool:
+    if node.phase != "optimizer":
+        return False
+    return not node.writes or any(value.storage in state for value in node.writes)
 
 
 def _fsdp_start_up(graph: Graph) -> set[Node]:
-    """Before its first scope, FSDP2 may view its shards anew, and copy uneven ones into padded tensors."""
-    start = next((node.id for node in graph.nodes if node.scope.startswith(_SHARDING_SCOPES)), 0)
+    """Before its first gather, FSDP2 may view its shards anew, and copy uneven ones into padded tensors."""
+    start = next((node.id for node in graph.nodes if node.is_sharding), 0)
     shards = {state.value.storage for state in graph.parameters.values()}
     found = set()
     for node in graph.nodes:
         if node.id >= start:
             break
-        lays_out = node.op.startswith(("aten.view.", "aten.slice.", "aten.new_zeros.", "aten.copy_."))
-        if lays_out and all(value.storage in shards for value in node.inputs):
+        if stem(node.op) in _SHARD_LAYOUT_OPS and all(value.storage in shards for value in node.inputs):
             found.add(node)
             shards.update(value.storage for value in node.outputs)
     return found
@@ -91,25 +99,29 @@ def _makes_state(graph: Graph) -> bool:
     return any(not state.value.storage.external for state in graph.optimizer_state.values())
 
 
-def _bystander(graph: Graph) -> Callable[[Node], bool]:
-    """Logging, loading the next batch and clearing gradients, which fall to one step or another."""
-    live = liveness(graph).nodes
-    return lambda node: node.phase in ("other", "optimizer") and node not in live and node.collective is None
+def _is_local_housekeeping(node: Node) -> bool:
+    """Outside forward and backward: the update, logging, loading the next batch and clearing gradients."""
+    return node.phase in ("other", "optimizer") and node.collective is None
 
 
-def _pads_or_allocates(node: Node) -> bool:
-    return node.scope.startswith(_SHARDING_SCOPES) and node.collective is None
+def _handles_shards(node: Node) -> bool:
+    """FSDP pads, allocates and copies as the rank and the step require."""
+    return node.is_sharding and node.collective is None
 
 
-def _own_share(graph: Graph, other: Graph) -> list[Callable[[Node], bool]]:
-    rules: list[Callable[[Node], bool]] = [_pads_or_allocates]
+def _tests_between_ranks(graph: Graph, other: Graph) -> list[NodeTest]:
+    tests: list[NodeTest] = [_handles_shards]
     shared = graph.parameters.keys() & other.parameters.keys()
     if any(graph.parameters[name].shape != other.parameters[name].shape for name in shared):
-        # Uneven shards are padded for a collective, and cut to size again.
-        rules.append(lambda node: "constant_pad_nd" in node.op or not (node.reads or node.collective))
+        tests.append(_pads_or_cuts)
     if _updated(graph) != _updated(other):  # under ZeRO and FSDP1, each rank updates parameters of its own
-        rules.append(lambda node: node.phase in ("optimizer", "other") and node.collective is None)
-    return rules
+        tests.append(_is_local_housekeeping)
+    return tests
+
+
+def _pads_or_cuts(node: Node) -> bool:
+    """Uneven shards are padded for a collective, and cut to size again."""
+    return stem(node.op) == "constant_pad_nd" or not (node.reads or node.collective)
 
 
 def _updated(graph: Graph) -> set[str]:

@@ -5,78 +5,98 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
-from gradcapture.checks.diff.flow import is_random, liveness
-from gradcapture.checks.diff.values.layouts import Fit, arrangements, best_fit
-from gradcapture.checks.diff.values.pairing import Pairing, of_batch
-from gradcapture.checks.diff.values.tensors import Tensor, written
+from gradcapture.analysis.training import training_work
+from gradcapture.checks.diff.values.fit import LayoutFit, agrees, best_fit
+from gradcapture.checks.diff.values.layouts import arrangements
+from gradcapture.checks.diff.values.pairing import PairedTensors, whole_batch
+from gradcapture.checks.diff.values.tensors import TensorSummary, value_summary
 from gradcapture.checks.diff.values.tolerance import storage_rtol
 from gradcapture.ir import Graph, Node
+from gradcapture.ir.ops import stem
+from gradcapture.ir.randomness import is_random
 from gradcapture.text.notation import op_word
 
+Draw = tuple[Graph, Node]
 
-def _fit(whole: Tensor, pieces: list[Tensor]) -> Fit | None:
-    return best_fit(whole, arrangements(whole.shape, pieces), storage_rtol(whole.dtype))
-
-
-def _random_nodes(pairing: Pairing, graphs: Sequence[Graph]) -> dict[Hashable, list[tuple[Graph, Node]]]:
-    found: dict[Hashable, list[tuple[Graph, Node]]] = defaultdict(list)
-    for graph in graphs:
-        uses: Counter[Hashable] = Counter()
-        for node in graph.nodes:
-            if node.writes and not node.recompute and is_random(node) and node in liveness(graph).nodes:
-                kind = pairing.module(graph, node.module), node.op
-                uses[kind, node.microbatch] += 1
-                found[kind, uses[kind, node.microbatch]].append((graph, node))
-    return found
+_HIDDEN_DRAWS = {
+    *("scaled_dot_product_attention", "_scaled_dot_product_attention_math", "_triton_scaled_dot_attention"),
+    *("_scaled_dot_product_attention_math_for_mps", "_scaled_dot_product_fused_attention_overrideable"),
+    *("_scaled_dot_product_flash_attention", "_scaled_dot_product_flash_attention_for_cpu"),
+    *("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention"),
+    *("_flash_attention_forward", "_flash_attention_forward_no_dropout_inplace"),
+    *("_efficient_attention_forward", "_cudnn_attention_forward"),
+    *("_cudnn_rnn", "miopen_rnn", "_lstm_mps", "gru", "lstm", "rnn_relu", "rnn_tanh"),
+}
+"""Attention and recurrent layers keep their dropout mask to themselves, so no result shows what they drew."""
 
 
-def _drawn(pairing: Pairing, found: list[tuple[Graph, Node]]) -> list[Tensor]:
-    """Dropout's mask comes last among its results. Attention keeps its mask to itself."""
-    return pairing.joined(
-        [
-            written(graph, node.writes[-1], node.stats[-1], node.microbatch)
-            if node.stats and "attention" not in node.op
-            else None
-            for graph, node in found
-        ]
-    )
-
-
-def _generators(found: list[tuple[Graph, Node]], of_step: bool) -> set[object]:
-    if of_step:
-        return {graph.environment.get("random_state") for graph, _ in found}
-    return {graph.saved[node.rng] for graph, node in found if node.rng}
-
-
-def _same_generator(found: list[tuple[Graph, Node]]) -> bool:
-    """For draws that have no fingerprint. One capture may hold the generator's whole state, and another a digest."""
-    each_has = all(node.rng for _, node in found) and len({graph.replayable for graph, _ in found}) == 1
-    shapes = {node.writes[-1].shape for _, node in found}
-    return len(_generators(found, of_step=not each_has)) == len(shapes) == 1
-
-
-def unequal_draws(pairing: Pairing) -> Iterator[str]:
-    """A random op that only one side has is a matter of structure."""
-    runs = _random_nodes(pairing, pairing.run)
-    for key, found in _random_nodes(pairing, pairing.reference).items():
-        if key not in runs:
-            continue
-        node, mine, theirs = found[0][1], _drawn(pairing, found), _drawn(pairing, runs[key])
-        if pairing.alike:
-            same = all(_same_draw(pairing, *pair) for pair in zip(found, runs[key], strict=False))
-        elif mine and theirs:
-            whole = of_batch(mine)
-            fit = whole and _fit(whole, theirs)
-            same = bool(fit and fit.agrees)
-        else:
-            same = len(found) == 1 and all(_same_generator([found[0], other]) for other in runs[key])
-        if not same:
+def unequal_draws(pairing: PairedTensors) -> Iterator[str]:
+    """Names the random ops that drew other numbers. One that only one side has is a matter of structure."""
+    runs = _draws_by_use(pairing, pairing.run)
+    for key, references in _draws_by_use(pairing, pairing.reference).items():
+        if key in runs and not _same_draws(pairing, references, runs[key]):
+            _, node = references[0]
             yield f"{op_word(node.op)} in {node.module}" if node.module else op_word(node.op)
 
 
-def _same_draw(pairing: Pairing, reference: tuple[Graph, Node], run: tuple[Graph, Node]) -> bool:
-    """A draw may depend on its input, as `multinomial`'s does, so the same generator state counts too."""
-    mine, theirs = _drawn(pairing, [reference]), _drawn(pairing, [run])
-    fit = _fit(mine[0], theirs) if mine else None
-    told_by_values = fit is not None and not (reference[1].rng and run[1].rng and run[1].reads)
-    return bool(fit and fit.agrees) or (not told_by_values and _same_generator([reference, run]))
+def _draws_by_use(pairing: PairedTensors, graphs: Sequence[Graph]) -> dict[Hashable, list[Draw]]:
+    """Groups the calls of one random op of the model, across ranks and micro-batches."""
+    groups: dict[Hashable, list[Draw]] = defaultdict(list)
+    for graph in graphs:
+        uses: Counter[Hashable] = Counter()
+        for node in graph.nodes:
+            if node.writes and not node.recompute and is_random(node) and node in training_work(graph).nodes:
+                kind = pairing.module(graph, node.module), node.op
+                uses[kind, node.microbatch] += 1
+                groups[kind, uses[kind, node.microbatch]].append((graph, node))
+    return groups
+
+
+def _same_draws(pairing: PairedTensors, references: list[Draw], runs: list[Draw]) -> bool:
+    if pairing.same_plan:
+        return all(_same_draw(pairing, reference, run) for reference, run in zip(references, runs, strict=False))
+    expected = _drawn(pairing, references)
+    pieces = _drawn(pairing, runs)
+    if expected and pieces:
+        whole = whole_batch(expected)
+        return whole is not None and agrees(_fit(whole, pieces))
+    return len(references) == 1 and all(_same_generator(references[0], run) for run in runs)
+
+
+def _same_draw(pairing: PairedTensors, reference: Draw, run: Draw) -> bool:
+    expected = _drawn(pairing, [reference])
+    fit = _fit(expected[0], _drawn(pairing, [run])) if expected else None
+    if fit is None:
+        return _same_generator(reference, run)
+    if fit.agrees:
+        return True
+    # A draw may depend on its input, as `multinomial`'s does, so the same generator state counts too.
+    _, reference_node = reference
+    _, run_node = run
+    return bool(run_node.reads and reference_node.rng and run_node.rng) and _same_generator(reference, run)
+
+
+def _drawn(pairing: PairedTensors, draws: list[Draw]) -> list[TensorSummary]:
+    """What was drawn; empty if that has no fingerprint. Dropout's mask comes last among its results."""
+    pieces = []
+    for graph, node in draws:
+        if not node.stats or stem(node.op) in _HIDDEN_DRAWS:
+            return []
+        pieces.append(value_summary(graph, node.writes[-1], node.stats[-1], node.microbatch))
+    return pairing.joined(pieces)
+
+
+def _fit(whole: TensorSummary, pieces: list[TensorSummary]) -> LayoutFit | None:
+    return best_fit(whole, arrangements(whole.shape, pieces), storage_rtol(whole.dtype))
+
+
+def _same_generator(reference: Draw, run: Draw) -> bool:
+    """Whether both drew as many numbers from the same state: the op's own if known, or else the step's first."""
+    reference_graph, reference_node = reference
+    run_graph, run_node = run
+    if reference_node.writes[-1].shape != run_node.writes[-1].shape:
+        return False
+    # A replayable capture holds the generator's whole state, and another only a digest of it.
+    if reference_node.rng and run_node.rng and reference_graph.replayable == run_graph.replayable:
+        return reference_graph.saved[reference_node.rng] == run_graph.saved[run_node.rng]
+    return reference_graph.environment.get("random_state") == run_graph.environment.get("random_state")

@@ -4,35 +4,50 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from gradcapture.checks.diff.flow import liveness, losses_of
-from gradcapture.checks.diff.values.layouts import COPY, Fit, arrangements, best_fit, poolings
-from gradcapture.checks.diff.values.pairing import Found, Pairing, of_batch
-from gradcapture.checks.diff.values.start import Start, given_inputs
-from gradcapture.checks.diff.values.tensors import Tensor
+from gradcapture.analysis.training import losses_of, training_work
+from gradcapture.checks.diff.values.fit import LayoutFit, agrees, best_fit
+from gradcapture.checks.diff.values.inputs import given_inputs
+from gradcapture.checks.diff.values.layouts import COPY, arrangements, poolings
+from gradcapture.checks.diff.values.pairing import GraphSnapshot, PairedTensors, whole_batch
+from gradcapture.checks.diff.values.start import StartComparison
+from gradcapture.checks.diff.values.tensors import TensorSummary
 from gradcapture.ir import Graph, Snapshot
 
-Key = tuple[str, str, str, int]
-"""What it is ("marker", "input" or "loss"), its name, its module, and which use of the name it is there."""
+
+class MarkerKey(NamedTuple):
+    kind: str
+    """One of "marker", "input" and "loss"."""
+    name: str
+    module: str
+    use: int
+    """Which use of the name it is in that module, from 1."""
 
 
 @dataclass(eq=False)
-class Marker:
+class MarkerComparison:
     """One tensor of the reference, and the run's pieces of it."""
 
     kind: str
     name: str
-    reference: Found
-    pieces: list[Found]
-    fit: Fit | None
+    reference: GraphSnapshot
+    pieces: list[GraphSnapshot]
+    fit: LayoutFit | None
     """None if no way of putting the pieces together gives the reference's shape."""
     reordered: bool = False
     """The pieces hold the right elements in another order."""
     certain: bool = True
     """If it does not agree, that cannot be because we put it together wrongly."""
     trivial: bool = False
+    """All its elements are equal, so that it would agree in any layout."""
+
+    @property
+    def at(self) -> int:
+        """Its moment in the reference's step."""
+        return self.reference[1].at
 
     @property
     def backward(self) -> bool:
@@ -46,98 +61,141 @@ class Marker:
         return "the loss" if self.kind == "loss" else f"marker {self.name}"
 
 
-def is_share(ratio: float | None, parts: int, rtol: float) -> bool:
+def is_batch_factor(ratio: float | None, parts: int, rtol: float) -> bool:
     """A mean over a part of the batch gives its activations gradients that are larger by the number of parts."""
-    factors = (factor for factor in range(1, parts + 1) if parts % factor == 0)
-    return ratio is not None and any(math.isclose(max(ratio, 1 / ratio), f, rel_tol=2 * rtol) for f in factors)
+    if ratio is None:
+        return False
+    factor = max(ratio, 1 / ratio)
+    divisors = [each for each in range(1, parts + 1) if parts % each == 0]
+    return any(math.isclose(factor, divisor, rel_tol=2 * rtol) for divisor in divisors)
 
 
-def _entries(graph: Graph) -> Iterator[tuple[str, str, Snapshot]]:
-    for name, snapshots in graph.markers.items():
-        is_gradient = name.endswith(".grad") and name.removesuffix(".grad") in graph.markers
-        forward = {each.occurrence: each for each in graph.markers[name.removesuffix(".grad")]} if is_gradient else {}
-        for snapshot in sorted(snapshots, key=lambda each: each.occurrence):
-            if (is_gradient or not snapshot.recompute) and not _idle(graph, forward.get(snapshot.occurrence, snapshot)):
-                yield "marker", name, snapshot
+def _named_tensors(graph: Graph) -> Iterator[tuple[str, str, Snapshot]]:
+    """Each with its kind and name."""
+    for name in graph.markers:
+        for snapshot in _training_occurrences(graph, name):
+            yield "marker", name, snapshot
     for snapshot in given_inputs(graph):
         if snapshot.name in graph.input_gradients:
             name = snapshot.name.partition("@")[0]
             yield "input", name, snapshot
             yield "input", f"{name}.grad", graph.input_gradients[snapshot.name]
-    yield from (("loss", "loss", snapshot) for snapshot in losses_of(graph))
+    for snapshot in losses_of(graph):
+        yield "loss", "loss", snapshot
 
 
-def _idle(graph: Graph, snapshot: Snapshot) -> bool:
-    return bool(graph.gradients) and liveness(graph).idle(snapshot)
+def _training_occurrences(graph: Graph, name: str) -> Iterator[Snapshot]:
+    """Without recomputations and trial passes. A gradient belongs to the pass in which its tensor was logged."""
+    tensor_name = name.removesuffix(".grad")
+    is_gradient = tensor_name != name and tensor_name in graph.markers
+    logged = {each.occurrence: each for each in graph.markers[tensor_name]} if is_gradient else {}
+    for snapshot in sorted(graph.markers[name], key=lambda each: each.occurrence):
+        if snapshot.recompute and not is_gradient:
+            continue
+        if not graph.gradients or not training_work(graph).is_idle(logged.get(snapshot.occurrence, snapshot)):
+            yield snapshot
 
 
-def _table(pairing: Pairing, graphs: Sequence[Graph]) -> dict[Key, list[Found]]:
+def _by_key(pairing: PairedTensors, graphs: Sequence[Graph]) -> dict[MarkerKey, list[GraphSnapshot]]:
+    """Between two plans, the micro-batches' pieces of one tensor share a key, and so do all losses."""
     table = defaultdict(list)
     for graph in graphs:
         uses: Counter[object] = Counter()
-        for kind, name, snapshot in _entries(graph):
+        for kind, name, snapshot in _named_tensors(graph):
             module = pairing.module(graph, snapshot.module) if kind == "marker" else ""
-            turn = None if pairing.alike else snapshot.microbatch
-            uses[kind, name, module, turn] += 1
-            use = 1 if kind == "loss" and not pairing.alike else uses[kind, name, module, turn]
-            table[kind, name, module, use].append((graph, snapshot))
+            microbatch = None if pairing.same_plan else snapshot.microbatch
+            uses[kind, name, module, microbatch] += 1
+            use = uses[kind, name, module, microbatch]
+            if kind == "loss" and not pairing.same_plan:
+                use = 1
+            table[MarkerKey(kind, name, module, use)].append((graph, snapshot))
     return table
 
 
-def _counterparts(references: dict[Key, list[Found]], runs: dict[Key, list[Found]]) -> dict[Key, Key]:
+def _counterparts(
+    references: dict[MarkerKey, list[GraphSnapshot]], runs: dict[MarkerKey, list[GraphSnapshot]]
+) -> dict[MarkerKey, MarkerKey]:
     """By module; where the modules have other names, by order, provided that the name is used equally often."""
     pairs = {key: key for key in references if key in runs}
-    left: dict[tuple[str, str], tuple[list[Key], list[Key]]] = defaultdict(lambda: ([], []))
-    for side, table in enumerate((references, runs)):
-        for key in table:
-            if key not in pairs:
-                left[key[:2]][side].append(key)
-    for mine, theirs in left.values():
-        if len(mine) == len(theirs):
-            pairs.update(zip(mine, theirs, strict=True))
+    left_in_reference = _by_name(key for key in references if key not in runs)
+    left_in_run = _by_name(key for key in runs if key not in references)
+    for name, keys in left_in_reference.items():
+        if len(keys) == len(left_in_run[name]):
+            pairs.update(zip(keys, left_in_run[name], strict=True))
     return pairs
 
 
-def compare_markers(pairing: Pairing, start: Start) -> tuple[list[Marker], list[str]]:
+def _by_name(keys: Iterable[MarkerKey]) -> defaultdict[tuple[str, str], list[MarkerKey]]:
+    groups = defaultdict(list)
+    for key in keys:
+        groups[key.kind, key.name].append(key)
+    return groups
+
+
+def compare_markers(pairing: PairedTensors, start: StartComparison) -> tuple[list[MarkerComparison], list[str]]:
     """In the reference's order, and the names of its markers that the run lacks."""
-    references, runs = _table(pairing, pairing.reference), _table(pairing, pairing.run)
+    references = _by_key(pairing, pairing.reference)
+    runs = _by_key(pairing, pairing.run)
     pairs = _counterparts(references, runs)
-    done: dict[Key, Marker] = {}
-    for key in sorted(pairs, key=lambda key: key[1].endswith(".grad")):
-        kind, name, module, use = key
-        mine = pairing.tensors(references[key])
-        if whole := of_batch(mine):
-            marker = Marker(kind, name, references[key][0], runs[pairs[key]], None, trivial=whole.constant)
-            forward = done.get((kind, name.removesuffix(".grad"), module, use))
-            _judge(pairing, start, marker, whole, forward)
-            marker.certain &= pairing.alike or whole.shape == mine[0].shape or bool(forward and forward.certain)
-            done[key] = marker
+    done: dict[MarkerKey, MarkerComparison] = {}
+    for key in sorted(pairs, key=lambda key: key.name.endswith(".grad")):  # A gradient needs its tensor's layout.
+        parts = pairing.tensors(references[key])
+        whole = whole_batch(parts)
+        if whole is None:
+            continue
+        marker = MarkerComparison(
+            key.kind, key.name, references[key][0], runs[pairs[key]], None, trivial=whole.constant
+        )
+        forward = done.get(key._replace(name=key.name.removesuffix(".grad")))
+        _judge(pairing, start, marker, whole, forward)
+        reference_was_stacked = whole.shape != parts[0].shape
+        if reference_was_stacked and not pairing.same_plan and not (forward and forward.certain):
+            marker.certain = False
+        done[key] = marker
     markers = [marker for marker in done.values() if marker.kind != "input" or marker.backward]
-    lacking = [key[1] for key in references if key not in pairs and key[0] == "marker"]
-    return sorted(markers, key=lambda marker: marker.reference[1].at), list(dict.fromkeys(lacking))
+    lacking = [key.name for key in references if key not in pairs and key.kind == "marker"]
+    return sorted(markers, key=lambda marker: marker.at), list(dict.fromkeys(lacking))
 
 
-def _judge(pairing: Pairing, start: Start, marker: Marker, whole: Tensor, forward: Marker | None) -> None:
+def _judge(
+    pairing: PairedTensors,
+    start: StartComparison,
+    marker: MarkerComparison,
+    whole: TensorSummary,
+    forward: MarkerComparison | None,
+) -> None:
+    """Sets the marker's `fit`, `reordered` and `certain`. If it is a gradient, `forward` is that of its tensor."""
     rtol = start.rtol(pairing)
     pieces = pairing.tensors(marker.pieces) or pairing.tensors(marker.pieces, placements=False)
+    forward_fit = None
+    if forward and agrees(forward.fit) and not forward.trivial:
+        forward_fit = forward.fit
+
     ways = arrangements(whole.shape, pieces, sums=True)
-    known = forward.fit if forward and forward.fit and forward.fit.agrees and not forward.trivial else None
-    if known and known.ordered:  # a gradient is cut as its tensor is
-        ways = (way for way in ways if way[0].cuts == known.layout.cuts)
-    fit = marker.fit = best_fit(whole, ways, rtol)
-    if pairing.alike or (fit and (fit.agrees or fit.ratio)):
+    if forward_fit and forward_fit.ordered:  # a gradient is cut as its tensor is
+        cuts = forward_fit.layout.cuts
+        ways = ((layout, copies) for layout, copies in ways if layout.cuts == cuts)
+    fit = best_fit(whole, ways, rtol)
+    marker.fit = fit
+    if pairing.same_plan or (fit and (fit.agrees or fit.ratio)):
         return
+
     unordered = best_fit(whole, poolings(whole.numel, pieces), rtol)
     if unordered and (unordered.agrees or (marker.backward and unordered.ratio)):
-        gathered = all(piece.shape == whole.shape for piece in pieces)
-        order_known = known.ordered if known else gathered and start.batch_in_order and forward is None
-        if fit and order_known:
+        if forward_fit:
+            order_is_known = forward_fit.ordered
+        else:
+            gathered = all(piece.shape == whole.shape for piece in pieces)
+            order_is_known = gathered and start.inputs.in_order and forward is None
+        if fit and order_is_known:
             marker.reordered = True
         else:
             marker.fit = unordered
         return
+
     if fit is None:
         marker.fit = unordered
-    copies = len({piece.stats.hash for piece in pieces}) == 1 and start.batch_parts == 1
-    marker.certain = bool(known or copies or (fit and set(fit.layout.roles) != {COPY} and whole.numel > 1))
-    marker.certain &= forward is None or bool(forward.fit and forward.fit.agrees)
+    all_copies = len({piece.stats.hash for piece in pieces}) == 1 and start.inputs.parts == 1
+    joined_by_shape = fit is not None and set(fit.layout.relations) != {COPY} and whole.numel > 1
+    layout_is_known = forward_fit is not None or all_copies or joined_by_shape
+    marker.certain = layout_is_known and (forward is None or agrees(forward.fit))

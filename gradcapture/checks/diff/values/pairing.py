@@ -6,15 +6,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from gradcapture.checks.diff.sides import Group
-from gradcapture.checks.diff.values.layouts import Fit, arrangements, best_fit, by_placements, poolings
-from gradcapture.checks.diff.values.names import Renaming, module_renaming, renamings
-from gradcapture.checks.diff.values.tensors import Tensor, distance, named, stacked
+from gradcapture.checks.diff.sides import GraphGroup
+from gradcapture.checks.diff.values.renaming import Renaming, module_renaming, renamings
+from gradcapture.checks.diff.values.shards import by_placements
+from gradcapture.checks.diff.values.tensors import TensorSummary, distance, snapshot_summary, stacked
 from gradcapture.checks.diff.values.tolerance import Tolerance, storage_rtol
 from gradcapture.ir import Graph, Snapshot, State
 
-Found = tuple[Graph, Snapshot]
-Table = Callable[[Graph, str], Snapshot | None]
+GraphSnapshot = tuple[Graph, Snapshot]
+SnapshotLookup = Callable[[Graph, str], Snapshot | None]
+"""Gives one of a parameter's tensors, by its name in that graph: `before`, `after` or `gradient`."""
 
 
 def before(graph: Graph, name: str) -> Snapshot | None:
@@ -29,89 +30,108 @@ def gradient(graph: Graph, name: str) -> Snapshot | None:
     return graph.gradients.get(name)
 
 
-class Pairing:
-    def __init__(self, group: Group, tolerance: Tolerance, renamed: dict[int, Renaming]) -> None:
+class PairedTensors:
+    def __init__(self, group: GraphGroup, tolerance: Tolerance, renamed: dict[int, Renaming]) -> None:
         """`renamed` has what earlier steps showed, and gains what this one does."""
-        self.group, self.tolerance = group, tolerance
-        self.reference, self.run, self.alike = group.reference, group.run, group.alike
+        self.group = group
+        self.tolerance = tolerance
+        self.reference = group.reference
+        self.run = group.run
+        self.same_plan = group.same_plan
         self.states: dict[str, State] = {}
+        """The reference's parameters, each from the first rank that has it."""
         for graph in self.reference:
-            self.states.update({name: state for name, state in graph.parameters.items() if name not in self.states})
-        if new := [graph for graph in self.run if graph.rank not in renamed and not self.alike]:
-            renamed.update(renamings(self.states, new))
+            for name, state in graph.parameters.items():
+                self.states.setdefault(name, state)
+        new_ranks = [graph for graph in self.run if graph.rank not in renamed]
+        if new_ranks and not self.same_plan:
+            renamed.update(renamings(self.states, new_ranks))
+
         self.holders: dict[str, list[tuple[Graph, str]]] = defaultdict(list)
         """For each of the reference's parameters, the run's graphs that hold it, and their names for it."""
         self.own_names: dict[Graph, dict[str, list[str]]] = {graph: {} for graph in self.run}
         """The same by graph: for each of the reference's parameters that it holds, its names for it."""
-        strangers: dict[str, None] = {}
         self._modules: dict[Graph, dict[str, str]] = {}
+        unmatched = []
         for graph in self.run:
-            renaming = {} if self.alike else renamed[graph.rank]
+            renaming = {} if self.same_plan else renamed[graph.rank]
             self._modules[graph] = module_renaming(self.states, graph, renaming)
-            for name in graph.parameters:
-                to = name if self.alike else renaming.get(name)
-                if to is not None and to in self.states:
-                    self.holders[to].append((graph, name))
-                    self.own_names[graph].setdefault(to, []).append(name)
-                elif name in graph.gradients:
-                    strangers[name] = None
-        self.strangers = list(strangers)
+            for own_name in graph.parameters:
+                reference_name = own_name if self.same_plan else renaming.get(own_name)
+                if reference_name is not None and reference_name in self.states:
+                    self.holders[reference_name].append((graph, own_name))
+                    self.own_names[graph].setdefault(reference_name, []).append(own_name)
+                elif own_name in graph.gradients:
+                    unmatched.append(own_name)
+        self.unmatched = list(dict.fromkeys(unmatched))
+        """The parameters that the run trains and the reference lacks."""
 
     def module(self, graph: Graph, module: str) -> str:
         """The reference's name for a module of either side."""
-        known, path = self._modules.get(graph, {}), module
-        while known and path not in known and path:
-            path = path.rpartition(".")[0]
-        if path not in known:
+        renamed = self._modules.get(graph)
+        if not renamed:
             return module
-        return ".".join(filter(None, (known[path], module[len(path) :].lstrip("."))))
+        parent = module
+        while parent and parent not in renamed:
+            parent = parent.rpartition(".")[0]
+        if parent not in renamed:
+            return module
+        rest = module.removeprefix(parent).lstrip(".")
+        return ".".join(filter(None, (renamed[parent], rest)))
 
-    def tensors(self, found: Iterable[Found], placements: bool = True) -> list[Tensor]:
+    def tensors(self, found: Iterable[GraphSnapshot], placements: bool = True) -> list[TensorSummary]:
         """Joined as far as their placements allow. Empty if one has no fingerprint."""
-        pieces = [named(graph, snapshot) for graph, snapshot in found]
+        pieces = [snapshot_summary(graph, snapshot) for graph, snapshot in found]
         return self.joined(pieces, placements)
 
-    def joined(self, pieces: Sequence[Tensor | None], placements: bool = True) -> list[Tensor]:
+    def joined(self, pieces: Sequence[TensorSummary | None], placements: bool = True) -> list[TensorSummary]:
         known = [piece for piece in pieces if piece is not None]
         if len(known) < len(pieces):
             return []
-        return by_placements(known) if placements and not self.alike else [replace(p, sharding=None) for p in known]
+        if placements and not self.same_plan:
+            return by_placements(known)
+        return [replace(piece, sharding=None) for piece in known]
 
-    def held(self, table: Table, name: str) -> list[Found]:
-        found = ((graph, table(graph, own)) for graph, own in self.holders.get(name, ()))
-        return [(graph, snapshot) for graph, snapshot in found if snapshot is not None]
+    def held(self, lookup: SnapshotLookup, name: str) -> list[GraphSnapshot]:
+        """The run's snapshots of one of the reference's parameters."""
+        found = []
+        for graph, own_name in self.holders.get(name, ()):
+            if snapshot := lookup(graph, own_name):
+                found.append((graph, snapshot))
+        return found
 
-    def pieces(self, table: Table, name: str) -> list[Tensor]:
-        return self.tensors(self.held(table, name))
+    def pieces(self, lookup: SnapshotLookup, name: str) -> list[TensorSummary]:
+        """The run's pieces of the tensor."""
+        return self.tensors(self.held(lookup, name))
 
-    def whole(self, table: Table, name: str) -> Tensor | None:
+    def whole(self, lookup: SnapshotLookup, name: str) -> TensorSummary | None:
         """The reference's tensor. None if its own ranks split the parameter in a way that nothing declares."""
         graphs = [graph for graph in self.reference if name in graph.parameters]
         if len(graphs) > 1:
             starts = self.tensors((graph, graph.parameters[name]) for graph in graphs)
             if not starts or not all(_equal(starts[0], other) for other in starts[1:]):
                 return None
-        found = ((graph, table(graph, name)) for graph in graphs)
-        copies = self.tensors((graph, snapshot) for graph, snapshot in found if snapshot is not None)
-        return copies[0] if copies and not copies[0].summed else None
+        found = []
+        for graph in graphs:
+            if snapshot := lookup(graph, name):
+                found.append((graph, snapshot))
+        copies = self.tensors(found)
+        if not copies or copies[0].summed:
+            return None
+        return copies[0]
 
 
-def _equal(a: Tensor, b: Tensor) -> bool:
+def _equal(a: TensorSummary, b: TensorSummary) -> bool:
     return a.shape == b.shape and distance(a, b) <= storage_rtol(a.dtype) * a.stats.norm
 
 
-def of_batch(pieces: Sequence[Tensor]) -> Tensor | None:
+def whole_batch(pieces: Sequence[TensorSummary]) -> TensorSummary | None:
     """The reference's activation. If it ran in several parts too, they are taken as consecutive rows."""
-    distinct = list({(piece.shape, piece.stats.hash): piece for piece in pieces}.values())
-    if len(distinct) > 1:
-        return stacked(distinct, 0) if all(piece.shape for piece in distinct) else None
-    return distinct[0] if distinct and not distinct[0].summed else None
-
-
-def fit_in_any_order(reference: Tensor, pieces: Sequence[Tensor], rtol: float, atol: float = 0.0) -> Fit | None:
-    """In order if possible. Smaller pieces may also hold the same elements in an order that we cannot see."""
-    fit = best_fit(reference, arrangements(reference.shape, pieces), rtol, atol)
-    if (fit and fit.agrees) or all(piece.shape == reference.shape for piece in pieces):
-        return fit
-    unordered = best_fit(reference, poolings(reference.numel, pieces), rtol, atol)
-    return unordered if unordered and (unordered.agrees or fit is None) else fit
+    by_contents = {(piece.shape, piece.stats.hash): piece for piece in pieces}
+    distinct = list(by_contents.values())
+    if not distinct:
+        return None
+    if len(distinct) == 1:
+        return None if distinct[0].summed else distinct[0]
+    has_rows = all(piece.shape for piece in distinct)
+    return stacked(distinct, 0) if has_rows else None

@@ -16,13 +16,12 @@ _NUMPY_TYPES = {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor:
+class TensorSummary:
     shape: tuple[int, ...]
     dtype: str
     stats: Fingerprint
     rank: int = 0
-    turn: int = 0
-    """The micro-batch."""
+    microbatch: int = 0
     sharding: Sharding | None = None
     ordered: bool = True
     """False if it was pooled from pieces whose places are unknown, which leaves the sketches meaningless."""
@@ -40,17 +39,21 @@ class Tensor:
         return not self.summed and self.stats.min >= self.stats.max
 
 
-def named(graph: Graph, snapshot: Snapshot) -> Tensor | None:
+def snapshot_summary(graph: Graph, snapshot: Snapshot) -> TensorSummary | None:
     """None if it has no fingerprint."""
-    tensor = written(graph, snapshot.value, snapshot.stats, snapshot.microbatch)
-    key, value = snapshot.saved, snapshot.value
-    if tensor is None or key is None or not graph.replayable or value.dtype not in (*_NUMPY_TYPES, "bfloat16"):
+    value = snapshot.value
+    tensor = value_summary(graph, value, snapshot.stats, snapshot.microbatch)
+    key = snapshot.saved
+    decodable = value.dtype in _NUMPY_TYPES or value.dtype == "bfloat16"
+    if tensor is None or key is None or not graph.replayable or not decodable:
         return tensor
     return replace(tensor, elements=lambda: _decode(graph.saved[key], value))
 
 
-def written(graph: Graph, value: Value, stats: Fingerprint | None, turn: int) -> Tensor | None:
-    return Tensor(value.shape, value.dtype, stats, graph.rank, turn, value.sharding) if stats else None
+def value_summary(graph: Graph, value: Value, stats: Fingerprint | None, microbatch: int) -> TensorSummary | None:
+    if stats is None:
+        return None
+    return TensorSummary(value.shape, value.dtype, stats, graph.rank, microbatch, value.sharding)
 
 
 def _decode(data: bytes, value: Value) -> Any:
@@ -63,7 +66,9 @@ def _decode(data: bytes, value: Value) -> Any:
     return np.nan_to_num(array.astype(np.float64), nan=0, posinf=0, neginf=0).reshape(value.shape)
 
 
-def placed(blocks: Sequence[tuple[Tensor, Sequence[int]]], shape: tuple[int, ...], flat: bool = False) -> Tensor:
+def placed(
+    blocks: Sequence[tuple[TensorSummary, Sequence[int]]], shape: tuple[int, ...], flat: bool = False
+) -> TensorSummary:
     """The whole of disjoint blocks, each with its offset. `flat` ones are FSDP1's, which are fingerprinted in place."""
 
     def elements() -> Any:
@@ -81,49 +86,60 @@ def placed(blocks: Sequence[tuple[Tensor, Sequence[int]]], shape: tuple[int, ...
     return _combined(parts, shape, stats, elements)
 
 
-def stacked(parts: Sequence[Tensor], dim: int) -> Tensor | None:
+def stacked(parts: Sequence[TensorSummary], dim: int) -> TensorSummary | None:
     """The parts end to end along a dim; None if their other sizes differ."""
-    if len({(*part.shape[:dim], *part.shape[dim + 1 :]) for part in parts}) > 1:
+    other_sizes = {(*part.shape[:dim], *part.shape[dim + 1 :]) for part in parts}
+    if len(other_sizes) > 1:
         return None
-    shape, blocks, size = parts[0].shape, [], 0
+    shape = parts[0].shape
+    blocks = []
+    length = 0
     for part in parts:
-        blocks.append((part, [size if each == dim else 0 for each in range(len(shape))]))
-        size += part.shape[dim]
-    return placed(blocks, (*shape[:dim], size, *shape[dim + 1 :]))
+        offset = [0] * len(shape)
+        offset[dim] = length
+        blocks.append((part, offset))
+        length += part.shape[dim]
+    return placed(blocks, (*shape[:dim], length, *shape[dim + 1 :]))
 
 
-def pooled(parts: Sequence[Tensor]) -> Tensor:
+def pooled(parts: Sequence[TensorSummary]) -> TensorSummary:
     """All the parts' elements, in no known order."""
-    whole = _combined(parts, (sum(part.numel for part in parts),), join(part.stats for part in parts), None)
-    return replace(whole, ordered=False)
+    numel = sum(part.numel for part in parts)
+    stats = join(part.stats for part in parts)
+    return replace(_combined(parts, (numel,), stats, elements=None), ordered=False)
 
 
-def added(parts: Sequence[Tensor], mean: bool = False) -> Tensor | None:
+def added(parts: Sequence[TensorSummary], mean: bool = False) -> TensorSummary | None:
+    """Their sum or mean; None if their shapes differ."""
     if len({part.shape for part in parts}) > 1:
         return None
     weight = 1 / len(parts) if mean else 1.0
+
+    def elements() -> Any:
+        return sum(part.elements() for part in parts if part.elements) * weight
+
     total = join(part.stats for part in parts)
     stats = structs.replace(total, sum=total.sum * weight, sketches=tuple(each * weight for each in total.sketches))
-    whole = _combined(parts, parts[0].shape, stats, lambda: sum(p.elements() for p in parts if p.elements) * weight)
+    whole = _combined(parts, parts[0].shape, stats, elements)
     return replace(whole, summed=whole.summed or len(parts) > 1)
 
 
 def _combined(
-    parts: Sequence[Tensor], shape: tuple[int, ...], stats: Fingerprint, elements: Callable[[], Any] | None
-) -> Tensor:
-    return Tensor(
+    parts: Sequence[TensorSummary], shape: tuple[int, ...], stats: Fingerprint, elements: Callable[[], Any] | None
+) -> TensorSummary:
+    return TensorSummary(
         shape,
         parts[0].dtype,
         stats,
         min(part.rank for part in parts),
-        min(part.turn for part in parts),
+        min(part.microbatch for part in parts),
         ordered=all(part.ordered for part in parts),
         summed=any(part.summed for part in parts),
         elements=elements if all(part.elements or not part.numel for part in parts) else None,
     )
 
 
-def distance(reference: Tensor, other: Tensor, ratio: float = 1.0) -> float:
+def distance(reference: TensorSummary, other: TensorSummary, ratio: float = 1.0) -> float:
     """An estimate of the norm of `other / ratio - reference`."""
     a, b = reference.stats, other.stats
     if bool(a.nonfinite) != bool(b.nonfinite):
@@ -143,18 +159,23 @@ def distance(reference: Tensor, other: Tensor, ratio: float = 1.0) -> float:
     return max(estimates)
 
 
-def likely_ratio(reference: Tensor, other: Tensor) -> float | None:
+def likely_ratio(reference: TensorSummary, other: TensorSummary) -> float | None:
     """The constant that best turns the reference into the other; `distance` tells whether it does."""
-    a, b = reference.stats, other.stats
-    xs, ys = [complex(a.sum)], [complex(b.sum)]
+    # The sum and the sketches are linear in the elements, so they scale as the tensor does.
+    expected = [complex(reference.stats.sum)]
+    found = [complex(other.stats.sum)]
     if reference.ordered and other.ordered:
-        xs, ys = [*xs, *a.sketches], [*ys, *b.sketches]
-    along = sum((y * x.conjugate()).real for x, y in zip(xs, ys, strict=True))
-    if reference.summed or other.summed:
-        size = sum(abs(x) * abs(x) for x in xs)
-        ratio = along / size if size else 0.0
-    else:
-        ratio = math.copysign(b.norm / a.norm, along) if a.norm else 0.0
-        if ratio and len(xs) == 1:  # A sum near zero has the sign of its rounding error. The extremes tell better.
+        expected += reference.stats.sketches
+        found += other.stats.sketches
+    dot = sum((y * x.conjugate()).real for x, y in zip(expected, found, strict=True))
+
+    ratio = 0.0
+    if reference.summed or other.summed:  # There is no norm, so this is the least-squares ratio.
+        if squares := sum(abs(x) * abs(x) for x in expected):
+            ratio = dot / squares
+    elif reference.stats.norm:
+        ratio = math.copysign(other.stats.norm / reference.stats.norm, dot)
+        if ratio and len(expected) == 1:
+            # A sum near zero has the sign of its rounding error. The extremes tell better.
             ratio = min((ratio, -ratio), key=lambda each: distance(reference, other, each))
     return ratio if ratio and math.isfinite(ratio) else None

@@ -7,21 +7,42 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from gradcapture.checks.diff.values.tensors import Tensor
-from gradcapture.ir import Graph
+from gradcapture.checks.diff.values.tensors import TensorSummary
+from gradcapture.ir import Graph, Node
+from gradcapture.ir.ops import stem
+
+
+class _Precision(NamedTuple):
+    spacing: float
+    """Of the format's numbers near 1."""
+    rtol: float
+    """The relative distance allowed between results that passed through it."""
+
 
 _FORMATS = {
-    # The spacing of its numbers near 1, and the relative distance allowed between results that passed through it.
-    "float64": (2.0**-52, 1e-9),
-    "float32": (2.0**-23, 1e-4),
-    "tf32": (2.0**-10, 1e-2),
-    "float16": (2.0**-10, 1e-2),
-    "bfloat16": (2.0**-7, 5e-2),
-    "float8": (2.0**-3, 0.25),
+    "float64": _Precision(2.0**-52, 1e-9),
+    "float32": _Precision(2.0**-23, 1e-4),
+    "tf32": _Precision(2.0**-10, 1e-2),
+    "float16": _Precision(2.0**-10, 1e-2),
+    "bfloat16": _Precision(2.0**-7, 5e-2),
+    "float8": _Precision(2.0**-3, 0.25),
 }
 _COMPLEX = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 MAX_RTOL = 0.3
+
+_CUDNN_OPS = {
+    *("convolution", "_convolution", "_convolution_mode", "convolution_backward", "_convolution_double_backward"),
+    *("cudnn_convolution", "cudnn_convolution_transpose", "cudnn_convolution_relu", "cudnn_convolution_add_relu"),
+    *("miopen_convolution", "miopen_convolution_transpose", "miopen_convolution_relu", "miopen_convolution_add_relu"),
+    *("miopen_depthwise_convolution", "_cudnn_rnn", "_cudnn_rnn_backward", "_cudnn_ctc_loss"),
+    *("cudnn_batch_norm", "cudnn_batch_norm_backward", "cudnn_grid_sampler", "cudnn_grid_sampler_backward"),
+    *("cudnn_affine_grid_generator", "cudnn_affine_grid_generator_backward"),
+    *("_scaled_dot_product_cudnn_attention", "_scaled_dot_product_cudnn_attention_backward"),
+    *("_cudnn_attention_forward", "_cudnn_attention_backward"),
+}
+"""The arithmetic that cuDNN or MIOpen runs on a GPU."""
 
 
 def _format(dtype: str) -> str | None:
@@ -31,7 +52,11 @@ def _format(dtype: str) -> str | None:
 
 def storage_rtol(*dtypes: str) -> float:
     """For tensors that should be the same but for a cast. The floor is the fingerprints' own rounding."""
-    return max([1e-11, *(4 * _FORMATS[name][0] for name in map(_format, dtypes) if name)])
+    rtol = 1e-11
+    for dtype in dtypes:
+        if name := _format(dtype):
+            rtol = max(rtol, 4 * _FORMATS[name].spacing)
+    return rtol
 
 
 @dataclass(frozen=True)
@@ -42,48 +67,53 @@ class Tolerance:
 
     @classmethod
     def of(cls, graphs: Iterable[Graph]) -> Tolerance:
-        names: set[str | None] = set()
+        formats: set[str] = set()
         for graph in graphs:
             dtypes = {snapshot.dtype for snapshot in graph.gradients.values()}
             for node in graph.nodes:
                 if node.phase != "optimizer" and node.reads:
                     dtypes.update(value.dtype for value in node.writes if value.shape)
-            names.update(map(_format, dtypes))
+            formats.update(filter(None, map(_format, dtypes)))
             if "float32" in dtypes and _may_use_tf32(graph):
-                names.add("tf32")
-        coarsest = max(sorted(filter(None, names)), key=lambda name: _FORMATS[name][1], default="float32")
-        return cls(coarsest, _FORMATS[coarsest][1])
+                formats.add("tf32")
+        coarsest = max(sorted(formats), key=lambda name: _FORMATS[name].rtol, default="float32")
+        return cls(coarsest, _FORMATS[coarsest].rtol)
 
     @property
     def of_update(self) -> float:
         """As a share of the update. Adam gives a full-sized step to elements whose gradient is all rounding error."""
         return min(0.6, 4 * math.sqrt(self.rtol))
 
-    def noise(self, gradients: Mapping[str, Tensor], modules: Mapping[str, str]) -> dict[str, float]:
+    def noise(self, gradients: Mapping[str, TensorSummary], modules: Mapping[str, str]) -> dict[str, float]:
         """For each gradient, the norm that rounding alone can give it.
 
         One that is zero in theory, as a key bias's is, comes out as what is left when its terms cancel. Those terms
         are about as large as the ones that make up the other gradients of its module.
         """
+        # A gradient's size is the root mean square of its elements.
         sizes = {name: each.stats.norm / math.sqrt(each.numel) for name, each in gradients.items() if each.numel}
-        beside: dict[str, float] = defaultdict(float)
+        largest_by_module: dict[str, float] = defaultdict(float)
         for name, size in sizes.items():
-            beside[modules[name]] = max(beside[modules[name]], size)
+            largest_by_module[modules[name]] = max(largest_by_module[modules[name]], size)
         typical = statistics.median(sizes.values()) if sizes else 0.0
-        spacing = _FORMATS[self.dtype][0]
-        accumulated = 64 * min(spacing, _FORMATS["float32"][0])
-        return {
-            name: math.sqrt(gradients[name].numel)
-            * max(accumulated * max(beside[modules[name]], typical), min(2 * spacing, 0.02) * beside[modules[name]])
-            for name in sizes
-        }
+
+        spacing = _FORMATS[self.dtype].spacing
+        summing_error = 64 * min(spacing, _FORMATS["float32"].spacing)
+        casting_error = min(2 * spacing, 0.02)
+        norms = {}
+        for name in sizes:
+            largest = largest_by_module[modules[name]]
+            per_element = max(summing_error * max(largest, typical), casting_error * largest)
+            norms[name] = math.sqrt(gradients[name].numel) * per_element
+        return norms
 
 
 def _may_use_tf32(graph: Graph) -> bool:
     """cuDNN's convolutions and RNNs do by default, and matmuls do on request."""
     if graph.environment.get("matmul_precision", "none") not in ("none", "ieee"):
         return True
-    return any(
-        ("convolution" in node.op or "cudnn" in node.op) and node.writes and node.writes[0].device.startswith("cuda")
-        for node in graph.nodes
-    )
+    return any(stem(node.op) in _CUDNN_OPS and _writes_on_gpu(node) for node in graph.nodes)
+
+
+def _writes_on_gpu(node: Node) -> bool:
+    return bool(node.writes) and node.writes[0].device.startswith("cuda")

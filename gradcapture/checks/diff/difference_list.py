@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from gradcapture.checks.diff.messages.wording import some, where
 from gradcapture.checks.diff.result import Difference, place
-from gradcapture.checks.diff.structure.edits import Edit
+from gradcapture.checks.diff.structure.edit import Edit
 from gradcapture.ir import Graph
 from gradcapture.text.notation import listed
 
@@ -15,7 +15,7 @@ _DURING = {"backward": " during backward", "optimizer": " during the update"}
 
 
 @dataclass
-class _Entry:
+class _ListedDifference:
     difference: Difference
     ranks: set[int] = field(default_factory=set)
     steps: set[int] = field(default_factory=set)
@@ -23,39 +23,27 @@ class _Entry:
     effects: str = ""
 
 
-class Ledger:
+class DifferenceList:
     def __init__(self) -> None:
-        self._entries: dict[Hashable, _Entry] = {}
+        self._entries: dict[Hashable, _ListedDifference] = {}
 
     def add(self, difference: Difference) -> None:
         ratio = difference.ratio and f"{difference.ratio:.2g}"
         self._enter((difference.kind, difference.module, ratio), difference)
 
-    def _enter(self, key: Hashable, difference: Difference) -> _Entry:
-        entry = self._entries.setdefault(key, _Entry(difference))
+    def _enter(self, key: Hashable, difference: Difference) -> _ListedDifference:
+        entry = self._entries.setdefault(key, _ListedDifference(difference))
         entry.steps.add(difference.step)
         return entry
 
     def add_edit(self, reference: Graph, run: Graph, edit: Edit, of_one_rank: bool = True) -> None:
-        lead, location = edit.lead, ""
-        if lead is not None:
-            during = "" if lead.call else _DURING.get(lead.phase, "")
-            location = f",{during}{where(lead)}".rstrip(",")
-        states = (graph.parameters.get(name) for name in edit.parameters[:1] for graph in (reference, run))
-        owner = next(filter(None, states), None)
-        difference = Difference(
-            kind="structure",
-            message=f"The run {edit.what}{location}.",
-            step=run.step,
-            parameters=list(edit.parameters),
-            module=lead.module if lead else owner.module if owner else None,
-            source=lead.source if lead else None,
-        )
-        entry = self._enter(edit.key, difference)
-        entry.ranks.update([run.rank] * of_one_rank)
-        entry.modules.update({lead.module: None} if lead and lead.module else {})
-        entry.difference.in_reference += place(reference, [*edit.reference, *edit.following[0]])
-        entry.difference.in_run += place(run, [*edit.run, *edit.following[1]])
+        entry = self._enter(edit.key, _structure_difference(reference, run, edit))
+        if of_one_rank:
+            entry.ranks.add(run.rank)
+        if edit.lead and edit.lead.module:
+            entry.modules[edit.lead.module] = None
+        entry.difference.in_reference += place(reference, [*edit.reference, *edit.effects_in_reference])
+        entry.difference.in_run += place(run, [*edit.run, *edit.effects_in_run])
 
     def add_effects(self, cause: Edit, effects: list[Difference]) -> None:
         """Values that differ because of an edit are part of that difference."""
@@ -72,12 +60,39 @@ class Ledger:
     def differences(self, ranks: set[int]) -> Iterator[Difference]:
         """`ranks` are the run's ranks that were compared."""
         for entry in self._entries.values():
-            seen = []
-            if entry.ranks and len(ranks) > 1:
-                seen.append(f"on {some('rank', list(entry.ranks))}" + " only" * (entry.ranks != ranks))
-            if len(entry.modules) > 1:
-                seen.append(f"in {listed(list(entry.modules))}")
-            if len(entry.steps) > 1:
-                seen.append(f"in {some('step', list(entry.steps))}")
-            entry.difference.message += f" Seen {', '.join(seen)}." * bool(seen) + entry.effects
+            entry.difference.message += _repeats_text(entry, ranks) + entry.effects
             yield entry.difference
+
+
+def _structure_difference(reference: Graph, run: Graph, edit: Edit) -> Difference:
+    lead = edit.lead
+    location = ""
+    module = None
+    if lead is not None:
+        during = "" if lead.call else _DURING.get(lead.phase, "")
+        location = f",{during}{where(lead)}".rstrip(",")
+        module = lead.module
+    elif edit.parameters:
+        name = edit.parameters[0]
+        if state := reference.parameters.get(name) or run.parameters.get(name):
+            module = state.module
+    return Difference(
+        kind="structure",
+        message=f"The run {edit.what}{location}.",
+        step=run.step,
+        parameters=list(edit.parameters),
+        module=module,
+        source=lead.source if lead else None,
+    )
+
+
+def _repeats_text(entry: _ListedDifference, ranks: set[int]) -> str:
+    seen = []
+    if entry.ranks and len(ranks) > 1:
+        only = "" if entry.ranks == ranks else " only"
+        seen.append(f"on {some('rank', list(entry.ranks))}{only}")
+    if len(entry.modules) > 1:
+        seen.append(f"in {listed(list(entry.modules))}")
+    if len(entry.steps) > 1:
+        seen.append(f"in {some('step', list(entry.steps))}")
+    return f" Seen {', '.join(seen)}." if seen else ""
