@@ -52,7 +52,7 @@ class Target:
 
 
 @dataclass
-class _Frame:
+class _CompiledFrame:
     """One function, or the rest of one after a graph break, that Dynamo is compiling. DDP may cut it into several."""
 
     target: Target
@@ -60,7 +60,7 @@ class _Frame:
     graphs: list[Graph] = field(default_factory=list)
 
 
-_frames: list[_Frame] = []
+_frames: list[_CompiledFrame] = []
 _targets: dict[str, Target] = {}
 
 
@@ -70,7 +70,7 @@ def backend(module: fx.GraphModule, inputs: Sequence[Any], *, options: Any = Non
         return _compile(_frames[-1], module, inputs)
 
 
-def _compile(frame: _Frame, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+def _compile(frame: _CompiledFrame, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
     target = frame.target
     running = torch_dynamo.running_modules() or ([] if target.model is None else [target.model])
     names = FragmentNames(module, inputs, running)
@@ -118,7 +118,7 @@ def _title(code: CodeType | None, running: Sequence[nn.Module]) -> str:
 
 @contextlib.contextmanager
 def _compiling(options: Mapping[str, Any], code: CodeType | None) -> Iterator[list[Exception]]:
-    frame, first = _Frame(_target(options), code), len(torch_dynamo.breaks())
+    frame, first = _CompiledFrame(_target(options), code), len(torch_dynamo.breaks())
     _frames.append(frame)
     marker.compiling.append(torch_dynamo.add_marker)
     errors: list[Exception] = []
@@ -150,7 +150,7 @@ def _gap(kind: str, what: str, reason: str, stack: Sequence[Any], code: CodeType
     return Gap(kind, encodable(f"{what} at {lines[-1][0]}:{lines[-1][1]}: {reason}"))
 
 
-def _write(frame: _Frame, gaps: list[Gap]) -> None:
+def _write(frame: _CompiledFrame, gaps: list[Gap]) -> None:
     dump = frame.target.dump
     try:
         for part, graph in enumerate(frame.graphs, 1):

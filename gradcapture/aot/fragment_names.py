@@ -10,7 +10,7 @@ import torch
 from torch import fx, nn
 
 from gradcapture.aot import torch_dynamo
-from gradcapture.aot.importer import Given
+from gradcapture.aot.importer import FlatArgument
 from gradcapture.aot.subject import positional_names
 from gradcapture.frameworks.modules import join, unwrapped, walk
 from gradcapture.frameworks.sharded import unwrap
@@ -31,12 +31,12 @@ class FragmentNames:
 
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any], running: Sequence[nn.Module]) -> None:
         self._paths: dict[str, str] = {}
-        self._state: dict[int, Given] = {}
+        self._state: dict[int, FlatArgument] = {}
         for path, each in walk(running[0]) if running else ():
             self._paths.setdefault(str(id(each)), path)
             for table, held in zip(("parameters", "buffers"), own_state(each), strict=False):
                 for key, tensor in held.items():
-                    given = self._state.setdefault(id(tensor), Given(table, join(path, key)))
+                    given = self._state.setdefault(id(tensor), FlatArgument(table, join(path, key)))
                     given.aliases += () if given.name == join(path, key) else (join(path, key),)
         self._called = unwrapped(running[-1]) if running else None
         self._innermost = self._paths.get(str(id(running[-1])), "") if running else ""
@@ -53,31 +53,31 @@ class FragmentNames:
         count = len(last) if isinstance(last, list | tuple) else 1
         self.outputs = ["output"] if count == 1 else [f"output.{index}" for index in range(count)]
 
-    def given(self) -> dict[int | str, Given]:
+    def given(self) -> dict[int | str, FlatArgument]:
         found, taken = {}, set()
         for key, (source, real) in self._inputs.items():
             given = self._state.get(id(real)) or self._stranger(source, real)
             while given.name in taken:
-                given = Given(given.table, given.name + "_")
+                given = FlatArgument(given.table, given.name + "_")
             taken.add(given.name)
             if isinstance(real, torch.Tensor):
                 given.needs_grad, given.sharding = real.requires_grad, unwrap(real)[1]
             found[key] = given
         return found
 
-    def _stranger(self, source: str, real: Any) -> Given:
+    def _stranger(self, source: str, real: Any) -> FlatArgument:
         words = _words(source)
         if "._parameters" in source or "._buffers" in source:
-            return Given("buffers" if "._buffers" in source else "parameters", self._path(words))
+            return FlatArgument("buffers" if "._buffers" in source else "parameters", self._path(words))
         if isinstance(real, nn.Parameter):
-            return Given("parameters", ".".join(words).removeprefix("self."))
+            return FlatArgument("parameters", ".".join(words).removeprefix("self."))
         if words[0] == "self" and len(words) > 1:
-            return Given("externals", join(self._innermost, ".".join(words[1:])))
+            return FlatArgument("externals", join(self._innermost, ".".join(words[1:])))
         if words[0] == "kwargs" and len(words) > 1:
             words = words[1:]
         elif words[0] == "args" and len(words) > 1 and words[1].isdigit():  # as in Dynamo's wrapper of torch's modules
             words = [positional_names(self._called, int(words[1]) + 1)[int(words[1])], *words[2:]]
-        return Given("inputs", ".".join(words).lstrip("_"))
+        return FlatArgument("inputs", ".".join(words).lstrip("_"))
 
     def _path(self, words: list[str]) -> str:
         return ".".join(words if self._prefixed else words[1:])

@@ -12,7 +12,7 @@ from torch import fx
 
 from gradcapture.aot.nodes import Nodes
 from gradcapture.aot.observer import Mark, Observer
-from gradcapture.aot.provenance import Place
+from gradcapture.aot.provenance import Attribution
 from gradcapture.aot.sizes import STAND_IN
 from gradcapture.ir import Gap, Graph, Sharding, Snapshot, State, Value
 from gradcapture.ir.descriptors import TANGENT, UPDATED
@@ -26,7 +26,7 @@ _COPY = torch.ops.aten.copy_.default
 
 
 @dataclass
-class Given:
+class FlatArgument:
     """One of the traced function's flat arguments."""
 
     table: str
@@ -41,7 +41,11 @@ class Importer:
     """Make it before the joint graph is partitioned."""
 
     def __init__(
-        self, module: fx.GraphModule, observer: Observer, given: Mapping[int | str, Given], outputs: Sequence[str]
+        self,
+        module: fx.GraphModule,
+        observer: Observer,
+        given: Mapping[int | str, FlatArgument],
+        outputs: Sequence[str],
     ):
         """`given` has the arguments by position, and the tensors that the traced module holds itself by name."""
         if observer.fault is not None:
@@ -71,8 +75,8 @@ class Importer:
         for node in self._joint:
             if node.op == "placeholder" and (backward or node not in later):
                 self._name_input(node)
-        marks = [mark for mark in self._marks if all_markers or not mark.place.backward or mark.node in later]
-        self._add([node for node in self._joint if node not in later], [m for m in marks if not m.place.backward])
+        marks = [mark for mark in self._marks if all_markers or not mark.attribution.backward or mark.node in later]
+        self._add([node for node in self._joint if node not in later], [m for m in marks if not m.attribution.backward])
         self._name_results(result for result in self._results if result[1] not in later and not _is_grad(result[0]))
         self._fill_calls("inputs", "outputs", "saved")
         if backward:
@@ -80,7 +84,7 @@ class Importer:
             for node in self._joint:
                 if node.name in again and node not in later and node.op == "call_function":
                     del nodes.results[node]
-            self._add([node for node in self._joint if node in later], [m for m in marks if m.place.backward])
+            self._add([node for node in self._joint if node in later], [m for m in marks if m.attribution.backward])
             self._name_results(result for result in self._results if result[1] in later or _is_grad(result[0]))
             self._fill_calls("grad_outputs", "grad_inputs")
         graph.nodes, graph.gaps, graph.symbols = nodes.nodes, nodes.gaps, dict(sorted(nodes.sizes.symbols.items()))
@@ -100,7 +104,7 @@ class Importer:
             if node.op == "placeholder":
                 belongs = node.meta["desc"].is_tangent()
             else:
-                belongs = self._nodes.places[node].backward or not later.isdisjoint(self._nodes.uses(node))
+                belongs = self._nodes.attributions[node].backward or not later.isdisjoint(self._nodes.uses(node))
             if belongs:
                 later.add(node)
         stack = [node for description, node in self._results if _kind(description) == "PlainAOTOutput"]
@@ -113,38 +117,44 @@ class Importer:
     def _add(self, nodes: list[fx.Node], marks: list[Mark]) -> None:
         waiting = marks[::-1]
         for node in [*nodes, None]:
-            while waiting and (node is None or waiting[-1].place.order <= self._nodes.places[node].order):
+            while waiting and (node is None or waiting[-1].attribution.order <= self._nodes.attributions[node].order):
                 mark = waiting.pop()
-                snapshot = self._snapshot(mark.name, self._nodes.result(mark.node), mark.place)
-                snapshot.occurrence, snapshot.recompute = mark.occurrence, mark.place.recompute
+                snapshot = self._snapshot(mark.name, self._nodes.result(mark.node), mark.attribution)
+                snapshot.occurrence, snapshot.recompute = mark.occurrence, mark.attribution.recompute
                 occurrences = self._graph.markers.setdefault(mark.name, [])
                 occurrences.append(snapshot)
                 occurrences.sort(key=lambda each: each.occurrence)
             if node is not None:
                 self._nodes.result(node)
 
-    def _snapshot(self, name: str, value: Value, place: Place | None = None) -> Snapshot:
+    def _snapshot(self, name: str, value: Value, attribution: Attribution | None = None) -> Snapshot:
         snapshot = Snapshot(name=name, value=value, at=len(self._nodes.nodes))
         snapshot.phase = "backward" if self._nodes.in_backward else "forward"
-        if place is not None:
-            snapshot.module, snapshot.source, snapshot.call = place.module, place.source, self._nodes.call(place.call)
+        if attribution is not None:
+            snapshot.module, snapshot.source, snapshot.call = (
+                attribution.module,
+                attribution.source,
+                self._nodes.call(attribution.call),
+            )
         return snapshot
 
-    def _input(self, description: Any) -> Given:
+    def _input(self, description: Any) -> FlatArgument:
         match _kind(description):
             case "PlainAOTInput":
                 return self._given[description.idx]
             case "ParamAOTInput" | "BufferAOTInput":
                 return self._given[description.target]
             case "TangentAOTInput":
-                return Given("externals", self._output(description.output) + TANGENT)
+                return FlatArgument("externals", self._output(description.output) + TANGENT)
             case "SubclassGetAttrAOTInput":
                 whole = self._input(description.base)
-                return Given(whole.table, _inner(whole.name, description.attr), whole.needs_grad, (), whole.sharding)
+                return FlatArgument(
+                    whole.table, _inner(whole.name, description.attr), whole.needs_grad, (), whole.sharding
+                )
             case "SyntheticBaseAOTInput" | "ViewBaseAOTInput":
                 view = self._input(description.base_of)
-                return Given(view.table, f"{view.name}.base", view.needs_grad)
-        return Given("externals", description.expr().strip("_"))
+                return FlatArgument(view.table, f"{view.name}.base", view.needs_grad)
+        return FlatArgument("externals", description.expr().strip("_"))
 
     def _output(self, description: Any) -> str:
         match _kind(description):
@@ -179,7 +189,7 @@ class Importer:
                 continue
             if not _is_grad(description):
                 name = self._output(description)
-                graph.outputs[name] = self._snapshot(name, value, self._nodes.places[node])
+                graph.outputs[name] = self._snapshot(name, value, self._nodes.attributions[node])
                 continue
             given = self._input(getattr(description, "base", description).grad_of)
             name = _inner(given.name, description.attr) if hasattr(description, "attr") else given.name
@@ -187,7 +197,7 @@ class Importer:
                 (graph.gradients, graph.local_gradients) if given.table == "parameters" else [graph.input_gradients]
             )
             for table in tables:
-                table[name] = self._snapshot(name, value, self._nodes.places[node])
+                table[name] = self._snapshot(name, value, self._nodes.attributions[node])
 
     def _fill_calls(self, *fields: str) -> None:
         known = self._nodes.results

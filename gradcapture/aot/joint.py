@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from gradcapture.aot.dump import Dump, settings_of
-from gradcapture.aot.subject import Subject
+from gradcapture.aot.subject import TraceSubject
 from gradcapture.aot.trees import difference, put_together, take_apart
 from gradcapture.errors import ConfigError, GradcaptureError
 from gradcapture.ir import Graph
@@ -25,7 +25,9 @@ from gradcapture.torchapi.tensors import short_name
 class JointModule(nn.Module):
     """Runs the joint graph's forward half, and leaves its backward half to autograd. `model` holds the weights."""
 
-    def __init__(self, subject: Subject, function: Callable[..., Any] | Exception, outputs: Collection[str]) -> None:
+    def __init__(
+        self, subject: TraceSubject, function: Callable[..., Any] | Exception, outputs: Collection[str]
+    ) -> None:
         super().__init__()
         self.model = subject.model
         self.function = function

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from gradcapture.aot import sizes
-from gradcapture.aot.provenance import Call, Place, Provenance
+from gradcapture.aot.provenance import Attribution, Provenance, TracedCall
 from gradcapture.ir import Constant, FunctionCall, Gap, Node, Storage, Value, Wait
 from gradcapture.ir.memory import hull
 from gradcapture.ir.value import values_in
@@ -29,15 +29,15 @@ class Nodes:
         self._module, self._provenance = module, provenance
         # The partitioner is about to change the graph.
         self._arguments = provenance.arguments | {node: (node.args, node.kwargs) for node in module.graph.nodes}
-        self.places: dict[fx.Node, Place] = dict(provenance.places)
+        self.attributions: dict[fx.Node, Attribution] = dict(provenance.attributions)
         for node in module.graph.nodes:
-            self.places.setdefault(node, self.places.get(node.prev, Place()))
+            self.attributions.setdefault(node, self.attributions.get(node.prev, Attribution()))
         self.sizes = sizes.Sizes()
         self.nodes: list[Node] = []
         self.gaps: list[Gap] = []
         self.results: dict[fx.Node, Any] = {}
         self.ids: dict[fx.Node | None, int] = {}
-        self.calls: dict[Call, FunctionCall] = {}
+        self.calls: dict[TracedCall, FunctionCall] = {}
         self.constants: dict[Value, torch.Tensor] = {}
         """The tensors that the graph holds itself."""
         self.in_backward = False
@@ -63,7 +63,7 @@ class Nodes:
                 self.results[node] = self._convert(node)
         return self.results[wanted]
 
-    def call(self, call: Call | None) -> FunctionCall | None:
+    def call(self, call: TracedCall | None) -> FunctionCall | None:
         if call is not None and call not in self.calls:
             parent = self.call(call.parent)
             self.calls[call] = FunctionCall(len(self.calls), call.name, parent)
@@ -100,20 +100,20 @@ class Nodes:
         return made.result
 
     def _start(self, node: fx.Node) -> Node:
-        place, (args, kwargs) = self.places[node], self._arguments[node]
+        attribution, (args, kwargs) = self.attributions[node], self._arguments[node]
         return Node(
             id=len(self.nodes),
             op=str(node.target),
             args=tuple(map(self._argument, args)),
             kwargs={key: self._argument(item) for key, item in kwargs.items()},
             phase="backward" if self.in_backward else "forward",
-            module=place.module,
-            source=place.source,
-            call=self.call(place.call),
-            recompute=self.in_backward and (place.recompute or node in self.ids),
-            forward=self.ids.get(place.forward) if self.in_backward else None,
-            autograd=place.autograd if self.in_backward else None,
-            annotations=place.annotations,
+            module=attribution.module,
+            source=attribution.source,
+            call=self.call(attribution.call),
+            recompute=self.in_backward and (attribution.recompute or node in self.ids),
+            forward=self.ids.get(attribution.forward) if self.in_backward else None,
+            autograd=attribution.autograd if self.in_backward else None,
+            annotations=attribution.annotations,
         )
 
     def _operator(self, made: Node, node: fx.Node, example: Any) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from gradcapture import marker, signals
-from gradcapture.aot.provenance import CALLS, Call, Place, Provenance
+from gradcapture.aot.provenance import CALLS, Attribution, Provenance, TracedCall
 from gradcapture.text.notation import encodable
 from gradcapture.torchapi import private
 from gradcapture.torchapi.compiler import aot_autograd
@@ -26,7 +26,7 @@ from gradcapture.torchapi.patches import Patches
 class Mark:
     name: str
     node: fx.Node
-    place: Place
+    attribution: Attribution
     occurrence: int
 
 
@@ -34,7 +34,7 @@ class Mark:
 class _Running:
     """A Function whose forward has begun."""
 
-    call: Call
+    call: TracedCall
     inputs: Sequence[Any]
     differentiable: bool
     ctx: Any
@@ -117,8 +117,8 @@ class Observer:
         stands_in = cls.__name__ == "ApplyTemplate" and CALLS in (aot_autograd.interpreted_meta() or ())
         if graph is None or (cls.__module__.startswith("torch.") and not stands_in):
             return run()
-        inputs, place = list(map(node_of, args)), self.provenance.now(graph)
-        call = (stands_in and place.call) or self.provenance.new_call(cls.__name__, place.call, graph)
+        inputs, attribution = list(map(node_of, args)), self.provenance.now(graph)
+        call = (stands_in and attribution.call) or self.provenance.new_call(cls.__name__, attribution.call, graph)
         call.tensors["inputs"] = inputs
         differentiable = torch.is_grad_enabled() and any(getattr(a, "requires_grad", None) is True for a in args)
         running = _Running(call, args, differentiable, ctx)
@@ -132,7 +132,9 @@ class Observer:
             self.provenance.open.pop()
         if differentiable:
             self._by_number[number] = running
-            self.provenance.origins[number] = replace(place, call=call, forward=self.provenance.last_forward(graph))
+            self.provenance.origins[number] = replace(
+                attribution, call=call, forward=self.provenance.last_forward(graph)
+            )
         self._returned(running, _as_list(result))
         return result
 
@@ -187,13 +189,13 @@ class Observer:
         node = None if graph is None else node_of(tensor)
         if graph is None or node is None:
             return
-        name, place, occurrence = encodable(str(name)), self.provenance.now(graph), self._uses[graph, str(name)]
+        name, attribution, occurrence = encodable(str(name)), self.provenance.now(graph), self._uses[graph, str(name)]
         self._uses[graph, name] += 1
-        self.marks.append(Mark(name, node, place, occurrence))
+        self.marks.append(Mark(name, node, attribution, occurrence))
 
         def name_gradient(grad: Any) -> None:
             if (found := node_of(grad)) is not None:
-                there = replace(place, backward=True, order=len(self.provenance.places))
+                there = replace(attribution, backward=True, order=len(self.provenance.attributions))
                 self.marks.append(Mark(f"{name}.grad", found, there, occurrence))
 
         def follow(tensor: torch.Tensor) -> None:

@@ -33,11 +33,11 @@ Nodes = list[fx.Node | None]
 
 
 @dataclass(eq=False)
-class Call:
+class TracedCall:
     """A call of one of the user's Functions. Its tensors are known by the nodes that stand for them."""
 
     name: str
-    parent: Call | None
+    parent: TracedCall | None
     graph: fx.Graph
     tensors: dict[str, Nodes] = field(default_factory=dict)
     """By the names of FunctionCall's fields."""
@@ -45,13 +45,13 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Place:
+class Attribution:
     order: int = 0
     """How many nodes had been made before."""
     backward: bool = False
     module: str = ""
     source: Source | None = None
-    call: Call | None = None
+    call: TracedCall | None = None
     annotations: dict[str, Any] = field(default_factory=dict)
     recompute: bool = False
     autograd: str | None = None
@@ -74,62 +74,62 @@ class Provenance:
         """
         self._module_of, self._compiled = module_of, modules is None
         self.modules = [] if modules is None else modules
-        self.places: dict[fx.Node, Place] = {}
+        self.attributions: dict[fx.Node, Attribution] = {}
         self.arguments: dict[fx.Node, tuple[Any, Any]] = {}
         """Erasing a node clears its own, and a marker may name a tensor that nothing else needs."""
-        self.open: list[Call] = []
+        self.open: list[TracedCall] = []
         """The Functions whose forward or backward is running."""
-        self.calls: list[Call] = []
-        self.origins: dict[int, Place] = {}
+        self.calls: list[TracedCall] = []
+        self.origins: dict[int, Attribution] = {}
         """For the autograd nodes of Functions, by sequence number."""
-        self._inlined: dict[tuple[fx.Graph, object], Call] = {}
+        self._inlined: dict[tuple[fx.Graph, object], TracedCall] = {}
         self._forward: dict[fx.Graph, list[tuple[int, fx.Node]]] = defaultdict(list)
         """Each forward op, after the number that autograd's next node was to get."""
 
     def created(self, node: fx.Node) -> None:
         self.arguments[node] = node.args, node.kwargs
-        original = self.places.get(aot_autograd.regenerated_view())  # type: ignore[arg-type]
-        place = self.now(node.graph)
-        if original is not None and not place.backward:
-            place = replace(original, order=place.order)
-        elif node.op == "call_function" and not place.backward:
+        original = self.attributions.get(aot_autograd.regenerated_view())  # type: ignore[arg-type]
+        attribution = self.now(node.graph)
+        if original is not None and not attribution.backward:
+            attribution = replace(original, order=attribution.order)
+        elif node.op == "call_function" and not attribution.backward:
             self._forward[node.graph].append((private.next_sequence_nr(), node))
-        self.places[node] = place
+        self.attributions[node] = attribution
 
     def last_forward(self, graph: fx.Graph) -> fx.Node | None:
         return self._forward[graph][-1][1] if self._forward[graph] else None
 
-    def now(self, graph: fx.Graph) -> Place:
+    def now(self, graph: fx.Graph) -> Attribution:
         meta, running = aot_autograd.interpreted_meta(), private.current_autograd_node()
         given = {key: item for each in self.modules for key, item in each.annotations.items()}
         given |= private.current_annotations() or {}
         custom = {key: item for key, item in given.items() if not str(key).startswith("_torchdynamo")}  # torch's own
         paths = *(each.path for each in self.modules[-1:]), self._module_of(meta) if meta else ""
-        place = Place(
-            order=len(self.places),
+        attribution = Attribution(
+            order=len(self.attributions),
             module=".".join(filter(None, paths)),
             source=(meta and self.line_in(meta)) or self._line_on_stack(),
             call=self._call(meta, graph),
             annotations=json.loads(json.dumps(custom, default=str, skipkeys=True)) if custom else {},
         )
         if running is None:
-            return place
+            return attribution
         origin = self._origin(running, graph)
-        place = replace(place, backward=True, source=place.source or origin.source)
+        attribution = replace(attribution, backward=True, source=attribution.source or origin.source)
         if self.modules or (torch.is_grad_enabled() and not self._compiled):
-            return replace(place, recompute=True, module=place.module if self.modules else origin.module)
+            return replace(attribution, recompute=True, module=attribution.module if self.modules else origin.module)
         name = running.name().removeprefix("torch::autograd::")
         if meta is None and aot_autograd.is_adding_gradients():
-            return replace(place, module=origin.module, annotations={})
+            return replace(attribution, module=origin.module, annotations={})
         return replace(
-            place,
+            attribution,
             module=origin.module,
-            annotations={**origin.annotations, **place.annotations},
+            annotations={**origin.annotations, **attribution.annotations},
             autograd=f"{origin.call.name}Backward" if origin.call and name == "ApplyTemplateBackward" else name,
             forward=origin.forward,
         )
 
-    def _origin(self, running: Any, graph: fx.Graph) -> Place:
+    def _origin(self, running: Any, graph: fx.Graph) -> Attribution:
         """An op's autograd node is made just before the op, except CopySlices, which follows a write to a view."""
         number = private.sequence_nr(running)
         if number in self.origins:
@@ -137,14 +137,14 @@ class Provenance:
         ops = self._forward[graph]
         index = bisect.bisect_right(ops, number, key=lambda entry: entry[0]) - running.name().endswith("CopySlices")
         if not 0 <= index < len(ops):
-            return Place()
+            return Attribution()
         # One op of the user's may be traced as several, as under DTensor. Prefer the one that the node is named after.
         stem = running.name().partition("Backward")[0].lower()
         same = itertools.takewhile(lambda entry: entry[0] == ops[index][0], (ops[i] for i in range(index, len(ops))))
         node = next((node for _, node in same if _stem(node) == stem), ops[index][1])
-        return replace(self.places[ops[index][1]], forward=node)
+        return replace(self.attributions[ops[index][1]], forward=node)
 
-    def _call(self, meta: dict[str, Any] | None, graph: fx.Graph) -> Call | None:
+    def _call(self, meta: dict[str, Any] | None, graph: fx.Graph) -> TracedCall | None:
         """Where no gradient is needed Dynamo inlines a Function's forward, and only our metadata tells of it."""
         call = self.open[-1] if self.open else None
         for name, key in meta.get(CALLS, ()) if meta else ():
@@ -153,8 +153,8 @@ class Provenance:
             call = self._inlined[graph, key]
         return call
 
-    def new_call(self, name: str, parent: Call | None, graph: fx.Graph) -> Call:
-        self.calls.append(Call(name, parent, graph))
+    def new_call(self, name: str, parent: TracedCall | None, graph: fx.Graph) -> TracedCall:
+        self.calls.append(TracedCall(name, parent, graph))
         return self.calls[-1]
 
     def line_in(self, meta: dict[str, Any]) -> Source | None:

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from gradcapture.aot.importer import Given
+from gradcapture.aot.importer import FlatArgument
 from gradcapture.aot.provenance import Entered
-from gradcapture.aot.trees import Layout, put_together, take_apart
+from gradcapture.aot.trees import TreeLayout, put_together, take_apart
 from gradcapture.errors import ConfigError
 from gradcapture.frameworks.modules import join, walk
 from gradcapture.frameworks.sharded import unwrap
@@ -26,13 +26,13 @@ Slot = tuple[dict[str, Any], str]
 """Where a module keeps a tensor."""
 
 
-class Subject:
+class TraceSubject:
     """The model's parameters, buffers and other tensors come first, then the tensors among the arguments."""
 
     def __init__(self, model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.model = model
         self.modules = list(walk(model)) if isinstance(model, nn.Module) else []
-        self.given: list[Given] = []
+        self.given: list[FlatArgument] = []
         self.tensors: list[torch.Tensor] = []
         self.slots: list[list[Slot]] = []
         for table in ("parameters", "buffers", "externals"):
@@ -46,15 +46,15 @@ class Subject:
         inputs: dict[str, torch.Tensor] = {}
         self.layout = take_apart({**dict(zip(self.positional, args, strict=False)), **kwargs}, "", inputs)
         for name, tensor in inputs.items():
-            self._add(Given("inputs", name, tensor.requires_grad), tensor)
+            self._add(FlatArgument("inputs", name, tensor.requires_grad), tensor)
         self.running: list[Entered] = []
         """The modules whose forward has begun."""
         self._graphs = {path for path, module in self.modules if isinstance(module, fx.GraphModule)}
         self.checkpoints = False
         self.outputs: list[str] = []
-        self.output_layout: Layout = ("constant", None, None)
+        self.output_layout: TreeLayout = ("constant", None, None)
 
-    def _add(self, given: Given, tensor: torch.Tensor) -> None:
+    def _add(self, given: FlatArgument, tensor: torch.Tensor) -> None:
         if nn.parameter.is_lazy(tensor):
             raise ConfigError(f"{given.name} has no shape yet; call the model once before tracing it")
         given.sharding = unwrap(tensor)[1]
@@ -70,7 +70,7 @@ class Subject:
                     continue
                 index = known.setdefault(id(tensor), len(self.tensors))
                 if index == len(self.tensors):
-                    self._add(Given(table, join(path, key), tensor.requires_grad and tensor.is_leaf), tensor)
+                    self._add(FlatArgument(table, join(path, key), tensor.requires_grad and tensor.is_leaf), tensor)
                     self.slots.append([])
                 else:
                     self.given[index].aliases += (join(path, key),)

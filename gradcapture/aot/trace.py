@@ -16,7 +16,7 @@ from gradcapture.aot.importer import Importer
 from gradcapture.aot.joint import Joint, JointModule
 from gradcapture.aot.observer import Observer
 from gradcapture.aot.provenance import Provenance
-from gradcapture.aot.subject import Subject
+from gradcapture.aot.subject import TraceSubject
 from gradcapture.errors import ConfigError, GradcaptureError
 from gradcapture.execute.fx.decompose import Table
 from gradcapture.frameworks.modules import unwrapped
@@ -53,7 +53,7 @@ def trace(
     >>> [(each.kind, each.name) for each in joint.descriptors().outputs]
     [('output', 'output'), ('parameter_gradient', 'weight'), ('parameter_gradient', 'bias')]
     """
-    subject = Subject(*_checked(model, args, kwargs))
+    subject = TraceSubject(*_checked(model, args, kwargs))
     table, patterns = _table(decompositions), () if wrt is None else patterns_of(wrt)
     narrowed = bool(patterns) and _differentiate(subject, patterns)
     provenance = Provenance(subject.module_of, subject.running)
@@ -115,7 +115,7 @@ def _table(decompositions: str | Table | None) -> dict[Any, Any] | None:
     return dict(decompositions.items()) if decompositions else None
 
 
-def _differentiate(subject: Subject, patterns: Sequence[str]) -> bool:
+def _differentiate(subject: TraceSubject, patterns: Sequence[str]) -> bool:
     """Make just the chosen parameters and inputs need a gradient. False if a pattern can only mean a marker."""
     found = [_matches(subject, pattern) for pattern in patterns]
     chosen = {index for indices in found for index in indices}
@@ -124,7 +124,7 @@ def _differentiate(subject: Subject, patterns: Sequence[str]) -> bool:
     return all(found)
 
 
-def _matches(subject: Subject, pattern: str) -> list[int]:
+def _matches(subject: TraceSubject, pattern: str) -> list[int]:
     """A frozen parameter counts only if it is named in full."""
     kind, _, glob = pattern.partition(":") if re.match("(param|input|marker):", pattern) else ("", "", pattern)
     for table in {"param": ["parameters"], "input": ["inputs"], "marker": []}.get(kind, ["parameters", "inputs"]):
@@ -140,7 +140,7 @@ def _matches(subject: Subject, pattern: str) -> list[int]:
     return []
 
 
-def _cannot_trace(subject: Subject, error: Exception, provenance: Provenance) -> TraceError:
+def _cannot_trace(subject: TraceSubject, error: Exception, provenance: Provenance) -> TraceError:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
     if frames:
         where = f" at {frames[-1].filename}:{frames[-1].lineno} ({frames[-1].line})"

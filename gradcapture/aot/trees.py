@@ -13,14 +13,14 @@ from typing import Any
 
 import torch
 
-Layout = tuple[str, Any, Any]
+TreeLayout = tuple[str, Any, Any]
 """("tensor", its name, None), ("constant", the object, None), or (how it is built, its type, its parts by key)."""
 
 _MAX_DEPTH = 8
 _CLOSED = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, torch.nn.Module)
 
 
-def take_apart(item: Any, path: str, tensors: dict[str, torch.Tensor], depth: int = 0) -> Layout:
+def take_apart(item: Any, path: str, tensors: dict[str, torch.Tensor], depth: int = 0) -> TreeLayout:
     """Add the tensors in `item` to `tensors`, and return the rest."""
     if isinstance(item, torch.Tensor):
         while path in tensors:  # the keys "a.b", and "a" with "b" inside
@@ -51,7 +51,7 @@ def _parts(item: Any) -> tuple[str, dict[Any, Any]]:
     return ("object", dict(vars(item))) if hasattr(item, "__dict__") else ("", {})
 
 
-def put_together(layout: Layout, tensors: Mapping[str, torch.Tensor]) -> Any:
+def put_together(layout: TreeLayout, tensors: Mapping[str, torch.Tensor]) -> Any:
     how, what, layouts = layout
     if layouts is None:
         return tensors[what] if how == "tensor" else what
@@ -68,7 +68,7 @@ def put_together(layout: Layout, tensors: Mapping[str, torch.Tensor]) -> Any:
     return made
 
 
-def difference(traced: Layout, given: Layout, path: str = "") -> str | None:
+def difference(traced: TreeLayout, given: TreeLayout, path: str = "") -> str | None:
     """The first thing in which two layouts differ, in words."""
     if traced[0] != given[0] or (traced[0] == "constant" and not (traced[1] is given[1] or traced[1] == given[1])):
         return f"{path} was {_spelled(traced)}, and is now {_spelled(given)}"
@@ -83,5 +83,5 @@ def difference(traced: Layout, given: Layout, path: str = "") -> str | None:
     return None
 
 
-def _spelled(layout: Layout) -> str:
+def _spelled(layout: TreeLayout) -> str:
     return {"tensor": "a tensor", "constant": repr(layout[1])}.get(layout[0]) or f"a {layout[1].__name__}"

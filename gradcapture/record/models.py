@@ -22,7 +22,7 @@ from gradcapture.torchapi.frames import variables
 
 
 @dataclass
-class Model:
+class KnownModel:
     root: weakref.ref[nn.Module]
     name: str
     given: bool
@@ -33,12 +33,12 @@ class Models:
     """Lasts for the whole job, so that names stay the same from step to step. Holds modules weakly."""
 
     def __init__(self, given: Any) -> None:
-        self._models: list[Model] = []
+        self._models: list[KnownModel] = []
         self.tensors: dict[str, torch.Tensor] = {}
         """Parameters that the user passed by name, outside any module."""
         for name, model in given.items() if isinstance(given, Mapping) else [("", given)] * (given is not None):
             if isinstance(model, nn.Module):
-                self._models.append(Model(weakref.ref(model), str(name), given=True))
+                self._models.append(KnownModel(weakref.ref(model), str(name), given=True))
             elif isinstance(model, torch.Tensor) and name:
                 self.tensors[str(name)] = model
             else:
@@ -86,7 +86,7 @@ class Models:
         name = names[0] if names else type(unwrapped(root)).__name__.lower()
         taken = {model.name for model in self._models if model.root() is not None}
         unique = next(each for n in range(1, len(taken) + 2) if (each := f"{name}{n}" if n > 1 else name) not in taken)
-        self._models.append(Model(weakref.ref(root), unique, given=False))
+        self._models.append(KnownModel(weakref.ref(root), unique, given=False))
         return root
 
 

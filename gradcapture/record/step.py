@@ -20,17 +20,17 @@ from gradcapture.record.models import Models
 from gradcapture.record.observers.collectives import Collectives
 from gradcapture.record.observers.formulas import watch_formulas
 from gradcapture.record.observers.functions import Functions
-from gradcapture.record.observers.gradients import Gradients
-from gradcapture.record.observers.ledger import Ledger, optimizer_parameters
+from gradcapture.record.observers.gradients import GradientObserver
 from gradcapture.record.observers.markers import Markers
+from gradcapture.record.observers.parameters import ParameterTable, optimizer_parameters
 from gradcapture.record.observers.regions import Regions
-from gradcapture.record.observers.unseen import Unseen
+from gradcapture.record.observers.unseen import UnseenWrites
 from gradcapture.record.observers.waits import Waits
 from gradcapture.record.tape.backlog import Backlog
+from gradcapture.record.tape.context import Backward, ContextTracker, Origin, Scope
 from gradcapture.record.tape.interest import Interest
 from gradcapture.record.tape.mode import RecordingMode
 from gradcapture.record.tape.ops import Ops
-from gradcapture.record.tape.place import Backward, Origin, Place, Scope
 from gradcapture.record.tape.saving import Saver
 from gradcapture.record.tape.sources import Sources
 from gradcapture.record.tape.tape import Tape
@@ -57,8 +57,8 @@ def build_tape(
     interest = Interest()
     values = ValueTable(writer, interest)
     saver = Saver(folder / "tensors", writer, values, may_save) if capture.tensors else None
-    place = Place(Sources(writer, capture.source_text), engine)
-    return Tape(writer, values, interest, place, saver, capture, fail, warn)
+    tracker = ContextTracker(Sources(writer, capture.source_text), engine)
+    return Tape(writer, values, interest, tracker, saver, capture, fail, warn)
 
 
 class Step:
@@ -71,13 +71,13 @@ class Step:
         self.backlog = Backlog(tape, self.ops)
         self._waits = Waits(tape, self.mode, patches)
         self.collectives = Collectives(tape, self.ops, self._waits, rank)
-        self._ledger = Ledger(tape, models)
-        self._gradients = Gradients(tape, self.backlog, self._ledger, patches)
+        self._table = ParameterTable(tape, models)
+        self._gradients = GradientObserver(tape, self.backlog, self._table, patches)
         self._markers = Markers(tape, self._waits, patches)
-        self.ops.observers += [part.before_op for part in (self._waits, self._ledger, self._markers, self._gradients)]
+        self.ops.observers += [part.before_op for part in (self._waits, self._table, self._markers, self._gradients)]
         watch_formulas(tape, self.ops)
-        self.regions = Regions(tape, self.mode, self.ops, self._ledger)
-        self._unseen = Unseen(tape, self.mode, self.ops, patches)
+        self.regions = Regions(tape, self.mode, self.ops, self._table)
+        self._unseen = UnseenWrites(tape, self.mode, self.ops, patches)
         Functions(tape, patches)
         self.ops.followers.append(self._gradients.after_op)
         self._calls: Counter[int] = Counter()
@@ -97,43 +97,43 @@ class Step:
         if module is not None:
             self._models.adopt(module)
         self._models.adopt_owners(held)
-        self._ledger.update()
-        self._ledger.held.update(map(id, held))
+        self._table.update()
+        self._table.held.update(map(id, held))
         self.tape.flush()
         private.set_mode(self.mode, on=True)
 
     def subclass_op(self, func: Any, args: tuple[Any, ...]) -> None:
         tensors = tensors_in(args)
         differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        self.tape.place.claim_nodes(func, differentiable and func is not torch.ops.aten.detach.default)
+        self.tape.tracker.claim_nodes(func, differentiable and func is not torch.ops.aten.detach.default)
         for tensor in tensors:
             if hasattr(tensor, "placements"):
                 self.tape.value_of(tensor)
 
     def label(self, name: str, args: tuple[Any, ...]) -> None:
-        labels = self.tape.place.thread.labels
+        labels = self.tape.tracker.thread.labels
         if "enter" in name:
             labels.append(args[0])
         elif "exit" in name and labels:
             labels.pop()
 
     def enter_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], is_root: bool) -> bool:
-        ledger, place = self._ledger, self.tape.place
-        if is_root and ledger.is_new(module):
+        table, tracker = self._table, self.tape.tracker
+        if is_root and table.is_new(module):
             self._models.adopt(module)
-            ledger.update()
+            table.update()
         if isinstance(module, nn.parallel.DistributedDataParallel):
             self._ddp = True
-            ledger.note_replicas(module)
-        path = ledger.paths.get(id(module)) or ledger.paths.get(id(unwrapped(module)))
+            table.note_replicas(module)
+        path = table.paths.get(id(module)) or table.paths.get(id(unwrapped(module)))
         if path is None:
-            place.push(forward=True)
+            tracker.push(forward=True)
         else:
-            place.push(forward=True, model=path[0], module=path[1])
+            tracker.push(forward=True, model=path[0], module=path[1])
         if is_root:
-            place.phase = "forward"
+            tracker.phase = "forward"
             if torch.is_grad_enabled() or private.in_function_forward():
-                place.microbatch = self._calls[id(module)] if self._chunk is None else self._chunk
+                tracker.microbatch = self._calls[id(module)] if self._chunk is None else self._chunk
                 self._calls[id(module)] += 1
             self._markers.inputs(path and path[0], unwrapped(module), args, kwargs)
         return True
@@ -144,81 +144,81 @@ class Step:
 
         Returns the list from which to pop its scope, or None if it needs `enter_module` after all.
         """
-        path = self._ledger.paths.get(id(module))
-        if path is None or isinstance(module, nn.parallel.DistributedDataParallel) or not self.tape.calm:
+        path = self._table.paths.get(id(module))
+        if path is None or isinstance(module, nn.parallel.DistributedDataParallel) or not self.tape.fast_path_ok:
             return None
-        scopes = self.tape.place.thread.scopes
+        scopes = self.tape.tracker.thread.scopes
         scopes.append(structs.replace(scopes[-1], forward=True, model=path[0], module=path[1]))
         return scopes
 
     def module_elsewhere(self, module: nn.Module) -> None:
-        if id(module) in self._ledger.paths or getattr(module, "_is_replica", False):
+        if id(module) in self._table.paths or getattr(module, "_is_replica", False):
             self.tape.gap("other_thread", "the model was called on another thread, whose ops are not in this graph")
 
     def exit_module(self, result: Any, is_root: bool) -> None:
-        place = self.tape.place
+        tracker = self.tape.tracker
         if is_root:
-            self._markers.outputs(place.thread.scopes[-1].model, "output", result)
+            self._markers.outputs(tracker.thread.scopes[-1].model, "output", result)
             self.tape.flush()
-        place.pop()
+        tracker.pop()
 
     def enter_backward(self, roots: Sequence[Any], create_graph: bool) -> bool:
-        place = self.tape.place
-        if not place.backwards:
-            self._ledger.update()  # lazy modules have their parameters by now
+        tracker = self.tape.tracker
+        if not tracker.backwards:
+            self._table.update()  # lazy modules have their parameters by now
             self._gradients.before_backward()
             self._first_of_backward = self.tape.writer.next_node
             for root in roots:
                 if isinstance(root, torch.Tensor) and root.numel() == 1:
                     self._markers.outputs(None, "loss", root)
             self.tape.flush()
-        place.claim_nodes(None, False)
-        place.backwards.append(Backward(create_graph, place.sources.number_of(place.sources.line())))
-        place.push_fresh()
+        tracker.claim_nodes(None, False)
+        tracker.backwards.append(Backward(create_graph, tracker.sources.number_of(tracker.sources.line())))
+        tracker.push_fresh()
         return True
 
     def exit_backward(self, inputs: Sequence[Any], returned: Sequence[Any] | None, raised: bool) -> None:
-        place = self.tape.place
-        outermost = len(place.backwards) == 1
+        tracker = self.tape.tracker
+        outermost = len(tracker.backwards) == 1
         if outermost and self._ddp and not raised:
             self._waits.infer(self._first_of_backward)  # DDP waits for its buckets before backward returns
-        place.pop()
-        place.backwards.pop()
+        tracker.pop()
+        tracker.backwards.pop()
         if outermost and not raised:
-            place.phase = "other"
+            tracker.phase = "other"
             self._gradients.after_backward(inputs, returned)
             self.tape.flush()
 
     def enter_optimizer(self, optimizer: Any) -> None:
-        self.tape.place.optimizing = not self.tape.place.backwards
-        if not self._ledger.parameters:  # the forward pass was missed
-            self._ledger.add_loose(list(optimizer_parameters(optimizer)))
-        held = self._ledger.note_optimizer(optimizer, before=True)
+        self.tape.tracker.optimizing = not self.tape.tracker.backwards
+        if not self._table.parameters:  # the forward pass was missed
+            self._table.add_loose(list(optimizer_parameters(optimizer)))
+        held = self._table.note_optimizer(optimizer, before=True)
         self._updated.update(held)
         # A fused optimizer under GradScaler unscales the gradients itself.
         if getattr(optimizer, "grad_scale", None) is None:
-            self._gradients.apply(held or self._ledger.parameters)
+            self._gradients.apply(held or self._table.parameters)
 
     def exit_optimizer(self, optimizer: Any) -> None:
-        place = self.tape.place
-        place.optimizing = False
-        if not place.backwards:
-            place.phase = "other"
-        self._gradients.apply(self._ledger.note_optimizer(optimizer, before=False))
+        tracker = self.tape.tracker
+        tracker.optimizing = False
+        if not tracker.backwards:
+            tracker.phase = "other"
+        self._gradients.apply(self._table.note_optimizer(optimizer, before=False))
 
     def skipped_update(self, optimizer: Any) -> None:
-        self._updated.update(self._ledger.note_optimizer(optimizer, before=True))
+        self._updated.update(self._table.note_optimizer(optimizer, before=True))
 
     def update_is_whole(self) -> bool:
         """Whether the optimizers that have stepped cover every gradient, so that no more of the update is to come."""
         return bool(self._updated) and self._gradients.received <= self._updated
 
     def enter_compiled_update(self) -> None:
-        self.tape.place.optimizing = True
-        self._gradients.apply(self._ledger.parameters)
+        self.tape.tracker.optimizing = True
+        self._gradients.apply(self._table.parameters)
 
     def exit_compiled_update(self) -> None:
-        self.tape.place.optimizing = False
+        self.tape.tracker.optimizing = False
 
     def _watch_pipeline(self, stage: type) -> None:
         """A schedule has its own numbers for micro-batches, and its first step begins with a dry run."""
@@ -236,11 +236,11 @@ class Step:
         def make_grads(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
                 return original(*args, **kwargs)
-            self.tape.guarded(lambda: self.tape.place.push(phase="backward"))
+            self.tape.guarded(lambda: self.tape.tracker.push(phase="backward"))
             try:
                 return original(*args, **kwargs)
             finally:
-                self.tape.guarded(self.tape.place.pop)
+                self.tape.guarded(self.tape.tracker.pop)
 
         return make_grads
 
@@ -249,11 +249,11 @@ class Step:
         tape = self.tape
 
         def enter(origin: Origin) -> bool:
-            tape.place.push_fresh(origin=origin, phase=origin[1].phase)
+            tape.tracker.push_fresh(origin=origin, phase=origin[1].phase)
             return True
 
         def register(future: Any, callback: Callable[[Any], Any]) -> Any:
-            origin = tape.guarded(tape.place.now)
+            origin = tape.guarded(tape.tracker.now)
 
             def recorded(done: Any) -> Any:
                 if not tape.guarded(enter, origin):
@@ -262,7 +262,7 @@ class Step:
                     with private.switched(self.mode, on=True):
                         return callback(done)
                 finally:
-                    tape.guarded(tape.place.pop)
+                    tape.guarded(tape.tracker.pop)
 
             return original(future, callback if origin is None else recorded)
 
@@ -273,9 +273,9 @@ class Step:
         tape = self.tape
         self._waits.infer()
         self._waits.run_deferred(everything=True)
-        self._unseen.check_all(self._ledger.values())
-        self._gradients.apply(self._ledger.parameters)
-        self._ledger.finish()
+        self._unseen.check_all(self._table.values())
+        self._gradients.apply(self._table.parameters)
+        self._table.finish()
         tape.measurements.write_all()
         if tape.saver:
             tape.saver.flush()
@@ -297,7 +297,7 @@ class Step:
             self.mode.step = None
         private.set_mode(self.mode, on=False)
         self._patches.restore()
-        self._ledger.close()
+        self._table.close()
         self.tape.values.close()
         self.tape.writer.close()
         # The parts refer to each other, and so would keep the step's tables until a full garbage collection.

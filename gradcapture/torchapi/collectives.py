@@ -15,7 +15,7 @@ from gradcapture.torchapi.reduce_ops import reduce_op_name
 RESULT = "<result>"
 
 
-class Form(NamedTuple):
+class CollectiveForm(NamedTuple):
     """An op's kind, and the names of the arguments that it sends, that it receives, and that hold its peer."""
 
     kind: str
@@ -25,46 +25,46 @@ class Form(NamedTuple):
 
 
 FORMS = {
-    "c10d.allreduce_": Form("all_reduce", "tensors", "tensors"),
-    "c10d.allreduce_coalesced_": Form("all_reduce", "tensors", "tensors"),
-    "c10d.allgather_": Form("all_gather", "input_tensors", "output_tensors"),
-    "c10d._allgather_base_": Form("all_gather", "input_tensor", "output_tensor"),
-    "c10d.allgather_coalesced_": Form("all_gather", "input_list", "output_lists"),
-    "c10d.allgather_into_tensor_coalesced_": Form("all_gather", "inputs", "outputs"),
-    "c10d.reduce_scatter_": Form("reduce_scatter", "input_tensors", "output_tensors"),
-    "c10d._reduce_scatter_base_": Form("reduce_scatter", "input_tensor", "output_tensor"),
-    "c10d.reduce_scatter_tensor_coalesced_": Form("reduce_scatter", "inputs", "outputs"),
-    "c10d.alltoall_": Form("all_to_all", "input_tensors", "output_tensors"),
-    "c10d.alltoall_base_": Form("all_to_all", "input", "output"),
-    "c10d.broadcast_": Form("broadcast", "tensors", "tensors", "root_rank"),
-    "c10d.reduce_": Form("reduce", "tensors", "tensors", "root_rank"),
-    "c10d.gather_": Form("gather", "input_tensors", "output_tensors", "root_rank"),
-    "c10d.gather_into_tensor_": Form("gather", "input_tensor", "output_tensor", "root_rank"),
-    "c10d.scatter_": Form("scatter", "input_tensors", "output_tensors", "root_rank"),
-    "c10d.barrier": Form("barrier"),
-    "c10d.monitored_barrier_": Form("barrier"),
-    "c10d.send": Form("send", "tensors", None, "dst"),
-    "c10d.recv_": Form("recv", None, "tensors", "src"),
-    "c10d.recv_any_source_": Form("recv", None, "tensors"),
-    "_c10d_functional.all_reduce": Form("all_reduce", "input", RESULT),
-    "_c10d_functional.all_reduce_": Form("all_reduce", "input", "input"),
-    "_c10d_functional.all_reduce_coalesced": Form("all_reduce", "inputs", RESULT),
-    "_c10d_functional.all_reduce_coalesced_": Form("all_reduce", "inputs", "inputs"),
-    "_c10d_functional.all_gather_into_tensor": Form("all_gather", "input", RESULT),
-    "_c10d_functional.all_gather_into_tensor_out": Form("all_gather", "input", "out"),
-    "_c10d_functional.all_gather_into_tensor_coalesced": Form("all_gather", "inputs", RESULT),
-    "_c10d_functional.reduce_scatter_tensor": Form("reduce_scatter", "input", RESULT),
-    "_c10d_functional.reduce_scatter_tensor_out": Form("reduce_scatter", "input", "out"),
-    "_c10d_functional.reduce_scatter_tensor_coalesced": Form("reduce_scatter", "inputs", RESULT),
-    "_c10d_functional.all_to_all_single": Form("all_to_all", "input", RESULT),
-    "_c10d_functional.broadcast": Form("broadcast", "input", RESULT, "src"),
-    "_c10d_functional.broadcast_": Form("broadcast", "input", "input", "src"),
-    "_c10d_functional.reduce": Form("reduce", "input", RESULT, "dst"),
-    "_c10d_functional.gather": Form("gather", "input", RESULT, "dst"),
-    "_c10d_functional.scatter": Form("scatter", "input", RESULT, "src"),
-    "_c10d_functional.isend": Form("send", "tensor", None, "dst"),
-    "_c10d_functional.irecv": Form("recv", None, "tensor", "src"),
-    "_dtensor.shard_dim_alltoall": Form("all_to_all", "input", RESULT),
+    "c10d.allreduce_": CollectiveForm("all_reduce", "tensors", "tensors"),
+    "c10d.allreduce_coalesced_": CollectiveForm("all_reduce", "tensors", "tensors"),
+    "c10d.allgather_": CollectiveForm("all_gather", "input_tensors", "output_tensors"),
+    "c10d._allgather_base_": CollectiveForm("all_gather", "input_tensor", "output_tensor"),
+    "c10d.allgather_coalesced_": CollectiveForm("all_gather", "input_list", "output_lists"),
+    "c10d.allgather_into_tensor_coalesced_": CollectiveForm("all_gather", "inputs", "outputs"),
+    "c10d.reduce_scatter_": CollectiveForm("reduce_scatter", "input_tensors", "output_tensors"),
+    "c10d._reduce_scatter_base_": CollectiveForm("reduce_scatter", "input_tensor", "output_tensor"),
+    "c10d.reduce_scatter_tensor_coalesced_": CollectiveForm("reduce_scatter", "inputs", "outputs"),
+    "c10d.alltoall_": CollectiveForm("all_to_all", "input_tensors", "output_tensors"),
+    "c10d.alltoall_base_": CollectiveForm("all_to_all", "input", "output"),
+    "c10d.broadcast_": CollectiveForm("broadcast", "tensors", "tensors", "root_rank"),
+    "c10d.reduce_": CollectiveForm("reduce", "tensors", "tensors", "root_rank"),
+    "c10d.gather_": CollectiveForm("gather", "input_tensors", "output_tensors", "root_rank"),
+    "c10d.gather_into_tensor_": CollectiveForm("gather", "input_tensor", "output_tensor", "root_rank"),
+    "c10d.scatter_": CollectiveForm("scatter", "input_tensors", "output_tensors", "root_rank"),
+    "c10d.barrier": CollectiveForm("barrier"),
+    "c10d.monitored_barrier_": CollectiveForm("barrier"),
+    "c10d.send": CollectiveForm("send", "tensors", None, "dst"),
+    "c10d.recv_": CollectiveForm("recv", None, "tensors", "src"),
+    "c10d.recv_any_source_": CollectiveForm("recv", None, "tensors"),
+    "_c10d_functional.all_reduce": CollectiveForm("all_reduce", "input", RESULT),
+    "_c10d_functional.all_reduce_": CollectiveForm("all_reduce", "input", "input"),
+    "_c10d_functional.all_reduce_coalesced": CollectiveForm("all_reduce", "inputs", RESULT),
+    "_c10d_functional.all_reduce_coalesced_": CollectiveForm("all_reduce", "inputs", "inputs"),
+    "_c10d_functional.all_gather_into_tensor": CollectiveForm("all_gather", "input", RESULT),
+    "_c10d_functional.all_gather_into_tensor_out": CollectiveForm("all_gather", "input", "out"),
+    "_c10d_functional.all_gather_into_tensor_coalesced": CollectiveForm("all_gather", "inputs", RESULT),
+    "_c10d_functional.reduce_scatter_tensor": CollectiveForm("reduce_scatter", "input", RESULT),
+    "_c10d_functional.reduce_scatter_tensor_out": CollectiveForm("reduce_scatter", "input", "out"),
+    "_c10d_functional.reduce_scatter_tensor_coalesced": CollectiveForm("reduce_scatter", "inputs", RESULT),
+    "_c10d_functional.all_to_all_single": CollectiveForm("all_to_all", "input", RESULT),
+    "_c10d_functional.broadcast": CollectiveForm("broadcast", "input", RESULT, "src"),
+    "_c10d_functional.broadcast_": CollectiveForm("broadcast", "input", "input", "src"),
+    "_c10d_functional.reduce": CollectiveForm("reduce", "input", RESULT, "dst"),
+    "_c10d_functional.gather": CollectiveForm("gather", "input", RESULT, "dst"),
+    "_c10d_functional.scatter": CollectiveForm("scatter", "input", RESULT, "src"),
+    "_c10d_functional.isend": CollectiveForm("send", "tensor", None, "dst"),
+    "_c10d_functional.irecv": CollectiveForm("recv", None, "tensor", "src"),
+    "_dtensor.shard_dim_alltoall": CollectiveForm("all_to_all", "input", RESULT),
 }
 WAITS = {"wait_tensor", "wait_tensors"}
 """The functional waits. The second takes the results of one coalesced collective."""
@@ -76,7 +76,9 @@ class CollectiveDescriber:
     def __init__(self) -> None:
         self._counts: Counter[tuple[object, ...]] = Counter()
 
-    def describe(self, form: Form, effects: Effects, named: dict[str, Any], payload: list[Value]) -> Collective:
+    def describe(
+        self, form: CollectiveForm, effects: Effects, named: dict[str, Any], payload: list[Value]
+    ) -> Collective:
         group = private.process_group(named.get("process_group", named.get("group_name")))
         groups = private.all_groups()
         ranks = groups.get(group) or list(range(group.size()))

@@ -10,12 +10,12 @@ import torch.distributed as dist
 from msgspec import structs
 
 from gradcapture.ir import Wait
-from gradcapture.record.observers.waits import Flight, Waits
+from gradcapture.record.observers.waits import PendingCollective, Waits
 from gradcapture.record.tape.ops import Op, Ops
 from gradcapture.record.tape.tape import Tape
 from gradcapture.store.records import Detail
 from gradcapture.store.writer import positions
-from gradcapture.torchapi.collectives import FORMS, WAITS, CollectiveDescriber, Form
+from gradcapture.torchapi.collectives import FORMS, WAITS, CollectiveDescriber, CollectiveForm
 from gradcapture.torchapi.effects import Effects
 from gradcapture.torchapi.frames import caller_file
 from gradcapture.torchapi.tensors import tensors_in
@@ -28,7 +28,7 @@ class Launch(Op):
 
     id: int = 0
     detail: Detail | None = None
-    form: Form | None = None
+    form: CollectiveForm | None = None
     blocking: bool = False
     sparse: weakref.ref[Any] | None = None
 
@@ -88,10 +88,10 @@ class Collectives:
             detail.stats, detail.saved = delivered.stats, delivered.saved
         detail.finished = True
         tape.append(op.signature, op.values, op.where, detail, op.id)
-        tape.place.recorded(op.effects.func, op.id, op.where[1])
+        tape.tracker.recorded(op.effects.func, op.id, op.where[1])
         if op.form is None:
             return self._waits.run_deferred()
-        flight = Flight(op.id, op.writes, op.where, functional=functional, sparse=op.sparse)
+        flight = PendingCollective(op.id, op.writes, op.where, functional=functional, sparse=op.sparse)
         boxed = result[-1] if isinstance(result, tuple) else result
         work = dist.Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else None
         if op.effects.name in _BLOCKING or (op.blocking and work is None):

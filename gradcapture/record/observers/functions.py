@@ -11,7 +11,7 @@ import torch
 from msgspec import structs
 
 from gradcapture.ir import Value
-from gradcapture.record.tape.place import Origin
+from gradcapture.record.tape.context import Origin
 from gradcapture.record.tape.tape import Tape
 from gradcapture.store.records import CallRecord
 from gradcapture.torchapi import private
@@ -21,10 +21,10 @@ from gradcapture.torchapi.private import passes_through
 
 
 @dataclass(eq=False)
-class Call:
+class FunctionRun:
     record: CallRecord | None
     """None for torch's own Functions, such as checkpointing's, whose names would only hide the user's."""
-    parent: Call | None
+    parent: FunctionRun | None
     inputs: list[Value | None]
     differentiable: bool
     origin: Origin
@@ -45,9 +45,9 @@ class Functions:
     def __init__(self, tape: Tape, patches: Patches) -> None:
         self._tape = tape
         self._count = 0
-        self._calls: dict[int, Call] = {}
+        self._calls: dict[int, FunctionRun] = {}
         """By the identity of their origin, which autograd's sequence number leads back to."""
-        self._by_context: dict[int, Call] = {}
+        self._by_context: dict[int, FunctionRun] = {}
         """Those whose `setup_context` comes after all that we could wrap, by sequence number."""
         watch_functions(patches, self._around_forward)
         patches.wrap(torch.autograd.function.FunctionCtx, "save_for_backward", self._watch_save)
@@ -57,7 +57,7 @@ class Functions:
     def _values(self, items: Sequence[Any]) -> list[Value | None]:
         return [self._tape.value_of(item) if isinstance(item, torch.Tensor) else None for item in items]
 
-    def _update(self, call: Call, **tensors: Sequence[Any]) -> None:
+    def _update(self, call: FunctionRun, **tensors: Sequence[Any]) -> None:
         if call.record is not None:
             ids: dict[str, Any] = {
                 key: tuple(v and v.id for v in self._values(items)) for key, items in tensors.items()
@@ -76,33 +76,35 @@ class Functions:
             if entered is not None:
                 self._tape.guarded(self._exit_forward, *entered, result, ctx)
 
-    def _enter_forward(self, cls: type, args: tuple[Any, ...], ctx: Any) -> tuple[Call, int]:
-        tape, place = self._tape, self._tape.place
-        scope = place.thread.scopes[-1]
+    def _enter_forward(self, cls: type, args: tuple[Any, ...], ctx: Any) -> tuple[FunctionRun, int]:
+        tape, tracker = self._tape, self._tape.tracker
+        scope = tracker.thread.scopes[-1]
         record = None
         if not cls.__module__.startswith("torch."):
             record = CallRecord(self._count, cls.__name__, scope.call_id)
             self._count += 1
         differentiable = torch.is_grad_enabled() and any(getattr(arg, "requires_grad", False) is True for arg in args)
-        place.claim_nodes(None, False)
-        context = place.now()[1]
-        call = Call(record, scope.call, self._values(args), differentiable, (None, context), tape.writer.next_node)
+        tracker.claim_nodes(None, False)
+        context = tracker.now()[1]
+        call = FunctionRun(
+            record, scope.call, self._values(args), differentiable, (None, context), tape.writer.next_node
+        )
         self._update(call, inputs=args)
-        number = place.thread.sequence_nr if ctx is None else private.sequence_nr(ctx)
+        number = tracker.thread.sequence_nr if ctx is None else private.sequence_nr(ctx)
         if record is None:
-            place.push(call=call)
+            tracker.push(call=call)
         else:
-            place.push(call=call, call_id=record.id, forward=scope.forward or differentiable or not place.backwards)
+            tracker.push(call=call, call_id=record.id, forward=scope.forward or differentiable or not tracker.backwards)
         return call, number
 
-    def _exit_forward(self, call: Call, number: int, result: Any, ctx: Any) -> None:
-        place = self._tape.place
-        place.pop()
+    def _exit_forward(self, call: FunctionRun, number: int, result: Any, ctx: Any) -> None:
+        tracker = self._tape.tracker
+        tracker.pop()
         call.in_forward = False
         if ctx is not None:
             call.on_grad_outputs, self._by_context[number] = defaultdict(list), call
-        outputs, thread = _as_list(result), place.thread
-        place.claim_nodes(None, False)
+        outputs, thread = _as_list(result), tracker.thread
+        tracker.claim_nodes(None, False)
         if call.differentiable:
             ran = thread.last is not None and (thread.last[0] or 0) >= call.first_node
             call.origin = (thread.last[0] if ran and thread.last else None), call.origin[1]
@@ -121,7 +123,7 @@ class Functions:
     def _watch_save(self, original: Any) -> Any:
         def note(ctx: Any, tensors: tuple[Any, ...]) -> None:
             returned = self._by_context.get(private.sequence_nr(ctx)) if self._by_context else None
-            call = returned or self._tape.place.thread.scopes[-1].call
+            call = returned or self._tape.tracker.thread.scopes[-1].call
             if call is not None and (returned or call.in_forward):
                 self._update(call, saved=tensors)
 
@@ -145,28 +147,28 @@ class Functions:
 
         return apply
 
-    def _enter_backward(self, ctx: Any, grads: tuple[Any, ...]) -> Call:
-        place = self._tape.place
-        call = self._calls.get(id(place.origin_of(ctx)))
+    def _enter_backward(self, ctx: Any, grads: tuple[Any, ...]) -> FunctionRun:
+        tracker = self._tape.tracker
+        call = self._calls.get(id(tracker.origin_of(ctx)))
         if call is None:  # its forward ran before the step, or on a thread that we do not watch
             cls = private.function_class(ctx)
             record = None if cls.__module__.startswith("torch.") else CallRecord(self._count, cls.__name__)
             self._count += record is not None
-            call = Call(record, None, [], True, (None, place.now()[1]), 0, in_forward=False)
+            call = FunctionRun(record, None, [], True, (None, tracker.now()[1]), 0, in_forward=False)
         given = grads[0] if grads and isinstance(grads[0], list) else grads
         for position, listeners in (call.on_grad_outputs or {}).items():
             for notify in listeners:
                 notify(given[position])
         self._update(call, grad_outputs=given)
         if call.record is None:
-            place.push(call=call)
+            tracker.push(call=call)
         else:
-            place.push(call=call, call_id=call.record.id, origin=call.origin, forward=False)
+            tracker.push(call=call, call_id=call.record.id, origin=call.origin, forward=False)
         return call
 
-    def _exit_backward(self, call: Call, result: Any) -> None:
+    def _exit_backward(self, call: FunctionRun, result: Any) -> None:
         gradients = _as_list(result)
         self._update(call, grad_inputs=gradients)
         for notify in call.on_gradients:
             notify(gradients)
-        self._tape.place.pop()
+        self._tape.tracker.pop()

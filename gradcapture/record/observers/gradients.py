@@ -14,7 +14,7 @@ import torch
 from msgspec import structs
 
 from gradcapture.ir import Storage, Value
-from gradcapture.record.observers.ledger import Entry, Ledger
+from gradcapture.record.observers.parameters import ParameterTable, TableEntry
 from gradcapture.record.tape.backlog import Backlog
 from gradcapture.record.tape.ops import Op
 from gradcapture.record.tape.tape import Tape
@@ -28,31 +28,31 @@ _ENDS |= {"clamp", *_MEASURES}
 _UNSCALES = "_amp_foreach_non_finite_check_and_unscale_"
 
 
-class Gradients:
-    def __init__(self, tape: Tape, backlog: Backlog, ledger: Ledger, patches: Patches) -> None:
-        self._tape, self._backlog, self._ledger, self._patches = tape, backlog, ledger, patches
-        self._named: dict[Entry, tuple[Value, int | None, bool]] = {}
-        self._held: set[Entry] = set()
+class GradientObserver:
+    def __init__(self, tape: Tape, backlog: Backlog, table: ParameterTable, patches: Patches) -> None:
+        self._tape, self._backlog, self._table, self._patches = tape, backlog, table, patches
+        self._named: dict[TableEntry, tuple[Value, int | None, bool]] = {}
+        self._held: set[TableEntry] = set()
         """Those that have been measured or clipped."""
-        self._applied: set[Entry] = set()
+        self._applied: set[TableEntry] = set()
         self._carriers: set[Storage] = set()
         """Storages that hold gradients, or copies of them."""
         self._hooked: dict[int, torch.Tensor] = {}
         patches.on_restore(self._hooked.clear)
-        self.received: set[Entry] = set()
+        self.received: set[TableEntry] = set()
         """The parameters that got a gradient in this step."""
 
     def before_backward(self) -> None:
-        sharing: dict[int, list[Entry]] = {}
-        for entry in self._ledger.parameters:
-            self._ledger.note_gathered(entry)
+        sharing: dict[int, list[TableEntry]] = {}
+        for entry in self._table.parameters:
+            self._table.note_gathered(entry)
             leaf = entry.source.leaf()
             if leaf is not None and leaf.requires_grad and id(leaf) not in self._hooked:
                 sharing.setdefault(id(leaf), []).append(entry)
         for entries in sharing.values():
             self._watch(entries)
 
-    def _watch(self, entries: list[Entry]) -> None:
+    def _watch(self, entries: list[TableEntry]) -> None:
         tape, leaf = self._tape, entries[0].source.leaf()
         assert leaf is not None
         has_main_grad = hasattr(leaf, "main_grad")
@@ -60,31 +60,31 @@ class Gradients:
         def name_local(whole: Value, context: Context) -> None:
             self.received.update(entries)
             for entry in () if has_main_grad else entries:  # `.grad` is then a dummy, or a part
-                value = self._ledger.part(entry, whole)
+                value = self._table.part(entry, whole)
                 tape.name("local_gradients", entry.traits.model, entry.traits.name, value, context, stats=False)
 
         @never_compiled
         def hook(param: torch.Tensor) -> None:
             grad = param.grad
             if grad is not None and not self._backlog.later(name_local, grad):
-                tape.guarded(lambda: name_local(tape.value_of(grad), tape.place.now()[1]))
+                tape.guarded(lambda: name_local(tape.value_of(grad), tape.tracker.now()[1]))
 
         self._hooked[id(leaf)] = leaf
-        tape.place.owners[id(leaf)] = entries[0].context.model, entries[0].context.module
+        tape.tracker.owners[id(leaf)] = entries[0].context.model, entries[0].context.module
         self._patches.on_restore(leaf.register_post_accumulate_grad_hook(hook).remove)
 
     def after_backward(self, inputs: Sequence[Any], returned: Sequence[Any] | None) -> None:
         """`returned` is what `autograd.grad` gave for `inputs`."""
         self._held.clear()
         self._applied.clear()
-        self._refresh(self._ledger.parameters, final=False)
+        self._refresh(self._table.parameters, final=False)
         for tensor, grad in zip(inputs, returned or (), strict=False):
-            for entry in self._ledger.entries_of(tensor) if grad is not None else ():
+            for entry in self._table.entries_of(tensor) if grad is not None else ():
                 if entry.source.gradient() is None:
                     self.received.add(entry)
                     self._name(entry, self._tape.value_of(grad), final=True)
 
-    def _name(self, entry: Entry, value: Value, final: bool) -> None:
+    def _name(self, entry: TableEntry, value: Value, final: bool) -> None:
         tape = self._tape
         save = final and tape.saver is not None
         writer = -1
@@ -94,17 +94,17 @@ class Gradients:
         state = value, writer, save
         if self._named.get(entry) != state:
             self._named[entry] = state
-            context = structs.replace(entry.context, phase="backward", microbatch=tape.place.microbatch)
+            context = structs.replace(entry.context, phase="backward", microbatch=tape.tracker.microbatch)
             tape.name("gradients", entry.traits.model, entry.traits.name, value, context, save=save)
 
-    def _refresh(self, entries: Iterable[Entry], final: bool) -> None:
+    def _refresh(self, entries: Iterable[TableEntry], final: bool) -> None:
         for entry in entries:
             if entry not in self._held and entry not in self._applied:
-                value = self._ledger.value(entry.source.gradient())
+                value = self._table.value(entry.source.gradient())
                 if value is not None:
                     self._name(entry, value, final)
 
-    def apply(self, entries: Sequence[Entry]) -> None:
+    def apply(self, entries: Sequence[TableEntry]) -> None:
         """An update is about to use these gradients, or the step is over."""
         self._refresh(entries, final=True)
         self._applied.update(entries)
@@ -112,8 +112,8 @@ class Gradients:
     def before_op(self, op: Op) -> None:
         if not self._carriers or op.where[1].phase != "other":
             return
-        everything = self._ledger.parameters
-        if any(value.storage in self._ledger.parameter_storages for value in op.writes) and not op.effects.communicates:
+        everything = self._table.parameters
+        if any(value.storage in self._table.parameter_storages for value in op.writes) and not op.effects.communicates:
             self.apply(everything)  # an update written by hand
             op.where = op.where[0], structs.replace(op.where[1], phase="optimizer")
         elif self._touches(op):

@@ -13,7 +13,7 @@ from msgspec import structs
 
 from gradcapture.ir import Storage, Value
 from gradcapture.ir.memory import Range, hull
-from gradcapture.record.observers.functions import Call
+from gradcapture.record.observers.functions import FunctionRun
 from gradcapture.record.observers.waits import Waits
 from gradcapture.record.tape.ops import Op
 from gradcapture.record.tape.tape import Tape
@@ -69,7 +69,7 @@ class Markers:
 
     def _mark(self, tensor: torch.Tensor, name: str) -> None:
         tape = self._tape
-        value, context, occurrence = tape.value_of(tensor), tape.place.now()[1], self._count("markers", None, name)
+        value, context, occurrence = tape.value_of(tensor), tape.tracker.now()[1], self._count("markers", None, name)
         self._name("markers", None, name, value, context, save=True, occurrence=occurrence)
 
         def name_gradient(grad: Any) -> None:
@@ -79,7 +79,7 @@ class Markers:
                     "markers", None, f"{name}.grad", tape.value_of(grad), there, save=True, occurrence=occurrence
                 )
 
-        call: Call | None = tape.place.thread.scopes[-1].call
+        call: FunctionRun | None = tape.tracker.thread.scopes[-1].call
         if call is None or (torch.is_grad_enabled() and value not in call.inputs):
             return self._on_gradient(tensor, name, name_gradient)
         while call is not None and call.in_forward and not call.differentiable:
@@ -112,7 +112,7 @@ class Markers:
 
     def _input(self, model: int | None, name: str, tensor: torch.Tensor) -> None:
         tape = self._tape
-        context = tape.place.now()[1]
+        context = tape.tracker.now()[1]
         self._name("inputs", model, name, tape.value_of(tensor), context)
 
         def name_gradient(grad: Any) -> None:
@@ -125,7 +125,7 @@ class Markers:
             self._on_gradient(tensor, f"input:{name}", name_gradient)
 
     def outputs(self, model: int | None, name: str, result: Any) -> None:
-        context = self._tape.place.now()[1]
+        context = self._tape.tracker.now()[1]
         for path, tensor in _tensors(name, result):
             value = self._tape.value_of(tensor)
             self._name("outputs", model, self._numbered("outputs", model, path), value, context, stats=value.numel == 1)

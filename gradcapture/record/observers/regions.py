@@ -19,11 +19,11 @@ from gradcapture import signals
 from gradcapture.frameworks.modules import join
 from gradcapture.ir import Value
 from gradcapture.ir.node import REGION_OUTPUT
-from gradcapture.record.observers.ledger import Ledger
+from gradcapture.record.observers.parameters import ParameterTable
 from gradcapture.record.tape import opaque
+from gradcapture.record.tape.context import Origin
 from gradcapture.record.tape.mode import RecordingMode
 from gradcapture.record.tape.ops import Op, Ops
-from gradcapture.record.tape.place import Origin
 from gradcapture.record.tape.tape import Tape
 from gradcapture.store.records import Context, RegionRecord
 from gradcapture.torchapi.compiler import inductor
@@ -32,7 +32,7 @@ from gradcapture.torchapi.private import hidden, never_compiled, passes_through,
 
 
 @dataclass
-class Body:
+class InnerGraph:
     """A compiled region whose inner graph has been recorded, and whose kernels are about to run."""
 
     where: Origin
@@ -46,10 +46,10 @@ class Body:
 
 
 class Regions:
-    def __init__(self, tape: Tape, mode: RecordingMode, ops: Ops, ledger: Ledger) -> None:
-        self._tape, self._mode, self._ledger = tape, mode, ledger
+    def __init__(self, tape: Tape, mode: RecordingMode, ops: Ops, table: ParameterTable) -> None:
+        self._tape, self._mode, self._table = tape, mode, table
         self._count = 0
-        self._body: Body | None = None
+        self._body: InnerGraph | None = None
         self._thread: int | None = None
         self._forwards: dict[int, dict[int | None, int]] = {}
         """For the last node of each forward region, the region's nodes by the compiler's sequence numbers."""
@@ -82,12 +82,12 @@ class Regions:
                     return kernel(*args, **kwargs)
             finally:
                 if entered:
-                    tape.guarded(tape.place.pop)
+                    tape.guarded(tape.tracker.pop)
 
     def _enter_higher_order(self, name: str) -> bool:
-        place = self._tape.place
-        region = place.thread.scopes[-1].region
-        place.push(region=self._new_region("higher_order", name) if region is None else region)
+        tracker = self._tape.tracker
+        region = tracker.thread.scopes[-1].region
+        tracker.push(region=self._new_region("higher_order", name) if region is None else region)
         return True
 
     @passes_through
@@ -96,13 +96,13 @@ class Regions:
         entered = tape.guarded(self._enter_compiled, region, inputs)
         with switched(self._mode, on=False):
             outputs = run(region, inputs)
-        if isinstance(entered, Body):
+        if isinstance(entered, InnerGraph):
             tape.guarded(self._exit_compiled, entered, outputs)
         elif entered is not None:
             tape.guarded(self._exit_unknown, entered, outputs)
         return outputs
 
-    def _enter_compiled(self, region: Any, inputs: list[Any]) -> Body | opaque.OpaqueCall:
+    def _enter_compiled(self, region: Any, inputs: list[Any]) -> InnerGraph | opaque.OpaqueCall:
         tape, graph = self._tape, inductor.inner_graph(region)
         if graph is None or not self._runs_on_fakes(graph, inputs):
             return opaque.begin(tape, "compiled.region", inputs, inductor.mutated_inputs(region, inputs))
@@ -110,19 +110,19 @@ class Regions:
         for fake, real in zip(fakes, inputs, strict=True):
             if isinstance(real, torch.Tensor):
                 tape.values.same_as(fake, real)
-        tape.place.claim_nodes(None, False)
-        forward, context = tape.place.now()
+        tape.tracker.claim_nodes(None, False)
+        forward, context = tape.tracker.now()
         context = structs.replace(context, region=self._new_region("compiled", f"compiled {context.phase}"))
-        body = self._body = Body((forward, context), tape.values.storages)
+        body = self._body = InnerGraph((forward, context), tape.values.storages)
         op_stats, tape.op_stats, self._thread = tape.op_stats, False, threading.get_ident()
-        tape.place.push(fixed=body.where)
+        tape.tracker.push(fixed=body.where)
         try:
             with fake_mode, torch.no_grad(), torch.autocast("cpu", enabled=False):
                 traced = isinstance(graph, torch.fx.GraphModule)
                 results = _Interpreter(graph, self._run_node).run(*fakes) if traced else graph(*fakes)
             body.outputs = [tape.values.find(each) if isinstance(each, torch.Tensor) else None for each in results]
         finally:
-            tape.place.pop()
+            tape.tracker.pop()
             tape.op_stats, self._thread, self._body = op_stats, None, None
         tape.flush()  # the region may hang in one of its collectives
         return body
@@ -149,7 +149,7 @@ class Regions:
 
     def _run_node(self, node: torch.fx.Node, run: Callable[[], Any]) -> Any:
         assert self._body is not None
-        body, place = self._body, self._tape.place
+        body, tracker = self._body, self._tape.tracker
         forward, context = body.where
         number, recompute = node.meta.get("seq_nr"), context.recompute
         if context.phase == "backward":
@@ -165,22 +165,22 @@ class Regions:
             context,
             model=model,
             module=module,
-            source=place.sources.number(*lines[-1]) if lines else context.source,
+            source=tracker.sources.number(*lines[-1]) if lines else context.source,
             recompute=recompute,
             annotations=json.dumps(custom, default=str, skipkeys=True) if custom else context.annotations,
         )
         first = self._tape.writer.next_node
-        place.push(fixed=(forward, context))
+        tracker.push(fixed=(forward, context))
         try:
             return run()
         finally:
-            place.pop()
+            tracker.pop()
             if number is not None and self._tape.writer.next_node > first:
                 body.by_sequence_nr[number] = self._tape.writer.next_node - 1
 
     def _module(self, context: Context, path: str | None) -> tuple[int | None, str]:
         """Dynamo's path starts at some variable: most often the module being called, or else a whole model."""
-        known = self._ledger.known_paths
+        known = self._table.known_paths
         words = path.split(".") if path else []
         for rest in (".".join(words[start:]) for start in range(len(words))):
             for candidate in [(context.model, join(context.module, rest)), *((model, rest) for model in known)]:
@@ -188,7 +188,7 @@ class Regions:
                     return candidate
         return context.model, context.module
 
-    def _exit_compiled(self, body: Body, outputs: Any) -> None:
+    def _exit_compiled(self, body: InnerGraph, outputs: Any) -> None:
         tape = self._tape
         pairs = [(value, value) for value in body.mutated]
         for inner, real in zip(body.outputs, outputs, strict=True):
@@ -201,7 +201,7 @@ class Regions:
             id = tape.append_plain(
                 REGION_OUTPUT, [inner], [inner], [value], body.where, detail, result=value, opaque=fed_back
             )
-            tape.place.recorded(None, id, structs.replace(body.where[1], region=None))
+            tape.tracker.recorded(None, id, structs.replace(body.where[1], region=None))
         self._forwards[tape.writer.next_node - 1] = body.by_sequence_nr
 
     def _exit_unknown(self, call: opaque.OpaqueCall, outputs: Any) -> None:

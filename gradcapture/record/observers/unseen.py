@@ -29,7 +29,7 @@ _FILLS_IN = ("scatter", "index_put", "index_copy", "index_fill", "masked_fill", 
 """Parts of the names of ops that jobs apply to a fresh `empty` tensor on purpose."""
 
 
-class Unseen:
+class UnseenWrites:
     def __init__(self, tape: Tape, mode: RecordingMode, ops: Ops, patches: Patches) -> None:
         self._tape, self._mode = tape, mode
         self._blank: dict[Storage, bool] = {}
@@ -75,7 +75,7 @@ class Unseen:
         tape, storage = self._tape, value.storage
         whole = tape.values.window(value, -value.offset, (storage.nbytes // value.itemsize,))
         op = UNINITIALISED if self._blank.pop(storage, False) and storage not in self._watched else UNSEEN_WRITE
-        where, detail = (None, tape.place.now()[1]), tape.results([whole], save=True)
+        where, detail = (None, tape.tracker.now()[1]), tape.results([whole], save=True)
         id = tape.append_plain(op, [whole], [], [whole], where, detail, opaque=True)
         if op == UNSEEN_WRITE:
             tape.gap("unseen_write", f"something other than a torch op wrote to a tensor, {how}", id)

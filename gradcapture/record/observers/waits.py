@@ -16,9 +16,9 @@ import torch.distributed as dist
 from gradcapture.ir import Storage, Value, Wait
 from gradcapture.ir.memory import hull
 from gradcapture.ir.node import WAIT
+from gradcapture.record.tape.context import Origin
 from gradcapture.record.tape.mode import RecordingMode
 from gradcapture.record.tape.ops import Op
-from gradcapture.record.tape.place import Origin
 from gradcapture.record.tape.tape import Tape
 from gradcapture.store.records import Detail
 from gradcapture.torchapi.patches import Patches
@@ -27,7 +27,7 @@ from gradcapture.torchapi.reduce_ops import watch_reduce_ops
 
 
 @dataclass(eq=False)
-class Flight:
+class PendingCollective:
     node: int
     receives: list[Value]
     where: Origin
@@ -46,9 +46,9 @@ def _overlap(a: Value, b: Value) -> bool:
 class Waits:
     def __init__(self, tape: Tape, mode: RecordingMode, patches: Patches) -> None:
         self._tape, self._mode = tape, mode
-        self._flights: dict[Flight, None] = {}
-        self._by_storage: dict[Storage, list[Flight]] = {}
-        self._by_work: weakref.WeakKeyDictionary[Any, Flight] = weakref.WeakKeyDictionary()
+        self._flights: dict[PendingCollective, None] = {}
+        self._by_storage: dict[Storage, list[PendingCollective]] = {}
+        self._by_work: weakref.WeakKeyDictionary[Any, PendingCollective] = weakref.WeakKeyDictionary()
         self._newest_work = tape.interest.held
         """Held until its thread's next op, so that the caller is handed this same Python object. It holds tensors."""
         self._deferred: list[tuple[Value, Callable[[], None]]] = []
@@ -60,11 +60,11 @@ class Waits:
             patches.wrap(dist.Work, "get_future", self._watch_future)
             watch_reduce_ops(patches)
 
-    def _covering(self, value: Value) -> list[Flight]:
+    def _covering(self, value: Value) -> list[PendingCollective]:
         flights = self._by_storage.get(value.storage, ())
         return [flight for flight in flights if any(_overlap(value, received) for received in flight.receives)]
 
-    def launched(self, flight: Flight, work: Any) -> None:
+    def launched(self, flight: PendingCollective, work: Any) -> None:
         self._flights[flight] = None
         for storage in {value.storage for value in flight.receives}:
             self._by_storage.setdefault(storage, []).append(flight)
@@ -72,7 +72,7 @@ class Waits:
         if work is not None:
             self._by_work[work], self._newest_work[get_ident()] = flight, work
 
-    def _forget(self, flight: Flight, storages: set[Storage]) -> None:
+    def _forget(self, flight: PendingCollective, storages: set[Storage]) -> None:
         for storage in storages:
             others = [other for other in self._by_storage.pop(storage, ()) if other is not flight]
             if others:
@@ -89,7 +89,9 @@ class Waits:
                 self._forget(flight, {value.storage})
                 self._flights.pop(flight, None)
 
-    def record(self, flight: Flight, observed: bool, where: Origin | None = None, id: int | None = None) -> None:
+    def record(
+        self, flight: PendingCollective, observed: bool, where: Origin | None = None, id: int | None = None
+    ) -> None:
         """Add the wait node of a c10d collective, whose results are now safe to read."""
         self._flights.pop(flight, None)
         self._forget(flight, {value.storage for value in flight.receives})
@@ -131,17 +133,17 @@ class Waits:
             else:
                 self._deferred.append((value, action))
 
-    def _flight_of(self, work: Any) -> Flight | None:
+    def _flight_of(self, work: Any) -> PendingCollective | None:
         self._newest_work.pop(get_ident(), None)
         flight = self._by_work.get(work)
         return flight if flight in self._flights else None
 
-    def _enter_wait(self, work: Any) -> tuple[Flight, Origin, int] | None:
+    def _enter_wait(self, work: Any) -> tuple[PendingCollective, Origin, int] | None:
         flight = self._flight_of(work)
         if flight is None:
             return None
         flight.unseen_wait = False
-        where = self._tape.place.now(with_callers=True)
+        where = self._tape.tracker.now(with_callers=True)
         detail, tensors = Detail(wait=Wait(flight.node, True), finished=False), flight.receives
         id = self._tape.append_plain(WAIT, [tensors], tensors, tensors, where, detail)
         self._tape.flush()

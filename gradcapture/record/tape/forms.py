@@ -13,26 +13,26 @@ from gradcapture.torchapi.arguments import template
 from gradcapture.torchapi.effects import READ, WRITE, Effects
 
 
-class Form(Struct, gc=False):
+class CallForm(Struct, gc=False):
     signature: Signature
     """Without a result. Ops share it, so it is never changed."""
     completed: dict[Any, tuple[int, list[int]]]
     """`Backlog` keeps here, for each kind of result, the number of the whole signature and its `writes`."""
 
 
-class Forms:
+class CallForms:
     def __init__(self) -> None:
-        self._forms: dict[bytes, Form] = {}
+        self._forms: dict[bytes, CallForm] = {}
         self.key = msgspec.msgpack.Encoder(enc_hook=lambda item: template(item, [])).encode
         """Tells templates apart, where as dict keys 1, 1.0 and True would be the same, and so would 0.0 and -0.0."""
 
-    def find(self, effects: Effects, args: list[Any], kwargs: dict[str, Any]) -> Form:
+    def find(self, effects: Effects, args: list[Any], kwargs: dict[str, Any]) -> CallForm:
         """The arguments have placeholders for their tensors."""
         key = self.key((effects.op, args, kwargs))
         return self._forms.get(key) or self._forms.setdefault(key, _form(effects, args, kwargs))
 
 
-def _form(effects: Effects, args: list[Any], kwargs: dict[str, Any]) -> Form:
+def _form(effects: Effects, args: list[Any], kwargs: dict[str, Any]) -> CallForm:
     signature = Signature(effects.op, [], {}, None, [], [], effects.opaque)
     access = effects.access_for(args)
     tensors: list[Any] = []
@@ -48,7 +48,7 @@ def _form(effects: Effects, args: list[Any], kwargs: dict[str, Any]) -> Form:
 
     signature.args = list(map(take, effects.arguments, args))
     signature.kwargs = {name: take(name, argument) for name, argument in kwargs.items()}
-    return Form(signature, {})
+    return CallForm(signature, {})
 
 
 def completed(signature: Signature, effects: Effects, inputs: int, result: Any, new: Sequence[bool]) -> Signature:

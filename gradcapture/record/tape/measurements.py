@@ -7,19 +7,19 @@ import functools
 import torch
 
 from gradcapture.ir import Fingerprint, Value
-from gradcapture.record.tape.place import Place
-from gradcapture.record.tape.values import Sight, ValueTable
+from gradcapture.record.tape.context import ContextTracker
+from gradcapture.record.tape.values import RawTensor, ValueTable
 from gradcapture.store.records import StatsRecord, pack_stats
 from gradcapture.store.writer import GraphWriter
 from gradcapture.torchapi.fingerprint.device import PendingFingerprint, start_fingerprint
-from gradcapture.torchapi.fingerprint.host import DTYPES, Batches, Copy, Layout, copy_from, layout_of
+from gradcapture.torchapi.fingerprint.host import DTYPES, Batches, Copy, HostLayout, copy_from, layout_of
 from gradcapture.torchapi.private import hidden
 from gradcapture.torchapi.tensors import short_name
 
 
-def copy_of(sight: Sight) -> Copy:
+def copy_of(raw: RawTensor) -> Copy:
     """A small tensor's elements, to be fingerprinted later. It needs no lock, and raises for any other tensor."""
-    known, (dtype, shape, _, _), strides, offset = sight
+    known, (dtype, shape, _, _), strides, offset = raw
     layout, memory = _layout(dtype, shape, strides), known()
     assert memory is not None
     if not layout.batch or known.storage.device != "cpu" or not memory.data_ptr():
@@ -28,13 +28,13 @@ def copy_of(sight: Sight) -> Copy:
 
 
 @functools.lru_cache(maxsize=4096)
-def _layout(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> Layout:
+def _layout(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> HostLayout:
     return layout_of(short_name(dtype), tuple(shape), strides)
 
 
 class Measurements:
-    def __init__(self, writer: GraphWriter, values: ValueTable, place: Place) -> None:
-        self._values, self._place = values, place
+    def __init__(self, writer: GraphWriter, values: ValueTable, tracker: ContextTracker) -> None:
+        self._values, self._tracker = values, tracker
 
         def write(slot: int, stats: Fingerprint) -> None:
             writer.add(StatsRecord(slot, pack_stats(stats)))
@@ -59,7 +59,7 @@ class Measurements:
         else:
             with hidden():
                 tensor = self._values.tensor(value)
-                stream = 0 if on_host else self._place.stream(value.device)
+                stream = 0 if on_host else self._tracker.stream(value.device)
                 pending = None if tensor is None else start_fingerprint(tensor, flat, stream)
                 if pending is None:
                     return None

@@ -41,7 +41,7 @@ class RecordingMode(PassiveMode):
         try:
             effects = self._quick.get(id(func)) or self._learn(step, func)
             # A torch function mode would see the backlog look at the tensors.
-            if effects and step.tape.calm and not torch_function_mode_is_on():
+            if effects and step.tape.fast_path_ok and not torch_function_mode_is_on():
                 result = step.backlog.run(effects, args, kwargs)
                 if result is not DECLINED:
                     return result

@@ -9,7 +9,7 @@ import torch
 from msgspec import Struct
 
 from gradcapture.ir import Value
-from gradcapture.record.tape.place import Origin
+from gradcapture.record.tape.context import Origin
 from gradcapture.record.tape.tape import Tape
 from gradcapture.torchapi.tensors import tensors_in
 
@@ -34,8 +34,8 @@ def begin(tape: Tape, op: str, args: Sequence[Any], written: Sequence[Any]) -> O
     for value in reads if tape.saver else ():
         assert tape.saver is not None
         tape.saver.before_use(value)
-    tape.place.claim_nodes(None, False)
-    where = tape.place.now(device=reads[0].device if reads else "cpu")
+    tape.tracker.claim_nodes(None, False)
+    where = tape.tracker.now(device=reads[0].device if reads else "cpu")
     return OpaqueCall(op, convert(args), reads, convert(tensors_in(written)), where)
 
 
@@ -46,5 +46,5 @@ def finish(tape: Tape, call: OpaqueCall, result: Any) -> int:
     id = tape.append_plain(
         call.op, call.args, call.reads, writes, call.where, detail, result=outputs or None, opaque=True
     )
-    tape.place.recorded(None, id, call.where[1])
+    tape.tracker.recorded(None, id, call.where[1])
     return id

@@ -11,8 +11,8 @@ import torch
 from msgspec import Struct, structs
 
 from gradcapture.ir import Value
-from gradcapture.record.tape.forms import Forms, completed
-from gradcapture.record.tape.place import Origin
+from gradcapture.record.tape.context import Origin
+from gradcapture.record.tape.forms import CallForms, completed
 from gradcapture.record.tape.tape import Tape
 from gradcapture.store.records import ContentsRecord, Detail, Signature
 from gradcapture.store.tensors import inline_key
@@ -55,7 +55,7 @@ class Ops:
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
         self._draws = 0
-        self.forms = Forms()
+        self.forms = CallForms()
         self.observers: list[Callable[[Op], None]] = []
         """Called before an op runs, in order; see `Interest`. They may add nodes and names that belong before it."""
         self.followers: list[Callable[[Op], None]] = []
@@ -63,15 +63,15 @@ class Ops:
         tape.interest.names.add("lift_fresh")
 
     def describe(self, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
-        tape, place = self._tape, self._tape.place
+        tape, tracker = self._tape, self._tape.tracker
         tensors: list[torch.Tensor] = []
         arguments = template(args, tensors)
         named = {name: template(item, tensors) for name, item in kwargs.items()} if kwargs else kwargs
         values = list(map(tape.values.find, tensors))
         device = values[0].storage.device if values else str(kwargs.get("device") or "cpu")
-        where = place.now(effects.communicates, device)
+        where = tracker.now(effects.communicates, device)
         op = Op(effects, self.forms.find(effects, arguments, named).signature, values, tensors, where)
-        thread, number = place.thread, next_sequence_nr()
+        thread, number = tracker.thread, next_sequence_nr()
         made_node = number != thread.sequence_nr and thread.claim_nodes(number, effects.func, op.differentiable)
         if made_node and where[1].phase == "other":  # a second loss, computed after the first one's backward
             op.where = where[0], structs.replace(where[1], phase="forward")
@@ -142,7 +142,9 @@ class Ops:
         tape = self._tape
         self.take_result(op, result)
         detail = self._detail(op) if tape.op_stats or op.effects.random else None
-        tape.place.thread.recorded(op.effects.func, tape.append(op.signature, op.values, op.where, detail), op.where[1])
+        tape.tracker.thread.recorded(
+            op.effects.func, tape.append(op.signature, op.values, op.where, detail), op.where[1]
+        )
         for follow in self.followers:
             follow(op)
 

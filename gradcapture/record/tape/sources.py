@@ -19,7 +19,7 @@ from gradcapture.torchapi.frames import (
 _MAX_CALLERS = 8
 
 
-class Line(Struct, eq=False, gc=False):
+class SeenLine(Struct, eq=False, gc=False):
     """A line that has been seen running. Finding one writes no record, and so needs no lock."""
 
     code: CodeType
@@ -31,9 +31,9 @@ class Sources:
     def __init__(self, writer: GraphWriter, with_text: bool) -> None:
         self._writer, self._with_text = writer, with_text
         self._numbers: dict[tuple[str, int, int | None], int] = {}
-        self._lines: dict[tuple[int, int], Line] = {}
+        self._lines: dict[tuple[int, int], SeenLine] = {}
 
-    def line(self, stop: CodeType | None = None, skip: int = 0) -> Line | None:
+    def line(self, stop: CodeType | None = None, skip: int = 0) -> SeenLine | None:
         """The innermost line of the user's, `skip` frames above the caller or more. None if `stop` comes first."""
         try:
             frame: FrameType | None = sys._getframe(1 + skip)
@@ -44,13 +44,13 @@ class Sources:
             if is_users(code.co_filename):
                 # By instruction, because `f_lineno` searches the function's whole table of lines.
                 key = id(code), frame.f_lasti
-                return self._lines.get(key) or self._lines.setdefault(key, Line(code, frame.f_lineno))
+                return self._lines.get(key) or self._lines.setdefault(key, SeenLine(code, frame.f_lineno))
             if code is stop:
                 return None
             frame = frame.f_back
         return None
 
-    def number_of(self, line: Line | None) -> int | None:
+    def number_of(self, line: SeenLine | None) -> int | None:
         if line is None:
             return None
         if line.number is None:

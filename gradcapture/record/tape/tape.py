@@ -12,9 +12,9 @@ from gradcapture import signals
 from gradcapture.config import CaptureConfig
 from gradcapture.frameworks.sharded import unwrap
 from gradcapture.ir import Gap, Storage, Value
+from gradcapture.record.tape.context import ContextTracker, Origin
 from gradcapture.record.tape.interest import Interest
 from gradcapture.record.tape.measurements import Measurements
-from gradcapture.record.tape.place import Origin, Place
 from gradcapture.record.tape.saving import Saver
 from gradcapture.record.tape.values import ValueTable
 from gradcapture.store import records
@@ -38,20 +38,20 @@ class Tape:
         writer: GraphWriter,
         values: ValueTable,
         interest: Interest,
-        place: Place,
+        tracker: ContextTracker,
         saver: Saver | None,
         config: CaptureConfig,
         fail: Callable[[Exception], None],
         warn: Callable[[str], None],
     ) -> None:
-        self.writer, self.values, self.place, self.saver = writer, values, place, saver
+        self.writer, self.values, self.tracker, self.saver = writer, values, tracker, saver
         self.interest, self.fail, self.warn = interest, fail, warn
         self.lock = threading.RLock()
         self.active = True
         self.paused = False
         self.busy = False
         """The thread that holds the lock is running our code, not the job's."""
-        self.calm = False
+        self.fast_path_ok = False
         """Ops may go to the backlog."""
         self.catch_up: Callable[[], None] = lambda: None
         """Works off the backlog."""
@@ -62,7 +62,7 @@ class Tape:
         """The last node that wrote to each storage."""
         self.named: set[Storage] = set()
         self.in_flight: Callable[[Value], bool] = lambda value: False
-        self.measurements = Measurements(writer, values, place)
+        self.measurements = Measurements(writer, values, tracker)
         self._gaps: set[tuple[str, str]] = set()
 
     @never_compiled
@@ -73,14 +73,14 @@ class Tape:
                 return None
             if self.busy:
                 return action(*args)
-            self.busy, self.calm = True, False
+            self.busy, self.fast_path_ok = True, False
             try:
                 if self.values.queue:
                     self.catch_up()
                     self.flush_if_full()
                 with private.no_torch_function():  # looking at a tensor must not run its subclass's code
                     result = action(*args)
-                self.calm = self.active and not self.interest.held and self.place.in_main_phase
+                self.fast_path_ok = self.active and not self.interest.held and self.tracker.in_main_phase
                 return result
             except BaseException as error:
                 if not isinstance(error, Exception) or signals.from_handler(error):
@@ -103,10 +103,10 @@ class Tape:
                 part()
 
     def stop(self) -> None:
-        self.active = self.calm = False
+        self.active = self.fast_path_ok = False
 
     def pause(self, paused: bool) -> None:
-        self.paused, self.calm = paused, False
+        self.paused, self.fast_path_ok = paused, False
 
     def value_of(self, tensor: torch.Tensor) -> Value:
         """The value of a tensor as the user's code holds it, which may be a DTensor."""
@@ -199,8 +199,11 @@ class Tape:
         if contents and self.saver and not self.in_flight(value):
             self.saver.before_use(value)
             saved = self.saver.elements(value) if save else None
-        place = value.id, self.writer.next_node, self.writer.context(context)
-        self.writer.add(records.NamedRecord(table, model, name, *place, slot, after, occurrence, saved))
+        at = self.writer.next_node
+        context_number = self.writer.context(context)
+        self.writer.add(
+            records.NamedRecord(table, model, name, value.id, at, context_number, slot, after, occurrence, saved)
+        )
 
     def note_named(self, storage: Storage) -> None:
         self.named.add(storage)

@@ -21,7 +21,7 @@ from gradcapture.torchapi.private import Facts, facts, hidden, subclass_facts
 from gradcapture.torchapi.tensors import SPARSE_PARTS, assemble, short_name, sparse_parts, view_of
 
 
-class Known(weakref.ref[Any]):
+class LiveStorage(weakref.ref[Any]):
     """A live storage, with the values that have been seen on it."""
 
     __slots__ = ("storage", "values")
@@ -31,7 +31,7 @@ class Known(weakref.ref[Any]):
     """The first of each type and offset, which also stands for tensors made out of sight; later ones by tensor too."""
 
 
-Sight = tuple[Known, Facts, tuple[int, ...], Any]
+RawTensor = tuple[LiveStorage, Facts, tuple[int, ...], Any]
 """A tensor at one moment, with its strides and offset."""
 _UNDECLARED = -1
 _COMPLEX = {torch.complex32, torch.complex64, torch.complex128}
@@ -51,9 +51,9 @@ class _Type(Struct, eq=False, gc=False):
 class ValueTable:
     def __init__(self, writer: GraphWriter, interest: Interest) -> None:
         self._writer, self._interest = writer, interest
-        self.known: dict[int, Known] = {}
+        self.known: dict[int, LiveStorage] = {}
         """By the id of the storage's Python object. A dead entry stays until its id is used again."""
-        self._live: dict[Storage, Known] = {}
+        self._live: dict[Storage, LiveStorage] = {}
         self._types: dict[tuple[Any, ...], _Type] = {}
         self._sparse: dict[tuple[Any, ...], Value] = {}
         self._values = 0
@@ -76,13 +76,13 @@ class ValueTable:
         """The value of a plain tensor. With `made`, an op has just returned it, so what is new about it is the op's."""
         if tensor.layout is not torch.strided or tensor.is_nested:
             return self._find_unstrided(tensor, made)
-        sight, neg = self.look(tensor, made, subclass_facts), tensor.is_neg()
-        if not neg and sight[1][0] not in _COMPLEX:
-            return self.resolve(sight, made)
-        self._note_lazy(sight[0].storage)
-        return self.resolve(sight, made, tensor.is_conj(), neg)
+        raw, neg = self.look(tensor, made, subclass_facts), tensor.is_neg()
+        if not neg and raw[1][0] not in _COMPLEX:
+            return self.resolve(raw, made)
+        self._note_lazy(raw[0].storage)
+        return self.resolve(raw, made, tensor.is_conj(), neg)
 
-    def look(self, tensor: torch.Tensor, made: bool, facts: Callable[[torch.Tensor], Facts] = facts) -> Sight:
+    def look(self, tensor: torch.Tensor, made: bool, facts: Callable[[torch.Tensor], Facts] = facts) -> RawTensor:
         """The part of `find` that cannot wait. It needs no lock, and raises if the tensor is not strided."""
         seen, memory = facts(tensor), tensor.untyped_storage()
         known = self.known.get(id(memory))
@@ -92,15 +92,15 @@ class ValueTable:
             self._note_lazy(known.storage)
         return known, seen, tensor.stride(), tensor.storage_offset()
 
-    def resolve(self, sight: Sight, made: bool, conj: bool = False, neg: bool = False) -> Value:
-        known, (dtype, shape, tensor, grad), strides, offset = sight
+    def resolve(self, raw: RawTensor, made: bool, conj: bool = False, neg: bool = False) -> Value:
+        known, (dtype, shape, tensor, grad), strides, offset = raw
         layout = dtype, shape, strides, conj, neg
         type = self._types.get(layout) or self._type(*layout)
-        storage, place, values = known.storage, (type, offset), known.values
+        storage, key, values = known.storage, (type, offset), known.values
         if storage.id == _UNDECLARED:
             self._live[self._declare_storage(storage)] = known
-        elif not made and place in values:
-            return (len(values) > 1 and values.get((tensor, place))) or values[place]
+        elif not made and key in values:
+            return (len(values) > 1 and values.get((tensor, key))) or values[key]
         id, self._values = self._values, self._values + 1
         value = Value(id, type.dtype, type.itemsize, type.shape, type.strides, offset, storage, grad)
         if conj or neg:
@@ -109,7 +109,7 @@ class ValueTable:
         if number is None:
             number = type.numbers[grad] = self._writer.type(value)
         self._writer.add(ValueRecord(number, NEXT if storage.id + 1 == self.storages else storage.id, offset))
-        values[(tensor, place) if place in values else place] = value
+        values[(tensor, key) if key in values else key] = value
         return value
 
     def _note_lazy(self, storage: Storage) -> None:
@@ -129,8 +129,8 @@ class ValueTable:
         type = _Type(short_name(dtype), dtype.itemsize, tuple(shape), strides, [None, None])
         return self._types.setdefault((dtype, shape, strides, conj, neg), type)
 
-    def _meet(self, memory: object, nbytes: int, device: str, external: bool) -> Known:
-        known = Known(memory, self._enqueue)
+    def _meet(self, memory: object, nbytes: int, device: str, external: bool) -> LiveStorage:
+        known = LiveStorage(memory, self._enqueue)
         known.storage, known.values = Storage(_UNDECLARED, nbytes, device, external), {}
         if external:
             self._unnamed.add(known.storage)
@@ -192,7 +192,7 @@ class ValueTable:
     def same_as(self, stand_in: torch.Tensor, real: torch.Tensor) -> None:
         """Make a fake tensor, and all views of it, count as the real one."""
         value, memory = self.find(real), stand_in.untyped_storage()
-        known = self.known[id(memory)] = Known(memory)
+        known = self.known[id(memory)] = LiveStorage(memory)
         known.storage, known.values = value.storage, self._live[value.storage].values
         type = self._type(real.dtype, real.shape, value.strides, False, False)
         known.values[facts(stand_in)[2], (type, value.offset)] = value
@@ -200,8 +200,8 @@ class ValueTable:
     def window(self, whole: Value, start: int, shape: tuple[int, ...]) -> Value:
         """A contiguous part of a flat value, whose memory may be freed just now."""
         strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-        place = shape, strides, whole.offset + start, whole.storage
-        return self._declare(Value(self._values, whole.dtype, whole.itemsize, *place))
+        offset = whole.offset + start
+        return self._declare(Value(self._values, whole.dtype, whole.itemsize, shape, strides, offset, whole.storage))
 
     def shard(self, value: Value, sharding: Sharding | None) -> None:
         if sharding is not None and sharding != value.sharding:
@@ -237,7 +237,7 @@ class ValueTable:
             self._writer.add(records.SizeRecord(storage.id, before, 0))
         self._writer.add(records.SizeRecord(storage.id, memory.nbytes(), self._writer.next_node))
 
-    def died(self, known: Known) -> None:
+    def died(self, known: LiveStorage) -> None:
         if self._live.pop(known.storage, None) is not None:
             self.freed.append(known.storage.id)
 

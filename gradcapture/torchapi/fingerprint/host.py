@@ -27,7 +27,7 @@ _MAX_STAGED = 4 << 20
 _Memory: Any = ctypes.c_char * (1 << 56)
 
 
-class Layout(NamedTuple):
+class HostLayout(NamedTuple):
     dtype: str
     shape: Shape
     strides: Shape
@@ -40,18 +40,18 @@ class Layout(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def layout_of(dtype: str, shape: Shape, strides: Shape) -> Layout:
+def layout_of(dtype: str, shape: Shape, strides: Shape) -> HostLayout:
     itemsize, numel = DTYPES[dtype].itemsize, math.prod(shape)
     batch = _BLOCK // numel if numel and next(blocks(shape, _BLOCK))[1] == shape else 0
     steps = tuple(stride * itemsize for stride in strides)
-    return Layout(dtype, shape, steps, hull(shape, strides, 0, itemsize)[1], is_contiguous(shape, strides), batch)
+    return HostLayout(dtype, shape, steps, hull(shape, strides, 0, itemsize)[1], is_contiguous(shape, strides), batch)
 
 
-Copy = tuple[Layout, bytes]
+Copy = tuple[HostLayout, bytes]
 """A tensor's elements in row-major order."""
 
 
-def copy_from(address: int, layout: Layout) -> Copy:
+def copy_from(address: int, layout: HostLayout) -> Copy:
     return layout, ctypes.string_at(address, layout.span) if layout.contiguous else _array(address, layout).tobytes()
 
 
@@ -62,7 +62,7 @@ class Meter:
         self._wide = np.empty(_BLOCK, np.int64)
         """Reused, because the allocator would hand back pages that must each be faulted in."""
 
-    def whole(self, address: int, layout: Layout) -> Fingerprint:
+    def whole(self, address: int, layout: HostLayout) -> Fingerprint:
         if not layout.span:
             return join([])
         array = _array(address, layout)
@@ -111,7 +111,7 @@ class Batches:
         self._staged: dict[tuple[str, Shape], tuple[list[int], list[bytes]]] = {}
         self._bytes = 0
 
-    def add(self, slot: int, address: int, layout: Layout) -> None:
+    def add(self, slot: int, address: int, layout: HostLayout) -> None:
         if layout.batch:
             self.add_copy(slot, copy_from(address, layout))
         else:
@@ -141,7 +141,7 @@ class Batches:
             self._deliver(slot, stats)
 
 
-def _array(address: int, layout: Layout) -> np.ndarray:
+def _array(address: int, layout: HostLayout) -> np.ndarray:
     return np.ndarray(layout.shape, DTYPES[layout.dtype], _Memory.from_address(address), strides=layout.strides)
 
 

@@ -15,13 +15,13 @@ from torch import is_grad_enabled
 from gradcapture.frameworks.labels import role_of
 from gradcapture.ir import Phase
 from gradcapture.record.tape.deep_graphs import SAFE_DEPTH, maybe_break
-from gradcapture.record.tape.sources import Line, Sources
+from gradcapture.record.tape.sources import SeenLine, Sources
 from gradcapture.store.records import Context
 from gradcapture.torchapi.private import current_annotations, current_autograd_node, next_sequence_nr, sequence_nr
 
 Origin = tuple[int | None, Context]
 """A forward node's id and context."""
-Glance = tuple[str | None, int, int, bool, Line | None, str, int]
+RawContext = tuple[str | None, int, int, bool, SeenLine | None, str, int]
 """The running autograd node's name, sequence number and leaf's id; grad mode, the user's line, annotations, stream."""
 _ACCUMULATE, _ZERO_GRAD = "torch::autograd::AccumulateGrad", "Optimizer.zero_grad"
 
@@ -86,7 +86,7 @@ class ThreadState:
                 self.origins.setdefault(number, self.last)
 
 
-class Place:
+class ContextTracker:
     def __init__(self, sources: Sources, engine: CodeType) -> None:
         self.sources = sources
         self._engine = engine
@@ -121,9 +121,9 @@ class Place:
     def now(self, with_callers: bool = False, device: str = "cpu") -> Origin:
         """The context of an op that runs now, and the forward node that it differentiates."""
         thread = self.thread
-        return self.resolve(thread, thread.scopes[-1], self.glance(device), with_callers)
+        return self.resolve(thread, thread.scopes[-1], self.raw_context(device), with_callers)
 
-    def glance(self, device: str, ours: int = 0) -> Glance:
+    def raw_context(self, device: str, ours: int = 0) -> RawContext:
         """The part of `now` that cannot wait. It needs no lock. `ours` counts our frames, with this one."""
         node = current_autograd_node() if self.backwards else None
         name, number, leaf = None, 0, 0
@@ -139,10 +139,10 @@ class Place:
         line, stream = self.sources.line(self._engine, ours), 0 if device == "cpu" else self.stream(device)
         return name, number, leaf, is_grad_enabled(), line, annotations, stream
 
-    def resolve(self, thread: ThreadState, scope: Scope, glance: Glance, with_callers: bool = False) -> Origin:
+    def resolve(self, thread: ThreadState, scope: Scope, raw_context: RawContext, with_callers: bool = False) -> Origin:
         if scope.fixed is not None:
             return scope.fixed
-        node, number, leaf, grad_enabled, line, annotations, stream = glance
+        node, number, leaf, grad_enabled, line, annotations, stream = raw_context
         label = thread.labels[-1] if thread.labels else ""
         model, module, autograd, forward, recompute = scope.model, scope.module, None, None, False
         source = self.sources.with_callers() if line and with_callers else self.sources.number_of(line)
