@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import multiprocessing.util
 import os
 import shlex
@@ -20,26 +21,21 @@ from typing import Any
 from torch import fx, nn, optim
 
 from gradcapture import marker
-from gradcapture.aot import torch_dynamo
 from gradcapture.aot.dump import Dump, settings_of
 from gradcapture.aot.fragment_names import FragmentNames
 from gradcapture.aot.importer import Importer
-from gradcapture.aot.observer import Observer
+from gradcapture.aot.observer import Observer, mark, note_saved
 from gradcapture.aot.provenance import Provenance
 from gradcapture.errors import is_clean_exit
+from gradcapture.frameworks import registry
 from gradcapture.frameworks.modules import unwrapped
 from gradcapture.ir import Gap, Graph
 from gradcapture.text.notation import encodable
 from gradcapture.text.terminal import say
-from gradcapture.torchapi.compiler import aot_autograd
+from gradcapture.torchapi.compiler import aot_autograd, dynamo
 from gradcapture.torchapi.frames import is_users
 
 _OPTIMIZERS = os.path.dirname(optim.__file__) + os.sep
-_OUTSIDE = {
-    "DistributedDataParallel": "DDP averages the gradients",
-    "FullyShardedDataParallel": "FSDP gathers the weights and reduces the gradients",
-    "FSDPModule": "FSDP gathers the weights and reduces the gradients",
-}
 
 
 @dataclass
@@ -72,10 +68,10 @@ def backend(module: fx.GraphModule, inputs: Sequence[Any], *, options: Any = Non
 
 def _compile(frame: _CompiledFrame, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
     target = frame.target
-    running = torch_dynamo.running_modules() or ([] if target.model is None else [target.model])
+    running = dynamo.running_modules() or ([] if target.model is None else [target.model])
     names = FragmentNames(module, inputs, running)
     given, observer = names.given(), Observer(Provenance(names.module))
-    torch_dynamo.open_functions(module)
+    dynamo.open_functions(module, note_saved)
     seen: list[tuple[Importer, set[str]]] = []
 
     def look(joint: fx.GraphModule) -> Callable[[set[str]], None]:
@@ -87,7 +83,7 @@ def _compile(frame: _CompiledFrame, module: fx.GraphModule, inputs: Sequence[Any
         return lambda again: seen.append((importer, again))
 
     with observer.watching(), aot_autograd.backward_outside_autocast():
-        compiled = torch_dynamo.compile_unchanged(module, inputs, look)
+        compiled = dynamo.compile_unchanged(module, inputs, look)
     for importer, again in seen if target.dump.wanted else ():
         try:
             graph = importer.graph(again, backward=target.backward)
@@ -98,8 +94,7 @@ def _compile(frame: _CompiledFrame, module: fx.GraphModule, inputs: Sequence[Any
         if frame.code is not None and frame.code.co_filename.startswith(_OPTIMIZERS):
             for node in graph.nodes:
                 node.phase = "optimizer"
-        wrappers = (kind.__name__ for each in running for kind in type(each).__mro__)
-        for what in dict.fromkeys(_OUTSIDE[name] for name in wrappers if name in _OUTSIDE):
+        for what in registry.work_outside_compiled_code(running):
             graph.gaps.append(Gap("not_compiled", f"{what} outside the compiled code; a recording shows that"))
         frame.graphs.append(graph)
     return compiled
@@ -118,9 +113,9 @@ def _title(code: CodeType | None, running: Sequence[nn.Module]) -> str:
 
 @contextlib.contextmanager
 def _compiling(options: Mapping[str, Any], code: CodeType | None) -> Iterator[list[Exception]]:
-    frame, first = _CompiledFrame(_target(options), code), len(torch_dynamo.breaks())
+    frame, first = _CompiledFrame(_target(options), code), len(dynamo.breaks())
     _frames.append(frame)
-    marker.compiling.append(torch_dynamo.add_marker)
+    marker.compiling.append(functools.partial(dynamo.add_marker, mark))
     errors: list[Exception] = []
     try:
         yield errors
@@ -133,9 +128,9 @@ def _compiling(options: Mapping[str, Any], code: CodeType | None) -> Iterator[li
         if errors:
             frame.graphs.clear()  # Dynamo runs the function without them
             what = f"{code.co_name if code else 'a function'} was not compiled, because of what happens"
-            gaps = [_gap("not_compiled", what, str(each), torch_dynamo.stack_of(each), code) for each in errors]
+            gaps = [_gap("not_compiled", what, str(each), dynamo.stack_of(each), code) for each in errors]
         else:
-            what, breaks = "the graph breaks, and leaves out the code", torch_dynamo.breaks()[first:]
+            what, breaks = "the graph breaks, and leaves out the code", dynamo.breaks()[first:]
             gaps = [_gap("graph_break", what, each.reason, each.user_stack, code) for each in breaks]
         _write(frame, [gap for gap in dict.fromkeys(gaps) if gap])
 
@@ -187,4 +182,6 @@ def _target(options: Mapping[str, Any]) -> Target:
     return _targets[key]
 
 
-torch_dynamo.watch_frames(backend, _compiling)
+dynamo.keep_calls_of(mark)
+dynamo.keep_calls_of(note_saved)
+dynamo.watch_frames(backend, _compiling)

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from gradcapture.aot import torch_dynamo
 from gradcapture.aot.importer import FlatArgument
 from gradcapture.aot.subject import positional_names
 from gradcapture.frameworks.modules import join, unwrapped, walk
-from gradcapture.frameworks.sharded import unwrap
+from gradcapture.frameworks.registry import PRIVATE_WRAPPED_CHILDREN, local_part
+from gradcapture.torchapi.compiler import dynamo
 from gradcapture.torchapi.private import own_state
 
-_PLUMBING = {"_modules", "_parameters", "_buffers", "_orig_mod", "__dict__", "_checkpoint_wrapped_module"}
+_PLUMBING = {"_modules", "_parameters", "_buffers", "__dict__", *PRIVATE_WRAPPED_CHILDREN}
 
 
 def _words(source: str) -> list[str]:
@@ -40,11 +40,11 @@ class FragmentNames:
                     given.aliases += () if given.name == join(path, key) else (join(path, key),)
         self._called = unwrapped(running[-1]) if running else None
         self._innermost = self._paths.get(str(id(running[-1])), "") if running else ""
-        origins = [torch_dynamo.origin_of(node) for node in module.graph.find_nodes(op="placeholder")]
+        origins = [dynamo.origin_of(node) for node in module.graph.find_nodes(op="placeholder")]
         pairs = zip(origins, examples, strict=False)
         inputs = [(source, example if real is None else real) for (source, real), example in pairs]
         self._inputs: dict[int | str, tuple[str, Any]] = dict(enumerate(inputs))
-        self._inputs.update(torch_dynamo.held_by(module).items())
+        self._inputs.update(dynamo.held_by(module).items())
         strangers = (source for source, real in inputs if id(real) not in self._state)
         holders = {_words(source)[0] for source in strangers if re.search("_parameters|_buffers", source)}
         self._prefixed = len(holders) > 1 or any(id(real) in self._state for _, real in inputs)
@@ -61,7 +61,7 @@ class FragmentNames:
                 given = FlatArgument(given.table, given.name + "_")
             taken.add(given.name)
             if isinstance(real, torch.Tensor):
-                given.needs_grad, given.sharding = real.requires_grad, unwrap(real)[1]
+                given.needs_grad, given.sharding = real.requires_grad, local_part(real)[1]
             found[key] = given
         return found
 

@@ -14,6 +14,7 @@ from gradcapture.aot.nodes import Nodes
 from gradcapture.aot.observer import Mark, Observer
 from gradcapture.aot.provenance import Attribution
 from gradcapture.aot.sizes import STAND_IN
+from gradcapture.frameworks.registry import LOCAL_ATTRIBUTES
 from gradcapture.ir import Gap, Graph, Sharding, Snapshot, State, Value
 from gradcapture.ir.descriptors import TANGENT, UPDATED
 from gradcapture.store.excerpts import Excerpts
@@ -252,8 +253,8 @@ def _is_grad(description: Any) -> bool:
 
 
 def _inner(name: str, attribute: str) -> str:
-    """A DTensor's local tensor goes by the DTensor's name, as in a recording."""
-    if attribute in ("_local_tensor", "elem"):
+    """The local part of a tensor subclass goes by the name of the whole, as in a recording."""
+    if attribute in LOCAL_ATTRIBUTES:
         return name
     suffix = next((suffix for suffix in (TANGENT, UPDATED) if name.endswith(suffix)), "")
     return f"{name.removesuffix(suffix)}.{attribute}{suffix}"

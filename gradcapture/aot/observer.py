@@ -13,11 +13,11 @@ import torch
 from torch import fx
 
 from gradcapture import marker, signals
-from gradcapture.aot.provenance import CALLS, Attribution, Provenance, TracedCall
+from gradcapture.aot.provenance import Attribution, Provenance, TracedCall
 from gradcapture.text.notation import encodable
 from gradcapture.torchapi import private
 from gradcapture.torchapi.compiler import aot_autograd
-from gradcapture.torchapi.compiler.aot_autograd import node_of
+from gradcapture.torchapi.compiler.aot_autograd import CALLS, node_of
 from gradcapture.torchapi.functions import watch_functions
 from gradcapture.torchapi.patches import Patches
 

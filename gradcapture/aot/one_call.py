@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradcapture.aot import torch_dynamo
 from gradcapture.aot.backend import Target, backend
 from gradcapture.aot.dump import Dump, settings_of
 from gradcapture.errors import ConfigError
@@ -19,6 +18,7 @@ from gradcapture.render.excerpt import Excerpt
 from gradcapture.render.files import FORMATS
 from gradcapture.store.folder import load
 from gradcapture.text.terminal import print_text
+from gradcapture.torchapi.compiler import dynamo
 
 _PRINTED = ("code", "table")
 
@@ -52,7 +52,7 @@ def dynamo_and_dump(
     settings: dict[str, Any] = {"backend": backend, "dynamic": False, "options": {"target": target}}
     torch.compiler.reset()  # or code that Dynamo has given up on before would be left out in silence
     try:
-        with torch_dynamo.logging_graphs() if logs else contextlib.nullcontext():
+        with dynamo.logging_graphs() if logs else contextlib.nullcontext():
             if compile_model_or_fn == "model":
                 fn(torch.compile(model, **settings))
             else:

@@ -23,11 +23,9 @@ from gradcapture.ir import Source
 from gradcapture.text.notation import encodable
 from gradcapture.torchapi import private
 from gradcapture.torchapi.compiler import aot_autograd
+from gradcapture.torchapi.compiler.aot_autograd import CALLS
 from gradcapture.torchapi.compiler.inductor import source_lines
 from gradcapture.torchapi.frames import is_users
-
-CALLS = "gradcapture_calls"
-"""In the metadata of Dynamo's nodes: (name, key) for each custom Function that they are in, outermost first."""
 
 Nodes = list[fx.Node | None]
 

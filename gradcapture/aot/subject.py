@@ -16,7 +16,7 @@ from gradcapture.aot.provenance import Entered
 from gradcapture.aot.trees import TreeLayout, put_together, take_apart
 from gradcapture.errors import ConfigError
 from gradcapture.frameworks.modules import join, walk
-from gradcapture.frameworks.sharded import unwrap
+from gradcapture.frameworks.registry import local_part
 from gradcapture.torchapi.compiler import aot_autograd
 from gradcapture.torchapi.private import own_state
 
@@ -57,7 +57,7 @@ class TraceSubject:
     def _add(self, given: FlatArgument, tensor: torch.Tensor) -> None:
         if nn.parameter.is_lazy(tensor):
             raise ConfigError(f"{given.name} has no shape yet; call the model once before tracing it")
-        given.sharding = unwrap(tensor)[1]
+        given.sharding = local_part(tensor)[1]
         self.given.append(given)
         self.tensors.append(tensor)
 

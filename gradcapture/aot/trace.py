@@ -19,7 +19,8 @@ from gradcapture.aot.provenance import Provenance
 from gradcapture.aot.subject import TraceSubject
 from gradcapture.errors import ConfigError, GradcaptureError
 from gradcapture.execute.fx.decompose import Table
-from gradcapture.frameworks.modules import unwrapped
+from gradcapture.frameworks import registry
+from gradcapture.frameworks.modules import unwrapped, wrapped_by
 from gradcapture.ir import Gap
 from gradcapture.passes.select import select
 from gradcapture.passes.select.targets import Names, no_match, patterns_of, resolve
@@ -99,9 +100,16 @@ def _checked(model: Any, args: Any, kwargs: Any) -> tuple[Callable[..., Any], Se
     args = (args,) if isinstance(args, torch.Tensor) else args
     if not isinstance(args, tuple | list) or not isinstance(kwargs or {}, Mapping):
         raise ConfigError("trace takes the model's arguments as a tuple and a dict: trace(model, (x,), {'mask': mask})")
-    while isinstance(model, torch.nn.parallel.DistributedDataParallel) or aot_autograd.is_compiled(model):
-        model = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else unwrapped(model)
-    return model, args, dict(kwargs or {})
+    return _bare(model), args, dict(kwargs or {})
+
+
+def _bare(model: Any) -> Any:
+    """The model inside `torch.compile`, and inside a wrapper that only reduces gradients. Neither can be traced."""
+    if aot_autograd.is_compiled(model):
+        return unwrapped(model)
+    if isinstance(model, torch.nn.Module) and registry.replication(model) is not None:
+        return _bare(wrapped_by(model))
+    return model
 
 
 def _table(decompositions: str | Table | None) -> dict[Any, Any] | None:

@@ -1,1 +1,1 @@
-"""What is known of each training framework."""
+"""What is known of each training framework: `adapter` asks the questions, and `registry` lists who answers them."""

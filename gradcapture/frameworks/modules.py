@@ -7,19 +7,22 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from gradcapture.frameworks.registry import process_groups, wraps
 from gradcapture.torchapi.private import own_state
 
-_WRAPPED = {"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"}
-_DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
-
-def _wraps(parent: nn.Module, child_name: str) -> bool:
-    return child_name in _WRAPPED or (child_name == "module" and isinstance(parent, _DATA_PARALLEL))
+def wrapped_by(module: nn.Module) -> nn.Module | None:
+    """The module just inside a wrapper. None if this is no wrapper."""
+    _, _, children = own_state(module)
+    for name, child in children.items():
+        if wraps(module, name):
+            return child
+    return None
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """The user's module inside DDP, FSDP, compile and checkpoint wrappers."""
-    inner = next((child for name, child in own_state(module)[2].items() if _wraps(module, name)), None)
+    """The user's module inside all wrappers."""
+    inner = wrapped_by(module)
     return module if inner is None else unwrapped(inner)
 
 
@@ -34,7 +37,7 @@ def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
             above = (*above, id(module))
             for name, child in reversed(children.items()):
                 if isinstance(child, nn.Module) and id(child) not in above:
-                    stack.append((path if _wraps(module, name) else join(path, name), child, above))
+                    stack.append((path if wraps(module, name) else join(path, name), child, above))
 
 
 def join(path: str, name: str) -> str:
@@ -42,7 +45,10 @@ def join(path: str, name: str) -> str:
 
 
 def parameters(module: nn.Module) -> Iterator[torch.Tensor]:
-    return (param for _, each in walk(module) for param in own_state(each)[0].values() if param is not None)
+    for _, each in walk(module):
+        for parameter in own_state(each)[0].values():
+            if parameter is not None:
+                yield parameter
 
 
 def has_parameters(module: nn.Module) -> bool:
@@ -50,11 +56,7 @@ def has_parameters(module: nn.Module) -> bool:
 
 
 def let_go(modules: list[nn.Module]) -> None:
-    """Empty a list that may be the last to hold a DDP wrapper, without freeing a process group through it.
-
-    DDP's reducer would free the group with the GIL held, and wait for gloo's threads, which may be waiting for the
-    GIL. The group's own Python object releases it first.
-    """
-    groups = [vars(each).get("process_group") for each in modules if isinstance(each, _DATA_PARALLEL)]
+    """Empty a list that may be the last to hold a wrapper, without freeing a process group through that wrapper."""
+    groups = [group for module in modules for group in process_groups(module)]
     modules.clear()
     groups.clear()

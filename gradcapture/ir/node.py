@@ -45,7 +45,12 @@ class Role(Struct, frozen=True):
     """The adapter's name: "ddp", "fsdp1", "fsdp2", ..."""
     work: str
     """"sharding": it gathers, lays out, frees or reduces shards of its own accord.
-    "model_call": the op ran inside its wrapper's call of the model, and may well be the user's."""
+    "model_call": the op ran inside its wrapper's call of the model, and may well be the user's.
+    "to_local", "from_local", "full_tensor": with the op, a tensor passes between DTensor and local code."""
+    by_user: bool = False
+    """Of those three: the user's code asked for it, and not torch's, such as the hook of a parallel style."""
+    grad_placements: bool = False
+    """Of those three: the caller said how the gradient is spread over ranks."""
 
 
 class Collective(Struct, frozen=True):
@@ -73,6 +78,9 @@ class Collective(Struct, frozen=True):
     receive_splits: tuple[int, ...] = ()
     coalesced: bool = False
     """The node does the collective once for each tensor that it sends."""
+    handle_dropped: bool | None = None
+    """For a c10d collective that was not waited for when its step ended: whether the job had let go of its handle.
+    None where that is not known, as in format version 1."""
 
 
 class Wait(Struct, frozen=True):

@@ -63,7 +63,7 @@ class Models:
         inner = unwrapped(module)
         for number, root, _ in self.alive():
             if unwrapped(root) is inner and root is inner:
-                self._models[number].root = weakref.ref(module)  # FSDP keeps its books on the wrapper
+                self._models[number].root = weakref.ref(module)  # a framework may keep its books on the wrapper
         if self._unknown(parameters(module)):
             named = _named_modules()
             holders = [(name, each) for name, each in named if any(part is inner for _, part in walk(each))]

@@ -14,8 +14,8 @@ from torch import nn
 
 from gradcapture import marker
 from gradcapture.config import CaptureConfig
+from gradcapture.frameworks import registry
 from gradcapture.frameworks.modules import unwrapped
-from gradcapture.frameworks.sharded import forget_meshes
 from gradcapture.record.models import Models
 from gradcapture.record.observers.collectives import Collectives
 from gradcapture.record.observers.formulas import watch_formulas
@@ -65,7 +65,9 @@ class Step:
     """The watcher calls the event methods through `tape.guarded`."""
 
     def __init__(self, tape: Tape, models: Models, rank: int, patches: Patches) -> None:
-        self.tape, self._models, self._patches = tape, models, patches
+        self.tape = tape
+        self._models = models
+        self._patches = patches
         self.mode = RecordingMode(self)
         self.ops = Ops(tape)
         self.backlog = Backlog(tape, self.ops)
@@ -81,14 +83,16 @@ class Step:
         Functions(tape, patches)
         self.ops.followers.append(self._gradients.after_op)
         self._calls: Counter[int] = Counter()
-        self._chunk: int | None = None
-        self._ddp = False
+        self._given_microbatch: int | None = None
+        """As a framework numbers it. Without one, a model's calls are counted."""
+        self._waits_in_backward = False
+        """A framework waits for its collectives out of our sight, before backward returns."""
         self._first_of_backward = 0
         self._updated: set[Any] = set()
         patches.wrap(*private.MAKE_GRADS, self._watch_seed)
         for name in ("then", "add_done_callback"):
             patches.wrap(private.Future, name, self._watch_callbacks)
-        patches.when_imported(private.PIPELINE_STAGES, lambda module: self._watch_pipeline(module.PipelineStage))
+        registry.watch(patches, self)
         patches.add(marker.listeners, self._markers.log_tensor)
 
     def start(self, module: nn.Module | None, optimizers: Sequence[Any]) -> None:
@@ -107,7 +111,7 @@ class Step:
         differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         self.tape.tracker.claim_nodes(func, differentiable and func is not torch.ops.aten.detach.default)
         for tensor in tensors:
-            if hasattr(tensor, "placements"):
+            if registry.is_distributed(tensor):
                 self.tape.value_of(tensor)
 
     def label(self, name: str, args: tuple[Any, ...]) -> None:
@@ -118,13 +122,14 @@ class Step:
             labels.pop()
 
     def enter_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], is_root: bool) -> bool:
-        table, tracker = self._table, self.tape.tracker
+        table = self._table
+        tracker = self.tape.tracker
         if is_root and table.is_new(module):
             self._models.adopt(module)
             table.update()
-        if isinstance(module, nn.parallel.DistributedDataParallel):
-            self._ddp = True
-            table.note_replicas(module)
+        replication = table.note_replicas(module)
+        if replication is not None and replication.waits_in_backward:
+            self._waits_in_backward = True
         path = table.paths.get(id(module)) or table.paths.get(id(unwrapped(module)))
         if path is None:
             tracker.push(forward=True)
@@ -133,7 +138,8 @@ class Step:
         if is_root:
             tracker.phase = "forward"
             if torch.is_grad_enabled() or private.in_function_forward():
-                tracker.microbatch = self._calls[id(module)] if self._chunk is None else self._chunk
+                given = self._given_microbatch
+                tracker.microbatch = self._calls[id(module)] if given is None else given
                 self._calls[id(module)] += 1
             self._markers.inputs(path and path[0], unwrapped(module), args, kwargs)
         return True
@@ -145,14 +151,14 @@ class Step:
         Returns the list from which to pop its scope, or None if it needs `enter_module` after all.
         """
         path = self._table.paths.get(id(module))
-        if path is None or isinstance(module, nn.parallel.DistributedDataParallel) or not self.tape.fast_path_ok:
+        if path is None or id(module) in self._table.replicating or not self.tape.fast_path_ok:
             return None
         scopes = self.tape.tracker.thread.scopes
         scopes.append(structs.replace(scopes[-1], forward=True, model=path[0], module=path[1]))
         return scopes
 
     def module_elsewhere(self, module: nn.Module) -> None:
-        if id(module) in self._table.paths or getattr(module, "_is_replica", False):
+        if id(module) in self._table.paths or registry.is_thread_copy(module):
             self.tape.gap("other_thread", "the model was called on another thread, whose ops are not in this graph")
 
     def exit_module(self, result: Any, is_root: bool) -> None:
@@ -180,8 +186,8 @@ class Step:
     def exit_backward(self, inputs: Sequence[Any], returned: Sequence[Any] | None, raised: bool) -> None:
         tracker = self.tape.tracker
         outermost = len(tracker.backwards) == 1
-        if outermost and self._ddp and not raised:
-            self._waits.infer(self._first_of_backward)  # DDP waits for its buckets before backward returns
+        if outermost and self._waits_in_backward and not raised:
+            self._waits.infer(self._first_of_backward)
         tracker.pop()
         tracker.backwards.pop()
         if outermost and not raised:
@@ -220,17 +226,8 @@ class Step:
     def exit_compiled_update(self) -> None:
         self.tape.tracker.optimizing = False
 
-    def _watch_pipeline(self, stage: type) -> None:
-        """A schedule has its own numbers for micro-batches, and its first step begins with a dry run."""
-
-        def watch(original: Any) -> Any:
-            def forward_one_chunk(stage: Any, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
-                self._chunk = fwd_chunk_id
-                return original(stage, fwd_chunk_id, *args, **kwargs)
-
-            return forward_one_chunk
-
-        self._patches.wrap(stage.__base__, "forward_one_chunk", watch)
+    def begin_microbatch(self, number: int) -> None:
+        self._given_microbatch = number
 
     def _watch_seed(self, original: Any) -> Any:
         def make_grads(*args: Any, **kwargs: Any) -> Any:
@@ -245,7 +242,7 @@ class Step:
         return make_grads
 
     def _watch_callbacks(self, original: Any) -> Any:
-        """A DDP comm hook's callback runs on the backend's thread, where no mode is on."""
+        """The callback of a communication hook runs on the backend's thread, where no mode is on."""
         tape = self.tape
 
         def enter(origin: Origin) -> bool:
@@ -305,4 +302,3 @@ class Step:
         self.ops.followers.clear()
         self.tape.catch_up, self.tape.in_flight = lambda: None, lambda value: False
         forget_tables()
-        forget_meshes()

@@ -41,6 +41,9 @@ torch_function_mode_is_on: Callable[[], bool] = _C._is_torch_function_mode_enabl
 
 _STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
+# Where a functional collective's result keeps its plain tensor.
+PENDING_RESULT = "elem"
+
 PIPELINE_STAGES = "torch.distributed.pipelining.stage"
 
 HigherOrderOperator: Any = torch._ops.HigherOrderOperator
@@ -89,6 +92,13 @@ def outside_transforms(tensor: torch.Tensor) -> torch.Tensor:
     """The real tensor beneath `torch.func`'s wrappers."""
     while is_transformed(tensor):
         tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def without_pending_wait(tensor: Any) -> torch.Tensor:
+    """The plain tensor inside a functional collective's result. Any public way to it would wait."""
+    if isinstance(tensor, loaded("torch.distributed._functional_collectives", "AsyncCollectiveTensor")):
+        return getattr(tensor, PENDING_RESULT)
     return tensor
 
 

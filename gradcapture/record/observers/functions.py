@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from msgspec import structs
 
+from gradcapture.frameworks import registry
 from gradcapture.ir import Value
 from gradcapture.record.tape.context import Origin
 from gradcapture.record.tape.tape import Tape
@@ -91,10 +92,12 @@ class Functions:
         )
         self._update(call, inputs=args)
         number = tracker.thread.sequence_nr if ctx is None else private.sequence_nr(ctx)
+        role = registry.function_role(cls, args) or scope.role
         if record is None:
-            tracker.push(call=call)
+            tracker.push(call=call, role=role)
         else:
-            tracker.push(call=call, call_id=record.id, forward=scope.forward or differentiable or not tracker.backwards)
+            forward = scope.forward or differentiable or not tracker.backwards
+            tracker.push(call=call, role=role, call_id=record.id, forward=forward)
         return call, number
 
     def _exit_forward(self, call: FunctionRun, number: int, result: Any, ctx: Any) -> None:

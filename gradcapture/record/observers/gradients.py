@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from msgspec import structs
 
+from gradcapture.frameworks import registry
 from gradcapture.ir import Storage, Value
 from gradcapture.record.observers.parameters import ParameterTable, TableEntry
 from gradcapture.record.tape.backlog import Backlog
@@ -30,7 +31,10 @@ _UNSCALES = "_amp_foreach_non_finite_check_and_unscale_"
 
 class GradientObserver:
     def __init__(self, tape: Tape, backlog: Backlog, table: ParameterTable, patches: Patches) -> None:
-        self._tape, self._backlog, self._table, self._patches = tape, backlog, table, patches
+        self._tape = tape
+        self._backlog = backlog
+        self._table = table
+        self._patches = patches
         self._named: dict[TableEntry, tuple[Value, int | None, bool]] = {}
         self._held: set[TableEntry] = set()
         """Those that have been measured or clipped."""
@@ -53,13 +57,16 @@ class GradientObserver:
             self._watch(entries)
 
     def _watch(self, entries: list[TableEntry]) -> None:
-        tape, leaf = self._tape, entries[0].source.leaf()
+        tape = self._tape
+        leaf = entries[0].source.leaf()
         assert leaf is not None
-        has_main_grad = hasattr(leaf, "main_grad")
+        is_kept_elsewhere = registry.has_gradient_attribute(leaf)
 
         def name_local(whole: Value, context: Context) -> None:
             self.received.update(entries)
-            for entry in () if has_main_grad else entries:  # `.grad` is then a dummy, or a part
+            if is_kept_elsewhere:
+                return
+            for entry in entries:
                 value = self._table.part(entry, whole)
                 tape.name("local_gradients", entry.traits.model, entry.traits.name, value, context, stats=False)
 
@@ -79,7 +86,9 @@ class GradientObserver:
         self._applied.clear()
         self._refresh(self._table.parameters, final=False)
         for tensor, grad in zip(inputs, returned or (), strict=False):
-            for entry in self._table.entries_of(tensor) if grad is not None else ():
+            if grad is None:
+                continue
+            for entry in self._table.entries_of(tensor):
                 if entry.source.gradient() is None:
                     self.received.add(entry)
                     self._name(entry, self._tape.value_of(grad), final=True)

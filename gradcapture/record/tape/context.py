@@ -12,8 +12,8 @@ import torch
 from msgspec import Struct, structs
 from torch import is_grad_enabled
 
-from gradcapture.frameworks.labels import role_of
-from gradcapture.ir import Phase
+from gradcapture.frameworks.registry import label_role
+from gradcapture.ir import Phase, Role
 from gradcapture.record.tape.deep_graphs import SAFE_DEPTH, maybe_break
 from gradcapture.record.tape.sources import SeenLine, Sources
 from gradcapture.store.records import Context
@@ -32,7 +32,7 @@ class Scope(Struct, frozen=True):
     model: int | None = None
     module: str = ""
     call: Any = None
-    """The innermost `functions.Call`."""
+    """The innermost `functions.FunctionRun`."""
     call_id: int | None = None
     """The id of the innermost call that is one of the user's Functions."""
     forward: bool = False
@@ -41,6 +41,8 @@ class Scope(Struct, frozen=True):
     origin: Origin | None = None
     """Stands in for the current autograd node where there is none, as in a future's callback."""
     region: int | None = None
+    role: Role | None = None
+    """Inside the forward of a Function that an adapter knows."""
     fixed: Origin | None = None
     """The whole answer, for a compiled region's nodes, which carry their own provenance."""
 
@@ -173,8 +175,11 @@ class ContextTracker:
                 model, module = made.model, made.module
             if not recompute:
                 forward, annotations = origin[0], made.annotations
+        role = label_role(label)
+        if scope.role is not None and (role is None or role.work != "sharding"):  # sharding uses such Functions too
+            role = scope.role
         where = phase, self.microbatch, model, module, source, grad_enabled, autograd, label
-        return forward, Context(*where, scope.call_id, recompute, scope.region, stream, annotations, role_of(label))
+        return forward, Context(*where, scope.call_id, recompute, scope.region, stream, annotations, role)
 
     @property
     def in_main_phase(self) -> bool:

@@ -10,7 +10,7 @@ import torch
 
 from gradcapture import signals
 from gradcapture.config import CaptureConfig
-from gradcapture.frameworks.sharded import unwrap
+from gradcapture.frameworks.registry import local_part
 from gradcapture.ir import Gap, Storage, Value
 from gradcapture.record.tape.context import ContextTracker, Origin
 from gradcapture.record.tape.interest import Interest
@@ -109,11 +109,11 @@ class Tape:
         self.paused, self.fast_path_ok = paused, False
 
     def value_of(self, tensor: torch.Tensor) -> Value:
-        """The value of a tensor as the user's code holds it, which may be a DTensor."""
+        """The value of a tensor as the user's code holds it, which may stand for one that is spread over ranks."""
         if type(tensor) in _PLAIN_TENSORS and not private.is_transformed(tensor):
             return self.values.find(tensor)
         with hidden():
-            plain, sharding = unwrap(tensor)
+            plain, sharding = local_part(tensor)
             value = self.values.find(plain)
         self.values.shard(value, sharding)
         return value

@@ -18,9 +18,9 @@ from torch.fx.experimental import proxy_tensor
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from gradcapture.frameworks.sharded import unwrap
 from gradcapture.torchapi.compiler.inductor import module_path
 from gradcapture.torchapi.patches import Patches
+from gradcapture.torchapi.private import outside_transforms
 
 Operator: Any = torch._ops.OpOverload
 HigherOrderOperator: Any = torch._ops.HigherOrderOperator
@@ -28,6 +28,9 @@ HigherOrderOperator: Any = torch._ops.HigherOrderOperator
 CREATE_NODE = fx.proxy.TracerBase, "create_node"
 # Frames above this one started the backward pass, and did not write its formulas.
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
+
+CALLS = "gradcapture_calls"
+"""In the metadata of Dynamo's nodes: (name, key) for each custom Function that they are in, outermost first."""
 
 
 def export_joint(stack: contextlib.ExitStack, module: torch.nn.Module, args: Sequence[Any], table: Any) -> Any:
@@ -120,9 +123,10 @@ def node_of(item: Any) -> fx.Node | None:
     mode = proxy_tensor.get_proxy_mode()
     if mode is None or not isinstance(item, torch.Tensor):
         return None
+    item = outside_transforms(item)
     while is_traceable_wrapper_subclass(item):
-        item = getattr(item, item.__tensor_flatten__()[0][0])
-    fake: Any = from_fun(unwrap(item)[0])
+        item = outside_transforms(getattr(item, item.__tensor_flatten__()[0][0]))
+    fake: Any = from_fun(item)
     slot = proxy_tensor.get_proxy_slot(fake, mode.tracer, None)
     return slot and slot.proxy.node
 

@@ -23,15 +23,15 @@ from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch._functorch.partitioners import default_partition
 from torch._logging import _internal as logs
 
-from gradcapture.aot.observer import mark, note_saved
-from gradcapture.aot.provenance import CALLS
+from gradcapture.torchapi.compiler.aot_autograd import CALLS
 from gradcapture.torchapi.patches import Patches
 
-# Dynamo removes nodes whose result nothing uses, unless it is told that they matter.
-fx.node.has_side_effect(mark)
-fx.node.has_side_effect(note_saved)
-
 _calls = itertools.count()
+
+
+def keep_calls_of(function: Callable[..., None]) -> None:
+    """Dynamo removes nodes whose result nothing uses, unless it is told that they matter."""
+    fx.node.has_side_effect(function)
 
 
 def watch_frames(backend: Any, around: Callable[[Any, CodeType], contextlib.AbstractContextManager[Any]]) -> None:
@@ -110,10 +110,11 @@ def _naming_functions(original: Any) -> Any:
     return call_apply
 
 
-def add_marker(context: Any) -> None:
-    """Put the `log_tensor` call that Dynamo is looking at into its graph."""
+def add_marker(mark: Callable[[Any, str], None], context: Any) -> None:
+    """Put the `log_tensor` call that Dynamo is looking at into its graph, as a call of `mark`."""
     translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    tensor, name = context.get_local("t"), context.get_local("name")
+    tensor = context.get_local("t")
+    name = context.get_local("name")
     with contextlib.suppress(NotImplementedError):  # as in a recording, what is no tensor is ignored
         if translator.parent is not None and issubclass(tensor.python_type(), torch.Tensor):
             text = str(name.as_python_constant()) if name.is_python_constant() else "marker"
@@ -121,13 +122,15 @@ def add_marker(context: Any) -> None:
             proxy.node.meta["example_value"] = None
 
 
-def open_functions(module: fx.GraphModule) -> None:
-    """Make each Function's subgraphs show the tracer their lines, and what is saved for backward.
+def open_functions(module: fx.GraphModule, note_saved: Callable[[Sequence[Any]], None]) -> None:
+    """Make each Function's subgraphs show the tracer their lines, and show `note_saved` what backward needs.
 
     The forward one returns (outputs, what backward needs). Older torch calls their generated code, which has no lines.
     """
     for each in module.modules():
-        for node in each.graph.nodes if isinstance(each, fx.GraphModule) else ():
+        if not isinstance(each, fx.GraphModule):
+            continue
+        for node in each.graph.nodes:
             if CALLS in node.meta and getattr(node.target, "__name__", "") == "autograd_function_apply":
                 forward, backward = (getattr(each, half.target) for half in node.args[:2])
                 last = forward.graph.output_node()
@@ -154,7 +157,8 @@ def stack_of(error: BaseException) -> Sequence[Any]:
 
 def origin_of(placeholder: fx.Node) -> tuple[str, Any]:
     """How the frame reaches an input of Dynamo's graph, as in "L['self']._parameters['bias']", and the real object."""
-    source, argument = getattr(placeholder, "_dynamo_source", None), placeholder.meta.get("grapharg")
+    source = getattr(placeholder, "_dynamo_source", None)
+    argument = placeholder.meta.get("grapharg")
     return _spelled(source, placeholder.name), argument and argument.example
 
 

@@ -1,0 +1,158 @@
+"""The questions that the recorder and the tracer ask about a framework.
+
+To add a framework, subclass `Adapter` in a file of its own, override what applies, and list it in `registry.ADAPTERS`.
+An adapter imports nothing that the job has not imported: it finds classes with `private.loaded`, and patches them
+through `Patches.when_imported`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import torch
+from torch import nn
+
+from gradcapture.ir import Role, Sharding
+from gradcapture.torchapi.patches import Patches
+
+LocalPart = tuple[torch.Tensor, Sharding | None]
+"""A plain tensor, and how it relates to the whole tensor. None if it is the whole, or if nobody knows."""
+
+
+class Window(NamedTuple):
+    """Where a parameter lies in a flat tensor that holds several."""
+
+    start: int
+    shape: tuple[int, ...]
+
+
+class TensorSource:
+    """Finds one parameter, buffer or optimizer state, wherever it is kept. The answers may change during a step."""
+
+    window: Window | None = None
+    """Where the parameter lies in `leaf().grad` and `gathered()`. None if it is all of them."""
+    shared_holder_name: ClassVar[str] = "shared"
+    """What to call a `holder` that several parameters have in common."""
+
+    @property
+    def holder(self) -> Any:
+        """The tensor that an optimizer is given, or None if there is none now."""
+        raise NotImplementedError
+
+    def shard(self) -> LocalPart | None:
+        """This rank's elements."""
+        raise NotImplementedError
+
+    def gradient(self) -> LocalPart | None:
+        """This rank's elements of the gradient that an update would use now."""
+        raise NotImplementedError
+
+    def leaf(self) -> torch.Tensor | None:
+        """The tensor into whose `.grad` autograd accumulates."""
+        raise NotImplementedError
+
+    def gathered(self) -> torch.Tensor | None:
+        """The unsharded copy that the model computes with, if there is one."""
+        return None
+
+
+class ManagedParameter(NamedTuple):
+    """A parameter that a framework has taken over, with the module and the name that it had before."""
+
+    module: nn.Module
+    name: str
+    source: TensorSource
+
+
+class Replication(NamedTuple):
+    """Parameters that a wrapper keeps equal over ranks, by reducing their gradients."""
+
+    framework: str
+    ranks: list[int]
+    parameters: Iterable[torch.Tensor]
+    waits_in_backward: bool
+    """It waits for its collectives out of our sight, before backward returns."""
+
+
+class StepEvents(Protocol):
+    """What an adapter can tell the step that is being recorded."""
+
+    def begin_microbatch(self, number: int) -> None:
+        """The next model calls belong to this micro-batch."""
+
+
+class Adapter:
+    """Each default says "not mine". An adapter keeps nothing from step to step, and is asked about every job."""
+
+    name: ClassVar[str]
+    """As a capture stores it, in `Role.framework`."""
+
+    # Names
+
+    wrapped_children: ClassVar[tuple[str, ...]] = ()
+    """The names under which its wrappers keep the user's module. They add nothing to a path."""
+    internal_parameters: ClassVar[tuple[str, ...]] = ()
+    """The names of parameters that it registers for itself, and that the user does not know."""
+
+    def is_wrapper(self, module: nn.Module) -> bool:
+        """Asked of a module that has one of `wrapped_children`. Override it if users' modules have that name too."""
+        return True
+
+    def is_thread_copy(self, module: nn.Module) -> bool:
+        """Whether this is a copy of one of the model's modules, made to run on another thread."""
+        return False
+
+    # Parameters, gradients and optimizer state
+
+    gradient_attributes: ClassVar[tuple[str, ...]] = ()
+    """The attributes of a parameter that hold its gradient in place of `.grad`."""
+
+    def managed_parameters(self, module: nn.Module) -> Iterable[ManagedParameter]:
+        """The parameters that it has taken over through this module. They may belong to submodules."""
+        return ()
+
+    def parameter_attributes(self, parameter: torch.Tensor) -> Mapping[str, Any]:
+        """Plain facts to store in `State.attributes`."""
+        return {}
+
+    def replication(self, module: nn.Module) -> Replication | None:
+        """What this module keeps equal over ranks, if it is a wrapper that does only that."""
+        return None
+
+    def inner_optimizer(self, optimizer: Any) -> Any | None:
+        """The optimizer that holds the state, if this one only wraps it."""
+        return None
+
+    # Tensors
+
+    tensor_class: ClassVar[tuple[str, str] | None] = None
+    """The module and name of its tensor subclass that stands for a tensor spread over ranks."""
+    local_attribute: ClassVar[str] = ""
+    """The attribute by which that class hands this rank's part to the compiler."""
+
+    def local_part(self, tensor: Any) -> LocalPart:
+        """What this rank holds of an instance of `tensor_class`. It must not wait for a collective."""
+        raise NotImplementedError
+
+    # Its own work
+
+    labels: ClassVar[Mapping[str, str]] = {}
+    """`Role.work` for the ops under a profiler label, by the label's beginning."""
+
+    def function_role(self, function: type, args: Sequence[Any]) -> Role | None:
+        """The role of the ops in an `autograd.Function`'s forward. Asked as it is called, with its caller's stack."""
+        return None
+
+    def work_outside_compiled_code(self, module: nn.Module) -> str | None:
+        """What it does around this module that `torch.compile` never sees, as a clause: "DDP averages ..."."""
+        return None
+
+    # The life of a step
+
+    def watch(self, patches: Patches, step: StepEvents) -> None:
+        """Patch what it needs to follow while one step is recorded. The patches are undone when the step closes."""
+
+    def process_groups(self, module: nn.Module) -> Iterable[Any]:
+        """The groups that must outlive this module, in case we are the last to hold it."""
+        return ()

@@ -1,0 +1,64 @@
+"""torch's data parallelism without sharded weights: DistributedDataParallel, DataParallel, ZeroRedundancyOptimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gradcapture.frameworks.adapter import Adapter, Replication
+
+
+class DdpAdapter(Adapter):
+    name = "ddp"
+    wrapped_children = ("module",)
+    labels: ClassVar[Mapping[str, str]] = {"DistributedDataParallel.forward": "model_call"}
+
+    def is_wrapper(self, module: nn.Module) -> bool:
+        return isinstance(module, DistributedDataParallel)
+
+    def replication(self, module: nn.Module) -> Replication | None:
+        if not isinstance(module, DistributedDataParallel):
+            return None
+        ranks = dist.get_process_group_ranks(module.process_group)
+        return Replication(self.name, ranks, _reduced_parameters(module), waits_in_backward=True)
+
+    def work_outside_compiled_code(self, module: nn.Module) -> str | None:
+        return "DDP averages the gradients" if self.is_wrapper(module) else None
+
+    def process_groups(self, module: nn.Module) -> Iterable[Any]:
+        """The reducer would free the group with the GIL held, and wait for gloo's threads, which may need the GIL.
+
+        The group's own Python object releases the GIL first.
+        """
+        return [vars(module).get("process_group")] if self.is_wrapper(module) else ()
+
+
+def _reduced_parameters(wrapper: DistributedDataParallel) -> Iterator[torch.Tensor]:
+    for name, parameter in wrapper.module.named_parameters():
+        if name not in wrapper.parameters_to_ignore:
+            yield parameter
+
+
+class DataParallelAdapter(Adapter):
+    name = "data_parallel"
+    wrapped_children = ("module",)
+    labels: ClassVar[Mapping[str, str]] = {"DataParallel.forward": "model_call"}
+
+    def is_wrapper(self, module: nn.Module) -> bool:
+        return isinstance(module, nn.DataParallel)
+
+    def is_thread_copy(self, module: nn.Module) -> bool:
+        return bool(getattr(module, "_is_replica", False))
+
+
+class ZeroOptimizerAdapter(Adapter):
+    name = "zero"
+
+    def inner_optimizer(self, optimizer: Any) -> Any | None:
+        """By attribute and not by class, because PostLocalSGDOptimizer and copies of ZeRO keep theirs there too."""
+        return getattr(optimizer, "optim", None)

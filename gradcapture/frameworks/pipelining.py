@@ -1,0 +1,29 @@
+"""`torch.distributed.pipelining`."""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+from gradcapture.frameworks.adapter import Adapter, StepEvents
+from gradcapture.torchapi.patches import Patches
+from gradcapture.torchapi.private import PIPELINE_STAGES
+
+
+class PipeliningAdapter(Adapter):
+    name = "pipelining"
+
+    def watch(self, patches: Patches, step: StepEvents) -> None:
+        """Counting model calls would not do: a schedule has its own order, and its first step begins with a dry run."""
+
+        def watch_chunks(original: Any) -> Any:
+            def forward_one_chunk(stage: Any, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
+                step.begin_microbatch(fwd_chunk_id)
+                return original(stage, fwd_chunk_id, *args, **kwargs)
+
+            return forward_one_chunk
+
+        def patch(module: ModuleType) -> None:
+            patches.wrap(module.PipelineStage.__base__, "forward_one_chunk", watch_chunks)
+
+        patches.when_imported(PIPELINE_STAGES, patch)

@@ -1,0 +1,35 @@
+"""Where to find a tensor that no framework has taken over."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from gradcapture.frameworks import registry
+from gradcapture.frameworks.adapter import LocalPart, TensorSource
+
+
+class PlainSource(TensorSource):
+    """It is looked up each time, because a module may replace its buffer."""
+
+    def __init__(self, table: dict[Any, Any], key: Any) -> None:
+        self._table = table
+        self._key = key
+
+    @property
+    def holder(self) -> Any:
+        return self._table.get(self._key)
+
+    def shard(self) -> LocalPart | None:
+        holder = self._table.get(self._key)
+        return None if holder is None else registry.local_part(holder)
+
+    def gradient(self) -> LocalPart | None:
+        holder = self.holder
+        gradient = None if holder is None else registry.gradient_of(holder)
+        return None if gradient is None else registry.local_part(gradient)
+
+    def leaf(self) -> torch.Tensor | None:
+        holder = self.holder
+        return holder if holder is not None and holder.is_leaf else None

@@ -1,0 +1,151 @@
+"""The list of adapters, and each question put to all of them. The first that has an answer gives it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradcapture.frameworks import ddp, dtensor, fsdp1, fsdp2, megatron, pipelining, torch_wrappers
+from gradcapture.frameworks.adapter import Adapter, LocalPart, ManagedParameter, Replication, StepEvents
+from gradcapture.ir import Role
+from gradcapture.torchapi.patches import Patches
+from gradcapture.torchapi.private import PENDING_RESULT, loaded, outside_transforms, without_pending_wait
+
+ADAPTERS: tuple[Adapter, ...] = (
+    ddp.DdpAdapter(),
+    ddp.DataParallelAdapter(),
+    ddp.ZeroOptimizerAdapter(),
+    dtensor.DTensorAdapter(),
+    fsdp1.Fsdp1Adapter(),
+    fsdp2.Fsdp2Adapter(),
+    megatron.MegatronAdapter(),
+    pipelining.PipeliningAdapter(),
+    torch_wrappers.TorchWrappersAdapter(),
+)
+
+INTERNAL_PARAMETERS = frozenset(name for adapter in ADAPTERS for name in adapter.internal_parameters)
+_WRAPPED_CHILDREN = frozenset(name for adapter in ADAPTERS for name in adapter.wrapped_children)
+PRIVATE_WRAPPED_CHILDREN = frozenset(name for name in _WRAPPED_CHILDREN if name.startswith("_"))
+"""Those that can be left out of a path without a look at the module that has them."""
+_GRADIENT_ATTRIBUTES = [name for adapter in ADAPTERS for name in adapter.gradient_attributes]
+_TENSOR_CLASSES = {adapter.tensor_class: adapter for adapter in ADAPTERS if adapter.tensor_class}
+LOCAL_ATTRIBUTES = frozenset([PENDING_RESULT, *(adapter.local_attribute for adapter in _TENSOR_CLASSES.values())])
+"""Where tensor subclasses keep this rank's data."""
+
+
+def wraps(parent: nn.Module, child_name: str) -> bool:
+    """Whether a module is only a wrapper around this child."""
+    if child_name not in _WRAPPED_CHILDREN:
+        return False
+    return any(child_name in adapter.wrapped_children and adapter.is_wrapper(parent) for adapter in ADAPTERS)
+
+
+def is_thread_copy(module: nn.Module) -> bool:
+    return any(adapter.is_thread_copy(module) for adapter in ADAPTERS)
+
+
+def managed_parameters(module: nn.Module) -> Iterator[ManagedParameter]:
+    for adapter in ADAPTERS:
+        yield from adapter.managed_parameters(module)
+
+
+def parameter_attributes(parameter: torch.Tensor) -> dict[str, Any]:
+    attributes: dict[str, Any] = {}
+    for adapter in ADAPTERS:
+        attributes.update(adapter.parameter_attributes(parameter))
+    return attributes
+
+
+def has_gradient_attribute(parameter: torch.Tensor) -> bool:
+    """Whether a framework keeps its gradient elsewhere, so that `.grad` is a dummy, or only a part."""
+    return any(hasattr(parameter, name) for name in _GRADIENT_ATTRIBUTES)
+
+
+def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
+    for name in _GRADIENT_ATTRIBUTES:
+        gradient = getattr(parameter, name, None)
+        if gradient is not None:
+            return gradient
+    return parameter.grad if parameter.is_leaf else None
+
+
+def replication(module: nn.Module) -> Replication | None:
+    for adapter in ADAPTERS:
+        found = adapter.replication(module)
+        if found is not None:
+            return found
+    return None
+
+
+def optimizer_state(optimizer: Any) -> Any:
+    """The state of each parameter, as in `Optimizer.state`."""
+    for adapter in ADAPTERS:
+        inner = adapter.inner_optimizer(optimizer)
+        if inner is not None:
+            return inner.state
+    return optimizer.state
+
+
+def _adapter_of(tensor: torch.Tensor) -> Adapter | None:
+    for (module, name), adapter in _TENSOR_CLASSES.items():
+        if isinstance(tensor, loaded(module, name)):
+            return adapter
+    return None
+
+
+def is_distributed(tensor: torch.Tensor) -> bool:
+    """Whether it stands for a tensor that is spread over ranks."""
+    return _adapter_of(tensor) is not None
+
+
+def local_part(tensor: torch.Tensor) -> LocalPart:
+    """The plain tensor that holds this rank's data. Never waits for a collective."""
+    tensor = outside_transforms(tensor)
+    if type(tensor) is torch.Tensor or type(tensor) is nn.Parameter:
+        return tensor, None
+    adapter = _adapter_of(tensor)
+    if adapter is not None:
+        return adapter.local_part(tensor)
+    return without_pending_wait(tensor), None
+
+
+@functools.lru_cache(maxsize=4096)
+def label_role(label: str) -> Role | None:
+    for adapter in ADAPTERS:
+        for start, work in adapter.labels.items():
+            if label.startswith(start):
+                return Role(adapter.name, work)
+    return None
+
+
+def function_role(function: type, args: Sequence[Any]) -> Role | None:
+    for adapter in ADAPTERS:
+        role = adapter.function_role(function, args)
+        if role is not None:
+            return role
+    return None
+
+
+def work_outside_compiled_code(modules: Sequence[nn.Module]) -> list[str]:
+    """Each clause once, in the order of the modules."""
+    clauses = []
+    for module in modules:
+        for adapter in ADAPTERS:
+            clause = adapter.work_outside_compiled_code(module)
+            if clause is not None and clause not in clauses:
+                clauses.append(clause)
+    return clauses
+
+
+def watch(patches: Patches, step: StepEvents) -> None:
+    for adapter in ADAPTERS:
+        adapter.watch(patches, step)
+
+
+def process_groups(module: nn.Module) -> Iterator[Any]:
+    for adapter in ADAPTERS:
+        yield from adapter.process_groups(module)
