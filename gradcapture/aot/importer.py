@@ -17,6 +17,7 @@ from gradcapture.aot.sizes import STAND_IN
 from gradcapture.frameworks.registry import LOCAL_ATTRIBUTES
 from gradcapture.ir import Gap, Graph, Sharding, Snapshot, State, Value
 from gradcapture.ir.descriptors import TANGENT, UPDATED
+from gradcapture.ir.ops import stem
 from gradcapture.store.excerpts import Excerpts
 from gradcapture.store.tensors import inline_key
 from gradcapture.torchapi.environment import environment
@@ -213,7 +214,7 @@ class Importer:
     def _name_constants(self) -> None:
         """Small ones are part of the program, like the numbers among an op's arguments."""
         graph, contents = self._graph, {}
-        literals = {node.args[0] for node in graph.nodes if node.op.startswith("aten.lift_fresh")}
+        literals = {node.args[0] for node in graph.nodes if stem(node.op) in ("lift_fresh", "lift_fresh_copy")}
         for index, (value, tensor) in enumerate(self._nodes.constants.items()):
             name = f"{'literal' if value in literals else 'tensor'}{index}"
             graph.externals[name] = Snapshot(name=name, value=value, at=0, phase="forward")

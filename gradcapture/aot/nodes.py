@@ -12,7 +12,8 @@ from torch import fx
 from gradcapture.aot import sizes
 from gradcapture.aot.provenance import Attribution, Provenance, TracedCall
 from gradcapture.ir import Constant, FunctionCall, Gap, Node, Storage, Value, Wait
-from gradcapture.ir.memory import hull
+from gradcapture.ir.memory import span
+from gradcapture.ir.ops import family
 from gradcapture.ir.value import values_in
 from gradcapture.torchapi import collectives
 from gradcapture.torchapi.arguments import CONSTANTS
@@ -140,7 +141,7 @@ class Nodes:
         made.opaque = effects.opaque
         if made.outputs and not made.writes and not made.opaque:
             made.reads = ()
-        form = collectives.FORMS.get(effects.op.rpartition(".")[0])
+        form = collectives.FORMS.get(family(effects.op))
         if form is not None:
             made.opaque, made.reads = False, tuple(values_in(named.get(form.sends or "")))
             group = {"group_name": aot_autograd.real_object(examples["group_name"])}
@@ -189,9 +190,12 @@ class Nodes:
         if key not in memory:
             memory[key] = Storage(next(self._storages), 0, str(tensor.device), external)
         storage = memory[key]
-        storage.nbytes = max(storage.nbytes, hull(shape, strides, offset, tensor.itemsize)[1] if all(shape) else 0)
         value = Value(next(self._values), short_name(tensor.dtype), tensor.itemsize, shape, strides, offset, storage)
-        value.layout, value.conj, value.neg = short_name(tensor.layout), tensor.is_conj(), tensor.is_neg()
+        value.layout = short_name(tensor.layout)
+        value.conj = tensor.is_conj()
+        value.neg = tensor.is_neg()
+        if value.numel:
+            storage.nbytes = max(storage.nbytes, span(value)[1])
         value.symbolic = tuple(map(sizes.text, tensor.shape)) if sizes.is_open(tensor.shape) else ()
         return value
 

@@ -76,7 +76,8 @@ class Step:
         self._table = ParameterTable(tape, models)
         self._gradients = GradientObserver(tape, self.backlog, self._table, patches)
         self._markers = Markers(tape, self._waits, patches)
-        self.ops.observers += [part.before_op for part in (self._waits, self._table, self._markers, self._gradients)]
+        for observer in (self._waits, self._table, self._markers, self._gradients):
+            self.ops.observers.append(observer.before_op)
         watch_formulas(tape, self.ops)
         self.regions = Regions(tape, self.mode, self.ops, self._table)
         self._unseen = UnseenWrites(tape, self.mode, self.ops, patches)
@@ -141,7 +142,7 @@ class Step:
                 given = self._given_microbatch
                 tracker.microbatch = self._calls[id(module)] if given is None else given
                 self._calls[id(module)] += 1
-            self._markers.inputs(path and path[0], unwrapped(module), args, kwargs)
+            self._markers.inputs(None if path is None else path[0], unwrapped(module), args, kwargs)
         return True
 
     @never_compiled
@@ -268,8 +269,7 @@ class Step:
     def seal(self) -> None:
         """Put a whole step on disk. Recording may go on, and the step be sealed again."""
         tape = self.tape
-        self._waits.infer()
-        self._waits.run_deferred(everything=True)
+        self._waits.finish()
         self._unseen.check_all(self._table.values())
         self._gradients.apply(self._table.parameters)
         self._table.finish()
@@ -300,5 +300,4 @@ class Step:
         # The parts refer to each other, and so would keep the step's tables until a full garbage collection.
         self.ops.observers.clear()
         self.ops.followers.clear()
-        self.tape.catch_up, self.tape.in_flight = lambda: None, lambda value: False
         forget_tables()

@@ -66,6 +66,11 @@ FORMS = {
     "_c10d_functional.irecv": CollectiveForm("recv", None, "tensor", "src"),
     "_dtensor.shard_dim_alltoall": CollectiveForm("all_to_all", "input", RESULT),
 }
+_COALESCED = {
+    *("allreduce_coalesced_", "allgather_coalesced_", "allgather_into_tensor_coalesced_"),
+    *("all_reduce_coalesced", "all_reduce_coalesced_", "all_gather_into_tensor_coalesced"),
+    *("reduce_scatter_tensor_coalesced", "reduce_scatter_tensor_coalesced_"),
+}
 WAITS = {"wait_tensor", "wait_tensors"}
 """The functional waits. The second takes the results of one coalesced collective."""
 
@@ -101,5 +106,5 @@ class CollectiveDescriber:
             axis="" if description in ("default_pg", "undefined") else description.removeprefix("mesh_"),
             send_splits=tuple(named.get("input_split_sizes", ())),
             receive_splits=tuple(named.get("output_split_sizes", ())),
-            coalesced="coalesced" in effects.name,
+            coalesced=effects.name in _COALESCED,
         )

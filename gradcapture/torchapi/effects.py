@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from gradcapture.ir import ops, randomness
 from gradcapture.torchapi.private import kernel, schema
 
 NONE, READ, WRITE = 0, 1, 2
@@ -56,7 +57,9 @@ class Effects:
     view: bool
     """By its schema it only makes views, or changes shapes and strides."""
     uninitialised: bool
-    random: bool
+    seeded: bool
+    """torch tags it as using a generator. Ask `draws` whether a call does."""
+    may_draw: bool
     opaque: bool
     communicates: bool
     noise: bool
@@ -65,6 +68,10 @@ class Effects:
     running_stats: bool
     simple: bool
     """One of torch's own that computes or makes views, and changes no argument's shape or storage."""
+
+    def draws(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Whether this call draws random numbers."""
+        return self.may_draw and randomness.draws(self.op, args, kwargs, self.seeded)
 
     def access_for(self, args: Sequence[Any]) -> dict[str, int]:
         if not self.running_stats:
@@ -85,7 +92,9 @@ def effects_of(func: Any) -> Effects:
 
 def _work_out(func: Any) -> Effects:
     op = str(func)
-    namespace, name = op.split(".")[:2]
+    namespace = ops.namespace(op)
+    name = ops.stem(op)
+    seeded = torch.Tag.nondeterministic_seeded in func.tags
     builtin = namespace in _RECOMPUTABLE
     reshapes = torch.Tag.inplace_view in func.tags or (builtin and name in ("set_", "resize_", "resize_as_"))
     arguments = schema(func).arguments
@@ -98,7 +107,7 @@ def _work_out(func: Any) -> Effects:
     mutates = running_stats or any(flags & WRITE for flags in access.values())
     returns_alias = any(result.alias_info for result in schema(func).returns)
     in_place = builtin and name.endswith("_") and "resize" not in name and bool(access.get("self", NONE) & WRITE)
-    noise = namespace in _NOISE or f"{namespace}.{name}" in _NOISE
+    noise = namespace in _NOISE or ops.family(op) in _NOISE
     keeps_shapes = not reshapes and (in_place or running_stats or not mutates) and name != "set_data"
     return Effects(
         func=func,
@@ -111,7 +120,8 @@ def _work_out(func: Any) -> Effects:
         in_place=in_place,
         view=returns_alias and not mutates,
         uninitialised=builtin and name in _UNINITIALISED,
-        random=torch.Tag.nondeterministic_seeded in func.tags,
+        seeded=seeded,
+        may_draw=randomness.may_draw(op, seeded),
         opaque=not builtin,
         communicates=namespace in _COMMUNICATION,
         noise=noise,

@@ -230,6 +230,11 @@ def all_groups() -> dict[Any, list[int]]:
     return {group: list(ranks) for group, ranks in dist.distributed_c10d._world.pg_group_ranks.items()}
 
 
+def is_coalescing() -> bool:
+    """Inside `_coalescing_manager`, which `batch_isend_irecv` uses too."""
+    return bool(dist.distributed_c10d._world.pg_coalesce_state)
+
+
 def work_from_future(future: Any) -> Any:
     """A Work, boxed as c10d's ops return it."""
     return _C._distributed_c10d._create_work_from_future(future).boxed()

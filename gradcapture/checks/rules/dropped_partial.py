@@ -2,61 +2,91 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from gradcapture.analysis.flow import Flow
 from gradcapture.analysis.replicas import Drift
 from gradcapture.checks.drift_rule import DriftRule
 from gradcapture.checks.rule import HERE, NAMES, Draft
 from gradcapture.checks.step import StepSummary
-from gradcapture.ir import Node
+from gradcapture.ir import Graph, Node
 from gradcapture.ir.location import location_of
 from gradcapture.ir.ops import stem
 
-_EXITS = ("to_local", "full_tensor", "_local_tensor", "from_local", "local_map")
+_CONVERSIONS = ("to_local", "from_local", "full_tensor")
 
 
 class DroppedPartial(DriftRule):
     name = "dropped-partial"
 
     def explain(self, step: StepSummary, drift: Drift, pair: tuple[int, int]) -> Draft:
-        flow = step.flow(pair[0])
+        rank = pair[0]
         if drift.stage == "update":
-            place = location_of(flow.updates.get(drift.name))
-            text = (
-                f"the gradient of {NAMES} is a pending sum (Partial), but the update {HERE} applies this rank's term "
-                f"alone, so the copies drift apart ({drift.evidence})."
-            )
-            fix = "Redistribute the gradient to Replicate before taking its local tensor."
-        else:
-            crossing = _crossing(flow, drift.name)
-            place = location_of(crossing) if crossing else flow.use_of(drift.name)
-            how = (
-                f"A tensor passes between DTensor and local code {HERE}, which drops the pending sum over ranks."
-                if crossing
-                else f"It is used {HERE}, and some tensor after that is marked Replicate although ranks disagree on it."
-            )
-            text = f"the gradient of {NAMES} is marked Replicate but differs by rank ({drift.evidence}). {how}"
-            fix = (
-                "Pass grad_placements=[Partial()] to to_local() or full_tensor(), and give from_local() the placements "
-                "that the data really has."
-            )
-        return Draft(severity="error", text=text, fix=fix, key=place.source, place=place, rank=pair[0])
+            return _applied_without_sum(step.flow(rank), drift, rank)
+        return _wrongly_marked(step.flow(rank), drift, rank)
 
 
-def _crossing(flow: Flow, name: str) -> Node | None:
-    """The first place after a parameter at which the forward pass leaves DTensor, best with a line that says so."""
-    state = flow.graph.parameters[name]
+def _applied_without_sum(flow: Flow, drift: Drift, rank: int) -> Draft:
+    place = location_of(flow.updates.get(drift.name))
+    text = (
+        f"the gradient of {NAMES} is a pending sum (Partial), but the update {HERE} applies this rank's term "
+        f"alone, so the copies drift apart ({drift.evidence})."
+    )
+    fix = "Redistribute the gradient to Replicate before taking its local tensor."
+    return Draft(severity="error", text=text, fix=fix, key=place.source, place=place, rank=rank)
+
+
+def _wrongly_marked(flow: Flow, drift: Drift, rank: int) -> Draft:
+    conversion = _likeliest_conversion(flow.graph, drift.name)
+    if conversion is not None:
+        place = location_of(conversion)
+        how = f"A tensor passes between DTensor and local code {HERE}, which drops the pending sum over ranks."
+    else:
+        place = flow.use_of(drift.name)
+        how = (
+            f"It is used {HERE}, and some tensor after that is marked Replicate although ranks disagree on it. "
+            "This capture cannot tell which line marks it so."
+        )
+    text = f"the gradient of {NAMES} is marked Replicate but differs by rank ({drift.evidence}). {how}"
+    fix = (
+        "Pass grad_placements=[Partial()] to to_local() or full_tensor(), and give from_local() the placements "
+        "that the data really has."
+    )
+    return Draft(severity="error", text=text, fix=fix, key=place.source, place=place, rank=rank)
+
+
+def _likeliest_conversion(graph: Graph, parameter: str) -> Node | None:
+    """Of the conversions that follow a parameter, the first of the most suspect kind."""
+    conversions = [node for node in _forward_ops_after(graph, parameter) if _is_conversion(node)]
+    unspecified = [node for node in conversions if _lacks_grad_placements(node)]
+    suspects = [*filter(_has_unsharded_axis, unspecified), *unspecified, *filter(_has_unsharded_axis, conversions)]
+    return suspects[0] if suspects else None
+
+
+def _forward_ops_after(graph: Graph, parameter: str) -> Iterator[Node]:
+    """The forward ops that take the parameter, or anything computed from it."""
+    state = graph.parameters[parameter]
     reached = {value.storage for value in (state.value, *state.gathered)}
-    found = []
-    for node in flow.graph.nodes:
-        inputs = node.inputs if node.phase == "forward" else []
-        if any(value.storage in reached for value in inputs):
+    for node in graph.nodes:
+        if node.phase == "forward" and any(value.storage in reached for value in node.inputs):
             reached.update(value.storage for value in node.writes)
-            # `to_local` and `from_local` are Functions that return a view, so autograd is off inside them.
-            if stem(node.op) == "view" and not node.grad_enabled and node.call is None:
-                placements = inputs[0].sharding.placements if inputs[0].sharding else ()
-                whole = any(each == "Replicate" or each.startswith("Partial") for each in placements)
-                text = (node.source and node.source.text) or ""
-                spelled = any(word in text for word in _EXITS) and "grad_placements" not in text
-                if whole or spelled:
-                    found.append((not (whole and spelled), not spelled, node.id, node))
-    return min(found)[-1] if found else None
+            yield node
+
+
+def _is_conversion(node: Node) -> bool:
+    """A conversion hands on its tensor as a view. Inside a custom Function, it has no part in the gradient."""
+    return node.role is not None and node.role.work in _CONVERSIONS and stem(node.op) == "view" and node.call is None
+
+
+def _lacks_grad_placements(conversion: Node) -> bool:
+    """The user's own call, without `grad_placements`."""
+    assert conversion.role is not None
+    return conversion.role.by_user and not conversion.role.grad_placements
+
+
+def _has_unsharded_axis(conversion: Node) -> bool:
+    """Only along such an axis is the gradient taken to be the same on every rank."""
+    sharding = conversion.inputs[0].sharding
+    if sharding is None:
+        return False
+    return any(axis.placement.is_replicate or axis.placement.is_partial for axis in sharding.mesh_axes)

@@ -2,123 +2,186 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from gradcapture.analysis.flow import Flow
+from gradcapture.checks.finding import Severity
 from gradcapture.checks.rule import HERE, NAMES, Draft, Rule
 from gradcapture.ir import Node, Storage, Value
 from gradcapture.ir.location import location_of
 from gradcapture.ir.memory import overlap, strided_parts
+from gradcapture.ir.ops import namespace
 from gradcapture.text.wording import op_at, where
-
-_BARE_CALL = re.compile(r"[\w.]+\.(i?send|irecv|all_\w+|reduce\w*|broadcast|gather|scatter|barrier)\(.*\)\s*(#.*)?")
-"""A statement that is only the call, and so throws its handle away."""
 
 
 class MissingWait(Rule):
     name = "missing-wait"
 
     def structure(self, flow: Flow) -> Iterable[Draft]:
-        flying: dict[int, Node] = {}
-        buffers: dict[Storage, list[tuple[Node, Value, bool]]] = defaultdict(list)
-        clashes: dict[Node, tuple[Node, str]] = {}
-        waits: dict[Node, Node] = {}
-        for node in flow.graph.nodes:
+        scan = _WaitScan(flow.graph.nodes)
+        for launch, use in scan.early_uses.items():
+            wait = scan.waits.get(launch)
+            if wait is None:
+                yield _used_too_early(flow, launch, use, None)
+            elif _is_observed(wait) and not _is_pipeline_handshake(flow, launch, use.node):
+                yield _used_too_early(flow, launch, use, wait)
+        if flow.graph.ended:
+            for launch in scan.pending.values():
+                if _has_handle(launch) and launch not in scan.early_uses:
+                    yield _not_waited_for(flow, launch)
+
+
+class _BusyValue(NamedTuple):
+    """Memory that a pending collective sends from or receives into."""
+
+    launch: Node
+    value: Value
+    is_received: bool
+
+
+class _EarlyUse(NamedTuple):
+    node: Node
+    verb: str
+    """"reads" or "writes"."""
+
+
+class _WaitScan:
+    """One pass over a graph that follows each collective from its launch to its wait."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self.pending: dict[int, Node] = {}
+        """The launches that have had no wait, by id."""
+        self.waits: dict[Node, Node] = {}
+        """By launch."""
+        self.early_uses: dict[Node, _EarlyUse] = {}
+        """The first of each launch."""
+        self._busy: dict[Storage, list[_BusyValue]] = defaultdict(list)
+        for node in nodes:
             if node.wait:
-                for launch in _ended_by(node, flying):
-                    waits[flying.pop(launch.id)] = node
-                    for value in strided_parts((*launch.reads, *launch.writes)):
-                        buffers[value.storage] = [each for each in buffers[value.storage] if each[0] is not launch]
+                self._end(node)
                 continue
-            for verb, values in (("reads", node.reads), ("writes", node.writes)) if flying else ():
-                for value in strided_parts(values):
-                    for launch, buffer, receives in buffers.get(value.storage, ()):
-                        if (receives or verb == "writes") and overlap(value, buffer) and not _queued(launch, node):
-                            clashes.setdefault(launch, (node, "writes" if value in node.writes else verb))
+            if self.pending:
+                self._check(node, node.reads, "reads")
+                self._check(node, node.writes, "writes")
             if node.collective and node.finished and len(node.collective.ranks) > 1:
-                flying[node.id] = node
-                sent = node.reads if node.op.startswith("c10d.") else ()
-                for values, receives in ((node.writes, True), (sent, False)):
-                    for value in strided_parts(values):
-                        buffers[value.storage].append((node, value, receives))
-        for launch, (node, verb) in clashes.items():
-            wait = waits.get(launch)
-            if wait is not None and _greetings(flow, launch, node):
-                continue
-            if wait is None or (wait.wait and wait.wait.observed):  # an inferred wait may have come earlier
-                yield _too_early(flow, launch, node, verb, wait)
-        for launch in flying.values() if flow.graph.ended else ():
-            if launch not in clashes and launch.op.startswith("c10d."):
-                yield _forgotten(flow, launch)
+                self._begin(node)
+
+    def _begin(self, launch: Node) -> None:
+        self.pending[launch.id] = launch
+        for value in strided_parts(launch.writes):
+            self._busy[value.storage].append(_BusyValue(launch, value, is_received=True))
+        if _has_handle(launch):
+            for value in strided_parts(launch.reads):
+                self._busy[value.storage].append(_BusyValue(launch, value, is_received=False))
+
+    def _end(self, wait: Node) -> None:
+        for launch in self._ended_by(wait):
+            del self.pending[launch.id]
+            self.waits[launch] = wait
+            for value in strided_parts((*launch.reads, *launch.writes)):
+                self._busy[value.storage] = [each for each in self._busy[value.storage] if each.launch is not launch]
+
+    def _ended_by(self, wait: Node) -> list[Node]:
+        assert wait.wait is not None
+        if wait.wait.collective not in self.pending:
+            return []
+        launch = self.pending[wait.wait.collective]
+        if _kind(launch) != "barrier":
+            return [launch]
+        # A barrier returns only when the earlier collectives of its group have.
+        return [each for each in self.pending.values() if each.id <= launch.id and _same_group(each, launch)]
+
+    def _check(self, node: Node, values: Sequence[Value], verb: str) -> None:
+        for value in strided_parts(values):
+            for busy in self._busy.get(value.storage, ()):
+                if verb == "reads" and not busy.is_received:
+                    continue
+                if overlap(value, busy.value) and not _is_queued_behind(busy.launch, node):
+                    use = _EarlyUse(node, "writes" if value in node.writes else verb)
+                    self.early_uses.setdefault(busy.launch, use)
 
 
-def _ended_by(wait: Node, flying: dict[int, Node]) -> list[Node]:
-    assert wait.wait is not None
-    launch = flying.get(-1 if wait.wait.collective is None else wait.wait.collective)
-    if launch is None or launch.collective is None:
-        return []
-    if launch.collective.kind != "barrier":
-        return [launch]
-    # A barrier returns only when the earlier collectives of its group have.
-    return [each for each in flying.values() if each.id <= launch.id and _same_group(each, launch)]
+def _kind(node: Node) -> str | None:
+    return node.collective.kind if node.collective else None
+
+
+def _has_handle(launch: Node) -> bool:
+    """A functional collective has none: its result is waited for when it is first used."""
+    return namespace(launch.op) == "c10d"
+
+
+def _is_observed(wait: Node) -> bool:
+    """An inferred wait may really have come earlier."""
+    return wait.wait is not None and wait.wait.observed
 
 
 def _same_group(a: Node, b: Node) -> bool:
-    first, second = a.collective, b.collective
-    return bool(first and second and (first.ranks, first.group) == (second.ranks, second.group))
+    if a.collective is None or b.collective is None:
+        return False
+    return a.collective.ranks == b.collective.ranks and a.collective.group == b.collective.group
 
 
-def _queued(launch: Node, node: Node) -> bool:
+def _is_queued_behind(launch: Node, node: Node) -> bool:
     """NCCL runs a group's collectives one after the other."""
-    return bool(launch.collective and "nccl" in launch.collective.backend and _same_group(launch, node))
+    return launch.collective is not None and "nccl" in launch.collective.backend and _same_group(launch, node)
 
 
-def _greetings(flow: Flow, launch: Node, node: Node) -> bool:
+def _is_pipeline_handshake(flow: Flow, launch: Node, node: Node) -> bool:
     """Pipeline stages open their connections by receiving into one scratch element, which nothing then reads."""
-    receives = all(each.collective and each.collective.kind == "recv" for each in (launch, node))
-    if not receives or sum(value.numel for value in launch.writes) != 1:
+    if _kind(launch) != "recv" or _kind(node) != "recv":
+        return False
+    if sum(value.numel for value in launch.writes) != 1:
         return False
     scratch = launch.writes[0].storage
-    return not any(value.storage is scratch for each in flow.graph.nodes if not each.wait for value in each.reads)
+    for each in flow.graph.nodes:
+        if not each.wait and any(value.storage is scratch for value in each.reads):
+            return False
+    return True
 
 
-def _names(flow: Flow, launch: Node) -> tuple[str, ...]:
+def _parameter_names(flow: Flow, launch: Node) -> tuple[str, ...]:
     values = (*launch.reads, *launch.writes)
     return tuple(flow.gradients.names(values) or flow.weights.names(values))
 
 
-def _too_early(flow: Flow, launch: Node, node: Node, verb: str, wait: Node | None) -> Draft:
-    assert launch.collective is not None
-    names = _names(flow, launch)
+def _used_too_early(flow: Flow, launch: Node, use: _EarlyUse, wait: Node | None) -> Draft:
+    names = _parameter_names(flow, launch)
+    carrying = f", for {NAMES}," if names else ""
     when = f"before the wait {where('', wait.source)}" if wait else "and nothing ever waits for it"
-    text = (
-        f"the async {launch.collective.kind} {HERE}{f', for {NAMES},' if names else ''} is still under way when "
-        f"{op_at(node)} {verb} its tensor, {when}. The result depends on timing."
+    return Draft(
+        severity="error",
+        text=(
+            f"the async {_kind(launch)} {HERE}{carrying} is still under way when {op_at(use.node)} {use.verb} its "
+            f"tensor, {when}. The result depends on timing."
+        ),
+        fix="Call wait() on its handle before that op.",
+        key=(str(launch.source), wait is None, bool(names)),
+        place=location_of(launch),
+        parameters=names,
+        spreads=not names,
     )
-    fix = "Call wait() on its handle before that op."
-    key = str(launch.source), wait is None, bool(names)
-    place = location_of(launch)
-    return Draft(severity="error", text=text, fix=fix, key=key, place=place, parameters=names, spreads=not names)
 
 
-def _forgotten(flow: Flow, launch: Node) -> Draft:
+def _not_waited_for(flow: Flow, launch: Node) -> Draft:
     assert launch.collective is not None
-    dropped = bool(launch.source and launch.source.text and _BARE_CALL.fullmatch(launch.source.text))
-    text = f"the async {launch.collective.kind} {HERE} "
-    if dropped:
-        text += "is never waited for: the line throws its handle away."
+    severity: Severity
+    if launch.collective.handle_dropped:
+        severity = "warning"
+        what = "is never waited for: the job throws its handle away."
         fix = "Keep the handle, and call wait() on it before the tensor is used or freed."
     else:
-        text += "is not waited for within the step, and nothing in the step uses its tensor."
+        severity = "note"
+        what = "is not waited for within the step, and nothing in the step uses its tensor."
+        if launch.collective.handle_dropped is None:
+            what += " This capture cannot tell whether the job kept its handle."
         fix = "Make sure that wait() follows; with capture.steps=all, what runs between steps is captured too."
-    place, names = location_of(launch), _names(flow, launch)
     return Draft(
-        severity="warning" if dropped else "note",
-        text=text,
+        severity=severity,
+        text=f"the async {launch.collective.kind} {HERE} {what}",
         fix=fix,
         key=str(launch.source),
-        place=place,
-        parameters=names,
+        place=location_of(launch),
+        parameters=_parameter_names(flow, launch),
     )

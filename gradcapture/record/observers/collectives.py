@@ -9,8 +9,10 @@ import torch
 import torch.distributed as dist
 from msgspec import structs
 
-from gradcapture.ir import Wait
-from gradcapture.record.observers.waits import PendingCollective, Waits
+from gradcapture.ir import Value, Wait
+from gradcapture.ir.ops import family, namespace
+from gradcapture.record.observers.waits import Waits
+from gradcapture.record.tape.in_flight import PendingCollective
 from gradcapture.record.tape.ops import Op, Ops
 from gradcapture.record.tape.tape import Tape
 from gradcapture.store.records import Detail
@@ -23,84 +25,115 @@ from gradcapture.torchapi.tensors import tensors_in
 _BLOCKING = {"monitored_barrier_", "shard_dim_alltoall"}
 
 
-class Launch(Op):
+class CommunicationOp(Op):
     """A collective or functional wait whose node is already on disk."""
 
     id: int = 0
     detail: Detail | None = None
-    form: CollectiveForm | None = None
+    is_wait: bool = False
     blocking: bool = False
     sparse: weakref.ref[Any] | None = None
+
+    @property
+    def is_functional(self) -> bool:
+        return namespace(self.effects.op) != "c10d"
 
 
 class Collectives:
     def __init__(self, tape: Tape, ops: Ops, waits: Waits, rank: int) -> None:
-        self._tape, self._ops, self._waits, self._rank = tape, ops, waits, rank
+        self._tape = tape
+        self._ops = ops
+        self._waits = waits
+        self._rank = rank
         self._describer = CollectiveDescriber()
 
     def before(self, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
         tape = self._tape
-        form = FORMS.get(effects.op.rpartition(".")[0])
+        form = FORMS.get(family(effects.op))
         if form is None and effects.name not in WAITS:
             message = f"{effects.op} communicates in a way that is not known, so it is not matched across ranks"
             tape.gap("unknown_collective", message, tape.writer.next_node)
             return self._ops.before(effects, args, kwargs)
-        described = self._ops.describe(effects, args, kwargs)
-        op = Launch(*structs.astuple(described))
-        op.signature, op.form = structs.replace(op.signature, opaque=False), form
-        op.detail = detail = Detail(finished=False)
+        op = CommunicationOp(*structs.astuple(self._ops.describe(effects, args, kwargs)))
+        op.signature = structs.replace(op.signature, opaque=False)
         if form is None:
-            detail.wait = Wait(self._waits.launcher_of(op.values[0]), observed=True)
-            op.signature.reads, op.signature.writes = list(range(len(op.values))), list(range(len(op.values)))
+            op.detail = self._before_wait(op)
         else:
             named = {**dict(zip(effects.arguments, args, strict=False)), **kwargs}
-            sends, receives = ([tape.values.find(t) for t in tensors_in(named.get(name or ""))] for name in form[1:3])
-            detail.collective = collective = self._describer.describe(form, effects, named, sends or receives)
-            if form.kind == "broadcast" and effects.op.startswith("c10d."):
-                sends, receives = (sends, []) if collective.peer == self._rank else ([], receives)
-            elif form.kind == "gather" and collective.peer != self._rank:
-                receives = []  # at most a placeholder
-            op.signature.reads, op.signature.writes = positions(op.values, sends), positions(op.values, receives)
-            op.sparse = next((weakref.ref(t) for t in tensors_in(named.get("tensors")) if t.is_sparse), None)
-            op.blocking = named.get("async_op") is False
-            for observe in self._ops.observers:
-                observe(op)
-            self._ops.save_inputs(op)
-            if tape.op_stats:
-                detail.sent = tuple(map(tape.stats, sends))
-        op.id = tape.append(op.signature, op.values, op.where, detail)
+            op.detail = self._before_launch(op, form, named)
+        op.id = tape.append(op.signature, op.values, op.where, op.detail)
         tape.flush()
         return op
 
+    def _before_wait(self, op: CommunicationOp) -> Detail:
+        op.is_wait = True
+        op.signature.reads = list(range(len(op.values)))
+        op.signature.writes = list(range(len(op.values)))
+        return Detail(wait=Wait(self._waits.launcher_of(op.values[0]), observed=True), finished=False)
+
+    def _before_launch(self, op: CommunicationOp, form: CollectiveForm, named: dict[str, Any]) -> Detail:
+        sends = self._values_of(named, form.sends)
+        receives = self._values_of(named, form.receives)
+        collective = self._describer.describe(form, op.effects, named, sends or receives)
+        is_root = collective.peer == self._rank
+        if form.kind == "broadcast" and not op.is_functional:
+            if is_root:
+                receives = []
+            else:
+                sends = []
+        elif form.kind == "gather" and not is_root:
+            receives = []  # at most a placeholder
+        op.signature.reads = positions(op.values, sends)
+        op.signature.writes = positions(op.values, receives)
+        op.sparse = next((weakref.ref(each) for each in tensors_in(named.get("tensors")) if each.is_sparse), None)
+        op.blocking = named.get("async_op") is False
+        for observe in self._ops.observers:
+            observe(op)
+        self._ops.save_inputs(op)
+        detail = Detail(collective=collective, finished=False)
+        if self._tape.op_stats:
+            detail.sent = tuple(map(self._tape.stats, sends))
+        return detail
+
+    def _values_of(self, named: dict[str, Any], name: str | None) -> list[Value]:
+        return [self._tape.values.find(tensor) for tensor in tensors_in(named.get(name or ""))]
+
     def after(self, op: Op, result: Any) -> None:
-        if not isinstance(op, Launch) or op.detail is None:
+        if not isinstance(op, CommunicationOp) or op.detail is None:
             return self._ops.after(op, result)
-        tape, functional = self._tape, not op.effects.op.startswith("c10d.")
-        if functional:
+        tape = self._tape
+        detail = op.detail
+        if op.is_functional:
             reads = op.signature.reads
             self._ops.take_result(op, result)
             op.signature.reads = reads
-        detail = op.detail
-        if op.form is None:
+        if op.is_wait:
             for value in op.writes:
-                self._waits.landed(value)
+                self._waits.delivered(value)
             delivered = tape.results(op.writes, save=True)
-            detail.stats, detail.saved = delivered.stats, delivered.saved
+            detail.stats = delivered.stats
+            detail.saved = delivered.saved
         detail.finished = True
         tape.append(op.signature, op.values, op.where, detail, op.id)
         tape.tracker.recorded(op.effects.func, op.id, op.where[1])
-        if op.form is None:
-            return self._waits.run_deferred()
-        flight = PendingCollective(op.id, op.writes, op.where, functional=functional, sparse=op.sparse)
+        if op.is_wait:
+            self._waits.run_deferred()
+        else:
+            self._after_launch(op, detail, result)
+
+    def _after_launch(self, op: CommunicationOp, detail: Detail, result: Any) -> None:
+        pending = PendingCollective(op.id, op.signature, op.values, op.where, detail, receives=op.writes)
+        pending.functional = op.is_functional
+        pending.sparse = op.sparse
         boxed = result[-1] if isinstance(result, tuple) else result
         work = dist.Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else None
         if op.effects.name in _BLOCKING or (op.blocking and work is None):
-            self._waits.record(flight, observed=op.effects.name in _BLOCKING)
-        else:
-            from_python = caller_file().endswith("distributed_c10d.py")  # so Python holds its Work
-            flight.unseen_wait = not functional and (work is None or not from_python)
-            self._waits.launched(flight, work)
+            self._waits.record(pending, observed=op.effects.name in _BLOCKING)
+            return
+        from_python = caller_file().endswith("distributed_c10d.py")  # so Python holds its Work
+        pending.unseen_wait = not pending.functional and (work is None or not from_python)
+        self._waits.launched(pending, work)
 
     def raised(self, op: Op) -> None:
-        if not isinstance(op, Launch):
+        if not isinstance(op, CommunicationOp):
             self._ops.raised(op)

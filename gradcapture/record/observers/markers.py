@@ -12,7 +12,7 @@ import torch
 from msgspec import structs
 
 from gradcapture.ir import Storage, Value
-from gradcapture.ir.memory import Range, hull
+from gradcapture.ir.memory import Range, span
 from gradcapture.record.observers.functions import FunctionRun
 from gradcapture.record.observers.waits import Waits
 from gradcapture.record.tape.ops import Op
@@ -145,7 +145,7 @@ class Markers:
                 continue
             spans = self._spans.setdefault(storage, [])
             tape.interest.storages.add(storage)
-            start, stop = hull(value.shape, value.strides, value.offset, value.itemsize)
+            start, stop = span(value)
             overwritten = position in op.signature.writes and position not in op.signature.reads
             data_set = op.effects.view and value.numel > _MAX_SLICED  # its slices are named instead
             if not (overwritten or data_set or any(low <= start and stop <= high for low, high in spans)):

@@ -47,7 +47,9 @@ class InnerGraph:
 
 class Regions:
     def __init__(self, tape: Tape, mode: RecordingMode, ops: Ops, table: ParameterTable) -> None:
-        self._tape, self._mode, self._table = tape, mode, table
+        self._tape = tape
+        self._mode = mode
+        self._table = table
         self._count = 0
         self._body: InnerGraph | None = None
         self._thread: int | None = None
@@ -103,7 +105,8 @@ class Regions:
         return outputs
 
     def _enter_compiled(self, region: Any, inputs: list[Any]) -> InnerGraph | opaque.OpaqueCall:
-        tape, graph = self._tape, inductor.inner_graph(region)
+        tape = self._tape
+        graph = inductor.inner_graph(region)
         if graph is None or not self._runs_on_fakes(graph, inputs):
             return opaque.begin(tape, "compiled.region", inputs, inductor.mutated_inputs(region, inputs))
         fake_mode, fakes = inductor.stand_ins(inputs)
@@ -114,7 +117,9 @@ class Regions:
         forward, context = tape.tracker.now()
         context = structs.replace(context, region=self._new_region("compiled", f"compiled {context.phase}"))
         body = self._body = InnerGraph((forward, context), tape.values.storages)
-        op_stats, tape.op_stats, self._thread = tape.op_stats, False, threading.get_ident()
+        op_stats = tape.op_stats
+        tape.op_stats = False
+        self._thread = threading.get_ident()
         tape.tracker.push(fixed=body.where)
         try:
             with fake_mode, torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -123,7 +128,9 @@ class Regions:
             body.outputs = [tape.values.find(each) if isinstance(each, torch.Tensor) else None for each in results]
         finally:
             tape.tracker.pop()
-            tape.op_stats, self._thread, self._body = op_stats, None, None
+            tape.op_stats = op_stats
+            self._thread = None
+            self._body = None
         tape.flush()  # the region may hang in one of its collectives
         return body
 
@@ -144,14 +151,18 @@ class Regions:
     def _inner_op(self, op: Op) -> None:
         body = self._body
         if body is not None:
-            body.recomputable &= not (op.effects.random or op.effects.opaque or "inductor_" in op.effects.name)
+            has_no_cpu_kernel = op.effects.seeded and any(value.device != "cpu" for value in op.values)
+            if op.draws or has_no_cpu_kernel or op.effects.opaque or inductor.is_own_op(op.effects.func):
+                body.recomputable = False
             body.mutated.update({value: None for value in op.writes if value.storage.id < body.first_virtual})
 
     def _run_node(self, node: torch.fx.Node, run: Callable[[], Any]) -> Any:
         assert self._body is not None
-        body, tracker = self._body, self._tape.tracker
+        body = self._body
+        tracker = self._tape.tracker
         forward, context = body.where
-        number, recompute = node.meta.get("seq_nr"), context.recompute
+        number = node.meta.get("seq_nr")
+        recompute = context.recompute
         if context.phase == "backward":
             recompute = recompute or inductor.is_recomputed(node)
             # The Function that holds the forward region may end with a few ops of its own.
@@ -197,7 +208,8 @@ class Regions:
                     if tape.values.storage_of(real) is not inner.storage:  # else a view of an input, as traced
                         pairs.append((inner, tape.values.find(real, made=True)))
         for inner, value in pairs:
-            detail, fed_back = tape.results([value], save=not body.recomputable), not body.recomputable
+            fed_back = not body.recomputable
+            detail = tape.results([value], save=fed_back)
             id = tape.append_plain(
                 REGION_OUTPUT, [inner], [inner], [value], body.where, detail, result=value, opaque=fed_back
             )

@@ -13,6 +13,7 @@ import torch
 
 from gradcapture.ir import Storage, Value
 from gradcapture.ir.node import UNINITIALISED, UNSEEN_WRITE
+from gradcapture.ir.ops import out_of_place_stem
 from gradcapture.record.observers.triton_kernels import written_arguments
 from gradcapture.record.tape import opaque
 from gradcapture.record.tape.mode import RecordingMode
@@ -25,13 +26,19 @@ from gradcapture.torchapi.private import has_own_dispatch, hidden, is_tracing, m
 _MAX_WATCHED = 64 << 20
 """Watched memory is checksummed at each use, so larger storages are left alone."""
 _COPIES = {"_to_copy", "clone", "_pin_memory", "repeat", "cat", "stack"}
-_FILLS_IN = ("scatter", "index_put", "index_copy", "index_fill", "masked_fill", "where", "fill", "chunk_cat")
-"""Parts of the names of ops that jobs apply to a fresh `empty` tensor on purpose."""
+_FILLS_IN = {
+    *("scatter", "scatter_add", "scatter_reduce", "masked_scatter", "select_scatter", "slice_scatter"),
+    *("diagonal_scatter", "as_strided_scatter", "index_copy", "index_fill", "masked_fill", "where"),
+    *("index_put", "_index_put_impl", "_unsafe_index_put", "_unsafe_masked_index_put_accumulate"),
+    *("fill", "fill_diagonal", "_fill_mem_eff_dropout_mask", "chunk_cat", "_chunk_cat"),
+}
+"""Ops that jobs apply to a fresh `empty` tensor on purpose."""
 
 
 class UnseenWrites:
     def __init__(self, tape: Tape, mode: RecordingMode, ops: Ops, patches: Patches) -> None:
-        self._tape, self._mode = tape, mode
+        self._tape = tape
+        self._mode = mode
         self._blank: dict[Storage, bool] = {}
         """From `empty`, or copies of such. If an op computes with one that no op wrote, something else did,
         unless torch itself made it (True)."""
@@ -59,23 +66,25 @@ class UnseenWrites:
     def _watch(self, value: Value) -> None:
         if self._tape.saver:
             self._tape.saver.before_use(value)
-        if not self._tape.in_flight(value):
+        if value not in self._tape.in_flight:
             self._tape.interest.storages.add(value.storage)
             self._watched[value.storage] = self._tape.written.get(value.storage), self._checksum(value.storage)
 
     def _check(self, value: Value) -> None:
         writer, checksum = self._watched[value.storage]
-        seen = writer != self._tape.written.get(value.storage) or self._tape.in_flight(value)
+        seen = writer != self._tape.written.get(value.storage) or value in self._tape.in_flight
         if not seen and self._checksum(value.storage) not in (checksum, None):
             self._report(value, "through numpy or a raw pointer")
         elif seen:
             self._watch(value)
 
     def _report(self, value: Value, how: str) -> None:
-        tape, storage = self._tape, value.storage
+        tape = self._tape
+        storage = value.storage
         whole = tape.values.window(value, -value.offset, (storage.nbytes // value.itemsize,))
         op = UNINITIALISED if self._blank.pop(storage, False) and storage not in self._watched else UNSEEN_WRITE
-        where, detail = (None, tape.tracker.now()[1]), tape.results([whole], save=True)
+        where = None, tape.tracker.now()[1]
+        detail = tape.results([whole], save=True)
         id = tape.append_plain(op, [whole], [], [whole], where, detail, opaque=True)
         if op == UNSEEN_WRITE:
             tape.gap("unseen_write", f"something other than a torch op wrote to a tensor, {how}", id)
@@ -85,9 +94,8 @@ class UnseenWrites:
     def _before_op(self, op: Op) -> None:
         if op.effects.view or not (self._watched or self._blank):
             return
-        for value in (*op.reads, *op.writes) if self._watched else ():
-            if value.storage in self._watched:
-                self._check(value)
+        if self._watched:
+            self.check_all((*op.reads, *op.writes))
         for value in op.reads:
             if self._is_blank(value) and _computes_with(op, value, self._blank[value.storage]):
                 self._report(value, "such as a C++ or CUDA extension, or else the job read uninitialised memory")
@@ -105,7 +113,9 @@ class UnseenWrites:
         elif op.effects.name in _COPIES and self._blank and op.reads and all(map(self._is_blank, op.reads)):
             self._note_blank(op.values[-1].storage, self._blank[op.reads[0].storage])
             self._tape.written.pop(op.values[-1].storage, None)
-        for value in op.writes if self._watched or self._blank else ():
+        if not (self._watched or self._blank):
+            return
+        for value in op.writes:
             if value.storage in self._watched:
                 self._watch(value)
             elif value.storage in self._blank and value.storage in self._tape.written:
@@ -117,7 +127,9 @@ class UnseenWrites:
         self._tape.interest.storages.add(storage)
 
     def check_all(self, values: Iterable[Value]) -> None:
-        for value in values if self._watched else ():
+        if not self._watched:
+            return
+        for value in values:
             if value.storage in self._watched:
                 self._check(value)
 
@@ -126,7 +138,10 @@ class UnseenWrites:
             with hidden():
                 if not has_own_dispatch(type(tensor)) and tensor.layout is torch.strided and tensor.is_cpu:
                     value = self._tape.value_of(tensor)
-                    (self._check if value.storage in self._watched else self._watch)(value)
+                    if value.storage in self._watched:
+                        self._check(value)
+                    else:
+                        self._watch(value)
 
         def export(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             result = original(tensor, *args, **kwargs)
@@ -143,7 +158,8 @@ class UnseenWrites:
         def resize_(memory: torch.UntypedStorage, size: int) -> Any:
             if torch.compiler.is_dynamo_compiling():
                 return original(memory, size)
-            before, result = memory.nbytes(), original(memory, size)
+            before = memory.nbytes()
+            result = original(memory, size)
             self._tape.guarded(self._tape.values.resized, memory, before)
             return result
 
@@ -196,4 +212,4 @@ def _computes_with(op: Op, value: Value, made_by_torch: bool) -> bool:
         return False
     unused_addend = op.signature.kwargs.get("beta") == 0 and value is op.values[0]
     # Kernels pass workspaces that they may never fill from forward to backward.
-    return not (unused_addend or name.endswith("_backward") or any(part in name for part in _FILLS_IN))
+    return not (unused_addend or name.endswith("_backward") or out_of_place_stem(op.effects.op) in _FILLS_IN)

@@ -11,19 +11,17 @@ from collections.abc import Callable, Sequence
 from threading import get_ident
 from typing import Any
 
-from msgspec import Struct
 from torch import Tensor
 from torch.nn import Parameter
 
 from gradcapture import signals
 from gradcapture.ir import Value
-from gradcapture.record.tape.context import RawContext, Scope, ThreadState
-from gradcapture.record.tape.forms import completed
+from gradcapture.record.tape.backlog_writer import QueuedAction
 from gradcapture.record.tape.measurements import copy_of
 from gradcapture.record.tape.ops import Ops
 from gradcapture.record.tape.tape import Tape
-from gradcapture.record.tape.values import LiveStorage, RawTensor
-from gradcapture.store.records import TENSOR, Context, Detail, NodeRecord
+from gradcapture.record.tape.values import RawTensor
+from gradcapture.store.records import TENSOR, Context
 from gradcapture.torchapi.arguments import CONSTANTS, PLAIN
 from gradcapture.torchapi.effects import Effects
 from gradcapture.torchapi.fingerprint.host import Copy
@@ -39,25 +37,23 @@ class _Unusual(Exception):
     """An argument or result that only `Ops` can record."""
 
 
-class _Action(Struct, gc=False):
-    action: Callable[[Value, Context], None]
-    raw: RawTensor
-    thread: ThreadState
-    scope: Scope
-    raw_context: RawContext
-
-
 class Backlog:
     def __init__(self, tape: Tape, ops: Ops) -> None:
-        self._tape, self._ops, self._tracker = tape, ops, tape.tracker
-        self._queue, self._known, self._look = tape.values.queue, tape.values.known, tape.values.look
-        self._observed, self._autograd = tape.interest.storages, tape.interest.autograd
+        self._tape = tape
+        self._ops = ops
+        self._tracker = tape.tracker
+        self._queue = tape.values.queue
+        self._known = tape.values.known
+        self._look = tape.values.look
+        self._observed = tape.interest.storages
+        self._autograd = tape.interest.autograd
         self._op_stats = tape.op_stats
-        tape.catch_up = self._write_queued
 
     def takes(self, effects: Effects) -> bool:
         tape = self._tape
-        return effects.simple and effects.name not in tape.interest.names and not (effects.random and tape.named_stats)
+        if effects.may_draw and tape.named_stats:  # its generator's state has to be read first
+            return False
+        return effects.simple and effects.name not in tape.interest.names
 
     def run(self, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an op and note it, or do neither and return DECLINED. Takes no lock, and holds on to no tensor."""
@@ -110,7 +106,7 @@ class Backlog:
                 raise
             self._tape.guarded(self._ops.ran_unannounced, effects, args, kwargs, result)
         if len(self._queue) > _MAX_WAITING:
-            self._tape.guarded(self._write_queued)
+            self._tape.guarded(self._tape.backlog_writer.write)
         return result
 
     def _copy_results(
@@ -136,7 +132,7 @@ class Backlog:
         if raw[0].storage in self._observed:
             return False
         thread = self._tracker.thread
-        self._queue.append(_Action(action, raw, thread, thread.scopes[-1], self._tracker.raw_context("cpu")))
+        self._queue.append(QueuedAction(action, raw, thread, thread.scopes[-1], self._tracker.raw_context("cpu")))
         return True
 
     def _sequence(self, items: Any, raws: list[RawTensor], made: bool) -> list[Any]:
@@ -154,64 +150,3 @@ class Backlog:
             else:
                 raise _Unusual
         return taken
-
-    def _write_queued(self) -> None:
-        tape, queue, forms = self._tape, self._queue, self._ops.forms
-        table, writer, written = tape.values, tape.writer, tape.written
-        resolve, last_scope, last_raw_context = table.resolve, None, None
-        while queue:
-            entry = queue.popleft()
-            if type(entry) is LiveStorage:
-                table.died(entry)
-                continue
-            if type(entry) is _Action:
-                last_scope, where = None, self._tracker.resolve(entry.thread, entry.scope, entry.raw_context)
-                entry.action(resolve(entry.raw, False), where[1])
-                continue
-            effects, arguments, kwargs, raws, returned, made, copies, (thread, scope, raw_context, number) = entry
-            form = forms.find(effects, arguments, kwargs)
-            ids, storages = [], []
-            for raw in raws:
-                value = resolve(raw, False)
-                ids.append(value.id)
-                storages.append(value.storage)
-
-            if scope is not last_scope or raw_context != last_raw_context:
-                last_scope, last_raw_context = scope, raw_context
-                forward, context = self._tracker.resolve(thread, scope, raw_context)
-                context_number = writer.context(context)
-            if number != thread.sequence_nr:
-                wanted = raw_context[3] and effects.name != "detach"
-                thread.claim_nodes(number, effects.func, wanted and any(raw[1][3] for raw in raws))
-
-            if made is None:
-                new = [False]
-                ids.append(ids[0])
-            else:
-                first_new, new = table.storages, []
-                for raw in made:
-                    for position, given in enumerate(raws):
-                        if given[1][2] == raw[1][2]:  # it returned this argument
-                            ids.append(ids[position])
-                            break
-                    else:
-                        ids.append(resolve(raw, True).id)
-                    storages.append(raw[0].storage)
-                    new.append(raw[0].storage.id >= first_new)
-            outcome = new[0] if returned is TENSOR else forms.key((returned, new))
-            whole = form.completed.get(outcome)
-            if whole is None:
-                signature = completed(form.signature, effects, len(raws), returned, new)
-                whole = form.completed[outcome] = writer.signature(signature), signature.writes
-
-            if table.freed:
-                table.write_freed()
-            node = writer.next_node
-            detail = None
-            if copies and whole[1]:
-                detail = Detail(stats=tuple(tape.measurements.take_copy(copies[position]) for position in whole[1]))
-            writer.add(NodeRecord(whole[0], context_number, ids, forward, detail))
-            writer.next_node = node + 1
-            for position in whole[1]:
-                written[storages[position]] = node
-            thread.recorded(effects.func, node, context)

@@ -17,7 +17,7 @@ class CallForm(Struct, gc=False):
     signature: Signature
     """Without a result. Ops share it, so it is never changed."""
     completed: dict[Any, tuple[int, list[int]]]
-    """`Backlog` keeps here, for each kind of result, the number of the whole signature and its `writes`."""
+    """`BacklogWriter` keeps here, for each kind of result, the number of the whole signature and its `writes`."""
 
 
 class CallForms:

@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 
 from gradcapture.ir import Value
 from gradcapture.record.tape.context import Origin
-from gradcapture.record.tape.forms import CallForms, completed
+from gradcapture.record.tape.forms import completed
 from gradcapture.record.tape.tape import Tape
 from gradcapture.store.records import ContentsRecord, Detail, Signature
 from gradcapture.store.tensors import inline_key
@@ -34,6 +34,8 @@ class Op(Struct, gc=False):
     tensors: list[torch.Tensor]
     """The arguments behind the first `values`. An Op is dropped when its call returns."""
     where: Origin
+    draws: bool = False
+    """This call draws random numbers."""
     rng: str | None = None
 
     @property
@@ -43,6 +45,11 @@ class Op(Struct, gc=False):
     @property
     def writes(self) -> list[Value]:
         return list(map(self.values.__getitem__, self.signature.writes))
+
+    @property
+    def needs_its_device(self) -> bool:
+        """Replay on the CPU could not repeat it: it would draw other numbers, or has no such attention kernel."""
+        return (self.draws or self.effects.seeded) and any(value.device != "cpu" for value in self.writes[:1])
 
     @property
     def differentiable(self) -> bool:
@@ -55,7 +62,6 @@ class Ops:
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
         self._draws = 0
-        self.forms = CallForms()
         self.observers: list[Callable[[Op], None]] = []
         """Called before an op runs, in order; see `Interest`. They may add nodes and names that belong before it."""
         self.followers: list[Callable[[Op], None]] = []
@@ -63,22 +69,26 @@ class Ops:
         tape.interest.names.add("lift_fresh")
 
     def describe(self, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
-        tape, tracker = self._tape, self._tape.tracker
+        tape = self._tape
+        tracker = tape.tracker
         tensors: list[torch.Tensor] = []
         arguments = template(args, tensors)
         named = {name: template(item, tensors) for name, item in kwargs.items()} if kwargs else kwargs
         values = list(map(tape.values.find, tensors))
         device = values[0].storage.device if values else str(kwargs.get("device") or "cpu")
         where = tracker.now(effects.communicates, device)
-        op = Op(effects, self.forms.find(effects, arguments, named).signature, values, tensors, where)
-        thread, number = tracker.thread, next_sequence_nr()
+        op = Op(effects, tape.forms.find(effects, arguments, named).signature, values, tensors, where)
+        op.draws = effects.may_draw and effects.draws(arguments, named)
+        thread = tracker.thread
+        number = next_sequence_nr()
         made_node = number != thread.sequence_nr and thread.claim_nodes(number, effects.func, op.differentiable)
         if made_node and where[1].phase == "other":  # a second loss, computed after the first one's backward
             op.where = where[0], structs.replace(where[1], phase="forward")
         return op
 
     def before(self, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
-        op, tape = self.describe(effects, args, kwargs), self._tape
+        tape = self._tape
+        op = self.describe(effects, args, kwargs)
         for observe in self.observers:
             observe(op)
         if tape.saver:
@@ -86,7 +96,7 @@ class Ops:
                 self.save_inputs(op)
         elif effects.name == "lift_fresh":
             self._keep_literal(op.values[0])
-        if effects.random and tape.named_stats:
+        if op.draws and tape.named_stats:
             op.rng = self._generator_state(op, args, kwargs)
         return op
 
@@ -118,8 +128,12 @@ class Ops:
 
     def take_result(self, op: Op, result: Any) -> None:
         """Add what an op returned to its values, and give it a whole signature of its own."""
-        table, values, signature = self._tape.values, op.values, op.signature
-        inputs, first_new, new = len(values), table.storages, []
+        table = self._tape.values
+        values = op.values
+        signature = op.signature
+        inputs = len(values)
+        first_new = table.storages
+        new = []
         tensors: list[torch.Tensor] = []
         returned = template(result, tensors)
         given = list(map(id, op.tensors))
@@ -133,7 +147,8 @@ class Ops:
                     writes = [len(values) if each == position else each for each in signature.writes]
                     signature = structs.replace(signature, writes=writes)
             values.append(value)
-            new.append((max(part.storage.id for part in value.parts) if value.parts else value.storage.id) >= first_new)
+            newest = max(part.storage.id for part in value.parts) if value.parts else value.storage.id
+            new.append(newest >= first_new)
         op.signature = completed(signature, op.effects, inputs, returned, new)
         if op.effects.view and op.signature.reads:
             self.save_inputs(op)  # `reshape` and `to` reach the mode under inference_mode, and may copy
@@ -141,10 +156,9 @@ class Ops:
     def after(self, op: Op, result: Any) -> None:
         tape = self._tape
         self.take_result(op, result)
-        detail = self._detail(op) if tape.op_stats or op.effects.random else None
-        tape.tracker.thread.recorded(
-            op.effects.func, tape.append(op.signature, op.values, op.where, detail), op.where[1]
-        )
+        detail = self._detail(op) if tape.op_stats or op.draws else None
+        id = tape.append(op.signature, op.values, op.where, detail)
+        tape.tracker.thread.recorded(op.effects.func, id, op.where[1])
         for follow in self.followers:
             follow(op)
 
@@ -156,11 +170,11 @@ class Ops:
         self.raised(self.describe(effects, args, kwargs))
 
     def _detail(self, op: Op) -> Detail | None:
-        tape, detail = self._tape, None
+        tape = self._tape
+        detail = None
         if op.signature.writes and (tape.op_stats or self._measures_draw()):
-            # Random numbers are saved where replay on the CPU could not draw them again.
             writes = op.writes
-            detail = tape.results(writes, save=op.effects.opaque or (op.effects.random and writes[0].device != "cpu"))
+            detail = tape.results(writes, save=op.effects.opaque or op.needs_its_device)
             detail.stats = detail.stats or tuple(map(tape.stats, writes))
         if op.rng is not None:
             detail = detail or Detail()

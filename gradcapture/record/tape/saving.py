@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from gradcapture.ir import Storage, Value
-from gradcapture.ir.memory import RangeMap, byte_ranges, hull
+from gradcapture.ir.memory import RangeMap, byte_ranges, span
 from gradcapture.record.tape.values import ValueTable
 from gradcapture.store import records
 from gradcapture.store.tensors import TensorWriter
@@ -84,7 +84,7 @@ class Saver:
         memory = self._values.memory(value.storage)
         if memory is None:
             return
-        first, last = hull(value.shape, value.strides, value.offset, value.itemsize)
+        first, last = span(value)
         for start, stop, done in list(accounted.get(first, min(last, memory.nbytes()))):
             if not done:
                 with hidden():

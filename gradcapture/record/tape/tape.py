@@ -12,7 +12,10 @@ from gradcapture import signals
 from gradcapture.config import CaptureConfig
 from gradcapture.frameworks.registry import local_part
 from gradcapture.ir import Gap, Storage, Value
+from gradcapture.record.tape.backlog_writer import BacklogWriter
 from gradcapture.record.tape.context import ContextTracker, Origin
+from gradcapture.record.tape.forms import CallForms
+from gradcapture.record.tape.in_flight import InFlight
 from gradcapture.record.tape.interest import Interest
 from gradcapture.record.tape.measurements import Measurements
 from gradcapture.record.tape.saving import Saver
@@ -44,8 +47,13 @@ class Tape:
         fail: Callable[[Exception], None],
         warn: Callable[[str], None],
     ) -> None:
-        self.writer, self.values, self.tracker, self.saver = writer, values, tracker, saver
-        self.interest, self.fail, self.warn = interest, fail, warn
+        self.writer = writer
+        self.values = values
+        self.interest = interest
+        self.tracker = tracker
+        self.saver = saver
+        self.fail = fail
+        self.warn = warn
         self.lock = threading.RLock()
         self.active = True
         self.paused = False
@@ -53,16 +61,16 @@ class Tape:
         """The thread that holds the lock is running our code, not the job's."""
         self.fast_path_ok = False
         """Ops may go to the backlog."""
-        self.catch_up: Callable[[], None] = lambda: None
-        """Works off the backlog."""
         self.op_stats = config.stats == "ops" or config.tensors
         """Replay needs every op's fingerprint to name the first one that differs."""
         self.named_stats = config.stats != "none" or config.tensors
         self.written: dict[Storage, int] = {}
         """The last node that wrote to each storage."""
         self.named: set[Storage] = set()
-        self.in_flight: Callable[[Value], bool] = lambda value: False
+        self.in_flight = InFlight(interest)
+        self.forms = CallForms()
         self.measurements = Measurements(writer, values, tracker)
+        self.backlog_writer = BacklogWriter(writer, values, tracker, self.forms, self.measurements, self.written)
         self._gaps: set[tuple[str, str]] = set()
 
     @never_compiled
@@ -73,10 +81,11 @@ class Tape:
                 return None
             if self.busy:
                 return action(*args)
-            self.busy, self.fast_path_ok = True, False
+            self.busy = True
+            self.fast_path_ok = False
             try:
                 if self.values.queue:
-                    self.catch_up()
+                    self.backlog_writer.write()
                     self.flush_if_full()
                 with private.no_torch_function():  # looking at a tensor must not run its subclass's code
                     result = action(*args)
@@ -106,7 +115,8 @@ class Tape:
         self.active = self.fast_path_ok = False
 
     def pause(self, paused: bool) -> None:
-        self.paused, self.fast_path_ok = paused, False
+        self.paused = paused
+        self.fast_path_ok = False
 
     def value_of(self, tensor: torch.Tensor) -> Value:
         """The value of a tensor as the user's code holds it, which may stand for one that is spread over ranks."""
@@ -146,14 +156,15 @@ class Tape:
     ) -> int:
         """`append` for nodes that are not on the hot path. The tensors in `args` and `result` are Values."""
         values: list[Value] = []
-        args, result = (template(item, values) for item in (args, result))
+        args = template(args, values)
+        result = template(result, values)
         values = [each if isinstance(each, Value) else self.values.find(each) for each in values]
         signature = Signature(op, args, {}, result, positions(values, reads), positions(values, writes), opaque)
         return self.append(signature, values, where, detail, id)
 
     def stats(self, value: Value) -> int | None:
         """Fingerprint a value now. Returns the slot in which the result will be written."""
-        return None if self.in_flight(value) else self.measurements.take(value)
+        return None if value in self.in_flight else self.measurements.take(value)
 
     def flush(self) -> None:
         """Put on disk all that can be had without waiting for a device."""
@@ -194,9 +205,10 @@ class Tape:
         Without `stats` it is fingerprinted only if every op is. Without `contents` it is not read at all.
         """
         self.note_named(value.storage)
-        slot = self.stats(value) if contents and (self.named_stats if stats else self.op_stats) else None
+        measured = self.named_stats if stats else self.op_stats
+        slot = self.stats(value) if contents and measured else None
         saved = None
-        if contents and self.saver and not self.in_flight(value):
+        if contents and self.saver and value not in self.in_flight:
             self.saver.before_use(value)
             saved = self.saver.elements(value) if save else None
         at = self.writer.next_node

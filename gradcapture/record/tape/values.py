@@ -12,7 +12,7 @@ import torch
 from msgspec import Struct
 
 from gradcapture.ir import Sharding, Storage, Value
-from gradcapture.ir.memory import hull
+from gradcapture.ir.memory import span
 from gradcapture.record.tape.interest import Interest
 from gradcapture.store import records
 from gradcapture.store.records import NEXT, StorageRecord, ValueRecord
@@ -223,7 +223,7 @@ class ValueTable:
             return None if any(part is None for part in parts) else assemble(value, parts)
         memory = self.memory(value.storage)
         # FSDP frees a tensor by shrinking its storage.
-        if memory is None or memory.nbytes() < hull(value.shape, value.strides, value.offset, value.itemsize)[1]:
+        if memory is None or memory.nbytes() < span(value)[1]:
             return None
         return view_of(memory, value)
 

@@ -98,6 +98,11 @@ def stand_ins(inputs: Sequence[Any]) -> tuple[Any, list[Any]]:
     return mode, fakes
 
 
+def is_own_op(op: Any) -> bool:
+    """One of the prims that Inductor defines for itself. Each release adds some, under the same prefix."""
+    return op.name().startswith("prims::inductor_")
+
+
 def module_path(node: torch.fx.Node) -> str | None:
     """The path of a node's module from the variable that Dynamo reached it by: "L['self'].blocks[0]" is "blocks.0"."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")

@@ -1,0 +1,70 @@
+"""The memory that collectives are still writing, which the recorder must not read."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gradcapture.ir import Storage, Value
+from gradcapture.ir.memory import overlap
+from gradcapture.record.tape.context import Origin
+from gradcapture.record.tape.interest import Interest
+from gradcapture.store.records import Detail, Signature
+
+
+@dataclass(eq=False)
+class PendingCollective:
+    """A collective between its launch and its wait. It holds no tensor."""
+
+    node: int
+    signature: Signature
+    values: list[Value]
+    where: Origin
+    detail: Detail
+    """With the three above, what its node was written from."""
+    receives: list[Value]
+    functional: bool = False
+    unseen_wait: bool = False
+    """It will be waited for in C++ or through a future, so the wait has to be inferred."""
+    sparse: weakref.ref[Any] | None = None
+    """A sparse tensor that it reduces. The backend gives it new index and value tensors, out of sight."""
+    handle: weakref.ref[Any] | None = None
+    """Its Work, as long as a call of that object's `wait` is the only way in which the job could wait for it."""
+
+
+class InFlight:
+    def __init__(self, interest: Interest) -> None:
+        self._interest = interest
+        self._by_storage: dict[Storage, list[PendingCollective]] = {}
+        interest.reasons.append(self._by_storage)
+
+    def __bool__(self) -> bool:
+        return bool(self._by_storage)
+
+    def __contains__(self, value: Value) -> bool:
+        return value.storage in self._by_storage and bool(self.writing(value))
+
+    def on_storage(self, storage: Storage) -> Sequence[PendingCollective]:
+        return self._by_storage.get(storage, ())
+
+    def writing(self, value: Value) -> list[PendingCollective]:
+        """The collectives that receive into this value. A sparse or empty one has no bytes, and counts by identity."""
+        return [
+            pending
+            for pending in self.on_storage(value.storage)
+            if any(value is received or overlap(value, received) for received in pending.receives)
+        ]
+
+    def add(self, pending: PendingCollective) -> None:
+        for storage in {value.storage for value in pending.receives}:
+            self._by_storage.setdefault(storage, []).append(pending)
+            self._interest.storages.add(storage)
+
+    def remove(self, pending: PendingCollective, delivered: Sequence[Value]) -> None:
+        for storage in {value.storage for value in delivered}:
+            others = [other for other in self._by_storage.pop(storage, ()) if other is not pending]
+            if others:
+                self._by_storage[storage] = others
+            self._interest.review(storage)
