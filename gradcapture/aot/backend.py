@@ -70,7 +70,8 @@ def _compile(frame: _CompiledFrame, module: fx.GraphModule, inputs: Sequence[Any
     target = frame.target
     running = dynamo.running_modules() or ([] if target.model is None else [target.model])
     names = FragmentNames(module, inputs, running)
-    given, observer = names.given(), Observer(Provenance(names.module))
+    given = names.given()
+    observer = Observer(Provenance(names.module))
     dynamo.open_functions(module, note_saved)
     seen: list[tuple[Importer, set[str]]] = []
 
@@ -84,13 +85,16 @@ def _compile(frame: _CompiledFrame, module: fx.GraphModule, inputs: Sequence[Any
 
     with observer.watching(), aot_autograd.backward_outside_autocast():
         compiled = dynamo.compile_unchanged(module, inputs, look)
-    for importer, again in seen if target.dump.wanted else ():
+    if not target.dump.wanted:
+        return compiled
+    for importer, again in seen:
         try:
             graph = importer.graph(again, backward=target.backward)
         except Exception as error:
             target.dump.fail(error)
             continue
-        graph.origin, graph.fragment = "compiled", _title(frame.code, running)
+        graph.origin = "compiled"
+        graph.fragment = _title(frame.code, running)
         if frame.code is not None and frame.code.co_filename.startswith(_OPTIMIZERS):
             for node in graph.nodes:
                 node.phase = "optimizer"
@@ -103,8 +107,11 @@ def _compile(frame: _CompiledFrame, module: fx.GraphModule, inputs: Sequence[Any
 def _title(code: CodeType | None, running: Sequence[nn.Module]) -> str:
     """Dynamo names the rest of a function after the line at which it resumes."""
     if code is None or not is_users(code.co_filename):
-        return f"{type(unwrapped(running[-1])).__name__}.forward" if running else code.co_name if code else "forward"
-    name, line = code.co_name, str(code.co_firstlineno)
+        if running:
+            return f"{type(unwrapped(running[-1])).__name__}.forward"
+        return code.co_name if code else "forward"
+    name = code.co_name
+    line = str(code.co_firstlineno)
     if name.startswith("torch_dynamo_resume_in_"):
         name, _, line = name.removeprefix("torch_dynamo_resume_in_").rpartition("_at_")
         name += ", resumed"
@@ -113,7 +120,8 @@ def _title(code: CodeType | None, running: Sequence[nn.Module]) -> str:
 
 @contextlib.contextmanager
 def _compiling(options: Mapping[str, Any], code: CodeType | None) -> Iterator[list[Exception]]:
-    frame, first = _CompiledFrame(_target(options), code), len(dynamo.breaks())
+    frame = _CompiledFrame(_target(options), code)
+    first = len(dynamo.breaks())
     _frames.append(frame)
     marker.compiling.append(functools.partial(dynamo.add_marker, mark))
     errors: list[Exception] = []
@@ -130,7 +138,8 @@ def _compiling(options: Mapping[str, Any], code: CodeType | None) -> Iterator[li
             what = f"{code.co_name if code else 'a function'} was not compiled, because of what happens"
             gaps = [_gap("not_compiled", what, str(each), dynamo.stack_of(each), code) for each in errors]
         else:
-            what, breaks = "the graph breaks, and leaves out the code", dynamo.breaks()[first:]
+            what = "the graph breaks, and leaves out the code"
+            breaks = dynamo.breaks()[first:]
             gaps = [_gap("graph_break", what, each.reason, each.user_stack, code) for each in breaks]
         _write(frame, [gap for gap in dict.fromkeys(gaps) if gap])
 
@@ -138,7 +147,9 @@ def _compiling(options: Mapping[str, Any], code: CodeType | None) -> Iterator[li
 def _gap(kind: str, what: str, reason: str, stack: Sequence[Any], code: CodeType | None) -> Gap | None:
     """None for torch's own frames, and for the call of `backward`, whose work is in the fragments."""
     lines = [(frame.filename, frame.lineno) for frame in stack]
-    lines = [line for line in lines or ([(code.co_filename, code.co_firstlineno)] if code else []) if is_users(line[0])]
+    if not lines and code is not None:
+        lines = [(code.co_filename, code.co_firstlineno)]
+    lines = [line for line in lines if is_users(line[0])]
     reason = next(iter(reason.strip().splitlines()), "")
     if not lines or "Tensor.backward()" in reason:
         return None
@@ -149,8 +160,10 @@ def _write(frame: _CompiledFrame, gaps: list[Gap]) -> None:
     dump = frame.target.dump
     try:
         for part, graph in enumerate(frame.graphs, 1):
-            graph.fragment += f", part {part} of {len(frame.graphs)}" if len(frame.graphs) > 1 else ""
-            graph.gaps += gaps if graph is frame.graphs[-1] else []
+            if len(frame.graphs) > 1:
+                graph.fragment += f", part {part} of {len(frame.graphs)}"
+            if graph is frame.graphs[-1]:
+                graph.gaps += gaps
             dump.add(graph)
         dump.add_gaps(gaps)
     except Exception as error:
@@ -167,7 +180,8 @@ def _target(options: Mapping[str, Any]) -> Target:
     if known is not None and (not known.dump.wanted or known.dump.path.is_dir()):
         known.dump.config = config
         return known
-    dump, earlier = Dump(config), getattr(sys, "last_value", None)
+    dump = Dump(config)
+    earlier = getattr(sys, "last_value", None)
     _targets[key] = Target(dump)
 
     def close() -> None:

@@ -32,12 +32,8 @@ class FragmentNames:
     def __init__(self, module: fx.GraphModule, examples: Sequence[Any], running: Sequence[nn.Module]) -> None:
         self._paths: dict[str, str] = {}
         self._state: dict[int, FlatArgument] = {}
-        for path, each in walk(running[0]) if running else ():
-            self._paths.setdefault(str(id(each)), path)
-            for table, held in zip(("parameters", "buffers"), own_state(each), strict=False):
-                for key, tensor in held.items():
-                    given = self._state.setdefault(id(tensor), FlatArgument(table, join(path, key)))
-                    given.aliases += () if given.name == join(path, key) else (join(path, key),)
+        if running:
+            self._learn_names(running[0])
         self._called = unwrapped(running[-1]) if running else None
         self._innermost = self._paths.get(str(id(running[-1])), "") if running else ""
         origins = [dynamo.origin_of(node) for node in module.graph.find_nodes(op="placeholder")]
@@ -53,15 +49,28 @@ class FragmentNames:
         count = len(last) if isinstance(last, list | tuple) else 1
         self.outputs = ["output"] if count == 1 else [f"output.{index}" for index in range(count)]
 
+    def _learn_names(self, model: nn.Module) -> None:
+        for path, module in walk(model):
+            self._paths.setdefault(str(id(module)), path)
+            parameters, buffers, _ = own_state(module)
+            for table, held in (("parameters", parameters), ("buffers", buffers)):
+                for key, tensor in held.items():
+                    name = join(path, key)
+                    given = self._state.setdefault(id(tensor), FlatArgument(table, name))
+                    if given.name != name:
+                        given.aliases += (name,)
+
     def given(self) -> dict[int | str, FlatArgument]:
-        found, taken = {}, set()
+        found = {}
+        taken = set()
         for key, (source, real) in self._inputs.items():
             given = self._state.get(id(real)) or self._stranger(source, real)
             while given.name in taken:
                 given = FlatArgument(given.table, given.name + "_")
             taken.add(given.name)
             if isinstance(real, torch.Tensor):
-                given.needs_grad, given.sharding = real.requires_grad, local_part(real)[1]
+                given.needs_grad = real.requires_grad
+                given.sharding = local_part(real)[1]
             found[key] = given
         return found
 

@@ -52,7 +52,8 @@ class Importer:
         """`given` has the arguments by position, and the tensors that the traced module holds itself by name."""
         if observer.fault is not None:
             raise observer.fault
-        self._given, self._outputs = given, outputs
+        self._given = given
+        self._outputs = outputs
         self._nodes = Nodes(module, observer.provenance)
         self._calls = [call for call in observer.provenance.calls if call.graph is module.graph]
         self._marks = [mark for mark in observer.marks if mark.node.graph is module.graph]
@@ -72,7 +73,8 @@ class Importer:
 
     def graph(self, again: Collection[str] = (), *, backward: bool = True, all_markers: bool = True) -> Graph:
         """`again` names the nodes of the backward half. Without `all_markers`, markers' gradients keep no op alive."""
-        graph, nodes = self._graph, self._nodes
+        graph = self._graph
+        nodes = self._nodes
         later = self._backward_nodes()
         for node in self._joint:
             if node.op == "placeholder" and (backward or node not in later):
@@ -89,7 +91,9 @@ class Importer:
             self._add([node for node in self._joint if node in later], [m for m in marks if m.attribution.backward])
             self._name_results(result for result in self._results if result[1] in later or _is_grad(result[0]))
             self._fill_calls("grad_outputs", "grad_inputs")
-        graph.nodes, graph.gaps, graph.symbols = nodes.nodes, nodes.gaps, dict(sorted(nodes.sizes.symbols.items()))
+        graph.nodes = nodes.nodes
+        graph.gaps = nodes.gaps
+        graph.symbols = dict(sorted(nodes.sizes.symbols.items()))
         graph.calls = list(nodes.calls.values())
         if nodes.sizes.invented:
             names = ", ".join(nodes.sizes.invented)
@@ -122,7 +126,8 @@ class Importer:
             while waiting and (node is None or waiting[-1].attribution.order <= self._nodes.attributions[node].order):
                 mark = waiting.pop()
                 snapshot = self._snapshot(mark.name, self._nodes.result(mark.node), mark.attribution)
-                snapshot.occurrence, snapshot.recompute = mark.occurrence, mark.attribution.recompute
+                snapshot.occurrence = mark.occurrence
+                snapshot.recompute = mark.attribution.recompute
                 occurrences = self._graph.markers.setdefault(mark.name, [])
                 occurrences.append(snapshot)
                 occurrences.sort(key=lambda each: each.occurrence)
@@ -133,11 +138,9 @@ class Importer:
         snapshot = Snapshot(name=name, value=value, at=len(self._nodes.nodes))
         snapshot.phase = "backward" if self._nodes.in_backward else "forward"
         if attribution is not None:
-            snapshot.module, snapshot.source, snapshot.call = (
-                attribution.module,
-                attribution.source,
-                self._nodes.call(attribution.call),
-            )
+            snapshot.module = attribution.module
+            snapshot.source = attribution.source
+            snapshot.call = self._nodes.call(attribution.call)
         return snapshot
 
     def _input(self, description: Any) -> FlatArgument:
@@ -173,10 +176,12 @@ class Importer:
         return description.expr().strip("_")
 
     def _name_input(self, node: fx.Node) -> None:
-        value, given = self._nodes.result(node), self._input(node.meta["desc"])
+        value = self._nodes.result(node)
+        given = self._input(node.meta["desc"])
         if not isinstance(value, Value):
             return
-        value.requires_grad, value.sharding = given.needs_grad, given.sharding
+        value.requires_grad = given.needs_grad
+        value.sharding = given.sharding
         phase: Any = "backward" if node.meta["desc"].is_tangent() else "forward"
         snapshot = Snapshot(name=given.name, value=value, at=0, phase=phase)
         if given.table in ("parameters", "buffers"):
@@ -213,7 +218,8 @@ class Importer:
 
     def _name_constants(self) -> None:
         """Small ones are part of the program, like the numbers among an op's arguments."""
-        graph, contents = self._graph, {}
+        graph = self._graph
+        contents = {}
         literals = {node.args[0] for node in graph.nodes if stem(node.op) in ("lift_fresh", "lift_fresh_copy")}
         for index, (value, tensor) in enumerate(self._nodes.constants.items()):
             name = f"{'literal' if value in literals else 'tensor'}{index}"
@@ -228,11 +234,13 @@ class Importer:
                 with hidden(), contextlib.suppress(RuntimeError):  # sparse and quantized tensors have no plain bytes
                     flat = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
                     data = bytes(flat[: value.storage.nbytes].tolist())
-                    contents[inline_key(data)], value.storage.saved = data, ((0, inline_key(data)),)
+                    contents[inline_key(data)] = data
+                    value.storage.saved = ((0, inline_key(data)),)
         graph.saved = Excerpts(contents)
 
     def _finish(self) -> None:
-        graph, end = self._graph, len(self._graph.nodes)
+        graph = self._graph
+        end = len(self._graph.nodes)
         for node in graph.nodes:
             for value in (*node.inputs, *node.outputs):
                 value.storage.freed = None if value.storage.external else node.id + 1

@@ -32,8 +32,10 @@ class JointModule(nn.Module):
         self.model = subject.model
         self.function = function
         self._slots = [slots[0] for slots in subject.slots]
-        self._positional, self._layout = subject.positional, subject.layout
-        self._outputs, self._output_layout = subject.outputs, subject.output_layout
+        self._positional = subject.positional
+        self._layout = subject.layout
+        self._outputs = subject.outputs
+        self._output_layout = subject.output_layout
         self._updated = [index for index, given in enumerate(subject.given) if given.name + UPDATED in outputs]
         self._expected = [
             (given.name, tuple(tensor.shape), tensor.dtype, tensor.stride(), given.needs_grad)
@@ -61,7 +63,8 @@ def _fitted(
 ) -> torch.Tensor:
     """The graph has the traced shapes among its arguments, and would be wrong for others without saying so."""
     if tuple(tensor.shape) != shape or tensor.dtype != dtype:
-        was, now = f"{short_name(dtype)}{list(shape)}", f"{short_name(tensor.dtype)}{list(tensor.shape)}"
+        was = f"{short_name(dtype)}{list(shape)}"
+        now = f"{short_name(tensor.dtype)}{list(tensor.shape)}"
         raise ConfigError(f"{name} was traced as {was}, and the graph does not hold for {now}; trace it again")
     tensor = tensor if needs_grad or not tensor.requires_grad else tensor.detach()
     if tensor.layout is not torch.strided or tensor.stride() == strides or 0 in strides:

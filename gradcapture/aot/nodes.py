@@ -27,7 +27,8 @@ _CHECKS = ("_assert_scalar", "_assert_tensor_metadata", "sym_constrain_range", "
 
 class Nodes:
     def __init__(self, module: fx.GraphModule, provenance: Provenance) -> None:
-        self._module, self._provenance = module, provenance
+        self._module = module
+        self._provenance = provenance
         # The partitioner is about to change the graph.
         self._arguments = provenance.arguments | {node: (node.args, node.kwargs) for node in module.graph.nodes}
         self.attributions: dict[fx.Node, Attribution] = dict(provenance.attributions)
@@ -42,7 +43,8 @@ class Nodes:
         self.constants: dict[Value, torch.Tensor] = {}
         """The tensors that the graph holds itself."""
         self.in_backward = False
-        self._values, self._storages = itertools.count(), itertools.count()
+        self._values = itertools.count()
+        self._storages = itertools.count()
         self._external: dict[int, Storage] = {}
         self._held: dict[int, Value] = {}
         self._launchers: dict[Storage, int] = {}
@@ -101,7 +103,8 @@ class Nodes:
         return made.result
 
     def _start(self, node: fx.Node) -> Node:
-        attribution, (args, kwargs) = self.attributions[node], self._arguments[node]
+        attribution = self.attributions[node]
+        args, kwargs = self._arguments[node]
         return Node(
             id=len(self.nodes),
             op=str(node.target),
@@ -118,13 +121,16 @@ class Nodes:
         )
 
     def _operator(self, made: Node, node: fx.Node, example: Any) -> None:
-        effects, (args, kwargs) = effects_of(node.target), self._arguments[node]
+        effects = effects_of(node.target)
+        args, kwargs = self._arguments[node]
         examples = fx.map_arg({**dict(zip(effects.arguments, args, strict=False)), **kwargs}, _example)
         named = {**dict(zip(effects.arguments, made.args, strict=False)), **made.kwargs}
         made.symbolic = {name: sizes.text(item) for name, item in examples.items() if sizes.is_open(item)}
         if effects.name in collectives.WAITS:
             awaited = tuple(values_in(made.args[:1]))
-            made.result, made.reads, made.writes = made.args[0], awaited, awaited
+            made.result = made.args[0]
+            made.reads = awaited
+            made.writes = awaited
             made.wait = Wait(self._launchers.get(awaited[0].storage), observed=True)
             return
         access = effects.access_for(made.args)
@@ -143,14 +149,18 @@ class Nodes:
             made.reads = ()
         form = collectives.FORMS.get(family(effects.op))
         if form is not None:
-            made.opaque, made.reads = False, tuple(values_in(named.get(form.sends or "")))
+            made.opaque = False
+            made.reads = tuple(values_in(named.get(form.sends or "")))
             group = {"group_name": aot_autograd.real_object(examples["group_name"])}
             made.collective = self._describer.describe(form, effects, named | group, list(made.reads or made.writes))
             self._launchers.update((value.storage, made.id) for value in made.writes)
 
     def _higher_order(self, made: Node, name: str, example: Any) -> None:
-        made.op, made.opaque, made.result = f"higher_order.{name}", True, self._tree(example, {})
-        made.reads, made.writes = tuple(made.inputs), tuple(made.outputs)
+        made.op = f"higher_order.{name}"
+        made.opaque = True
+        made.result = self._tree(example, {})
+        made.reads = tuple(made.inputs)
+        made.writes = tuple(made.outputs)
         if Constant("object", "subgraph") in made.args:
             message = f"{made.describe()} is one opaque node; a recording shows the ops inside it"
             self.gaps.append(Gap("higher_order", message, made.id))
@@ -183,7 +193,8 @@ class Nodes:
         return Constant("object", str(item) if isinstance(item, aot_autograd.Operator) else type(item).__name__)
 
     def _value(self, tensor: torch.Tensor, memory: dict[int, Storage], external: bool) -> Value:
-        strided, shape = tensor.layout is torch.strided, self.sizes.numbers(tensor.shape)
+        strided = tensor.layout is torch.strided
+        shape = self.sizes.numbers(tensor.shape)
         strides = self.sizes.numbers(tensor.stride()) if strided else (0,) * len(shape)
         offset = self.sizes.number(tensor.storage_offset()) if strided else 0
         key = aot_autograd.memory_of(tensor) if strided else id(tensor)

@@ -117,7 +117,8 @@ class Observer:
         stands_in = cls.__name__ == "ApplyTemplate" and CALLS in (aot_autograd.interpreted_meta() or ())
         if graph is None or (cls.__module__.startswith("torch.") and not stands_in):
             return run()
-        inputs, attribution = list(map(node_of, args)), self.provenance.now(graph)
+        inputs = list(map(node_of, args))
+        attribution = self.provenance.now(graph)
         call = (stands_in and attribution.call) or self.provenance.new_call(cls.__name__, attribution.call, graph)
         call.tensors["inputs"] = inputs
         differentiable = torch.is_grad_enabled() and any(getattr(a, "requires_grad", None) is True for a in args)

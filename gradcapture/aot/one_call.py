@@ -64,7 +64,9 @@ def dynamo_and_dump(
         dump.add_gaps([Gap("not_compiled", f"nothing was compiled: the {compile_model_or_fn} ran no tensor op")])
     dump.close()
     run = load(dump.path)
-    for step in run.steps if dump.rank == 0 else ():
+    if dump.rank != 0:
+        return run
+    for step in run.steps:
         for name in dump.config.capture.formats:
             if name in _PRINTED:
                 print_text(FORMATS[name].render(Excerpt(run.graph(step=step))) + "\n")

@@ -60,7 +60,8 @@ class Entered:
     """A module whose forward has begun. Unflattening an exported program moves annotations to the module's call."""
 
     def __init__(self, path: str) -> None:
-        self.path, self.annotations = path, dict(private.current_annotations() or {})
+        self.path = path
+        self.annotations = dict(private.current_annotations() or {})
 
 
 class Provenance:
@@ -70,7 +71,8 @@ class Provenance:
         `modules` follows the running modules. Dynamo's graphs have none, and in them it is the partitioner
         that recomputes, so that grad mode in backward means nothing.
         """
-        self._module_of, self._compiled = module_of, modules is None
+        self._module_of = module_of
+        self._compiled = modules is None
         self.modules = [] if modules is None else modules
         self.attributions: dict[fx.Node, Attribution] = {}
         self.arguments: dict[fx.Node, tuple[Any, Any]] = {}
@@ -98,7 +100,8 @@ class Provenance:
         return self._forward[graph][-1][1] if self._forward[graph] else None
 
     def now(self, graph: fx.Graph) -> Attribution:
-        meta, running = aot_autograd.interpreted_meta(), private.current_autograd_node()
+        meta = aot_autograd.interpreted_meta()
+        running = private.current_autograd_node()
         given = {key: item for each in self.modules for key, item in each.annotations.items()}
         given |= private.current_annotations() or {}
         custom = {key: item for key, item in given.items() if not str(key).startswith("_torchdynamo")}  # torch's own
@@ -145,7 +148,7 @@ class Provenance:
     def _call(self, meta: dict[str, Any] | None, graph: fx.Graph) -> TracedCall | None:
         """Where no gradient is needed Dynamo inlines a Function's forward, and only our metadata tells of it."""
         call = self.open[-1] if self.open else None
-        for name, key in meta.get(CALLS, ()) if meta else ():
+        for name, key in (meta or {}).get(CALLS, ()):
             if (graph, key) not in self._inlined:
                 self._inlined[graph, key] = self.new_call(name, call, graph)
             call = self._inlined[graph, key]

@@ -26,8 +26,10 @@ class Sizes:
         values = {symbol: known.get(symbol, STAND_IN) for symbol in sorted(expression.free_symbols, key=str)}
         self.symbols.update((str(symbol), int(value)) for symbol, value in values.items() if symbol.is_integer)
         self.invented.update((str(symbol), None) for symbol in values if symbol not in known)
-        kind = bool if isinstance(size, torch.SymBool) else int if isinstance(size, torch.SymInt) else float
-        return kind(expression.subs(values) if hint is None else hint)
+        number = expression.subs(values) if hint is None else hint
+        if isinstance(size, torch.SymBool):
+            return bool(number)
+        return int(number) if isinstance(size, torch.SymInt) else float(number)
 
     def numbers(self, sizes: Any) -> tuple[int, ...]:
         return tuple(map(self.number, sizes))

@@ -129,7 +129,8 @@ class TraceSubject:
         args = [named.pop(name) for name in self.positional[: self._count]]
         result = aot_autograd.uncompiled(self.model)(*args, **named)
         outputs: dict[str, torch.Tensor] = {}
-        self.output_layout, self.outputs = take_apart(result, "output", outputs), list(outputs)
+        self.output_layout = take_apart(result, "output", outputs)
+        self.outputs = list(outputs)
         results = _apart(list(outputs.values()), tensors)
         for given, slots, tensor in zip(self.given, self.slots, tensors, strict=False):
             now = slots[0][0].get(slots[0][1])

@@ -55,7 +55,8 @@ def trace(
     [('output', 'output'), ('parameter_gradient', 'weight'), ('parameter_gradient', 'bias')]
     """
     subject = TraceSubject(*_checked(model, args, kwargs))
-    table, patterns = _table(decompositions), () if wrt is None else patterns_of(wrt)
+    table = _table(decompositions)
+    patterns = () if wrt is None else patterns_of(wrt)
     narrowed = bool(patterns) and _differentiate(subject, patterns)
     provenance = Provenance(subject.module_of, subject.running)
     observer = Observer(provenance)
@@ -81,7 +82,8 @@ def trace(
             signals.pass_on(error)
             function_or_error = error
     graph = importer.graph(all_markers=not narrowed)
-    graph.origin, (graph.rank, graph.world_size) = "traced", identity.rank_and_world() or (0, 1)
+    graph.origin = "traced"
+    graph.rank, graph.world_size = identity.rank_and_world() or (0, 1)
     if subject.checkpoints:
         graph.gaps.append(
             Gap("checkpoint", "checkpointed code is traced as plain code; a recording shows it run twice")

@@ -36,7 +36,9 @@ class Models:
         self._models: list[KnownModel] = []
         self.tensors: dict[str, torch.Tensor] = {}
         """Parameters that the user passed by name, outside any module."""
-        for name, model in given.items() if isinstance(given, Mapping) else [("", given)] * (given is not None):
+        if not isinstance(given, Mapping):
+            given = {} if given is None else {"": given}
+        for name, model in given.items():
             if isinstance(model, nn.Module):
                 self._models.append(KnownModel(weakref.ref(model), str(name), given=True))
             elif isinstance(model, torch.Tensor) and name:
@@ -53,10 +55,13 @@ class Models:
 
     def alive(self) -> list[tuple[int, nn.Module, str]]:
         """Each model's number, root and prefix. A model that was found, and is the only one, needs no prefix."""
-        found = [
-            (number, root, model) for number, model in enumerate(self._models) if (root := model.root()) is not None
-        ]
-        return [(number, root, model.name if model.given or len(found) > 1 else "") for number, root, model in found]
+        found = []
+        for number, model in enumerate(self._models):
+            root = model.root()
+            if root is not None:
+                found.append((number, root, model))
+        several = len(found) > 1
+        return [(number, root, model.name if model.given or several else "") for number, root, model in found]
 
     def adopt(self, module: nn.Module) -> None:
         """Make sure that a module that the job calls, and that has parameters, belongs to a model."""
@@ -85,7 +90,11 @@ class Models:
         names = [name for name, each in candidates if unwrapped(each) is unwrapped(root) and name != "self"]
         name = names[0] if names else type(unwrapped(root)).__name__.lower()
         taken = {model.name for model in self._models if model.root() is not None}
-        unique = next(each for n in range(1, len(taken) + 2) if (each := f"{name}{n}" if n > 1 else name) not in taken)
+        unique = name
+        count = 1
+        while unique in taken:
+            count += 1
+            unique = f"{name}{count}"
         self._models.append(KnownModel(weakref.ref(root), unique, given=False))
         return root
 

@@ -32,7 +32,8 @@ class _Entering(threading.local):
 
 def watch_functions(patches: Patches, around: Around) -> None:
     owner = function.Function if _STRAIGHT_TO_C else function._SingleLevelFunction
-    original, entering = vars(owner).get("apply", _C_APPLY), _Entering()
+    original = vars(owner).get("apply", _C_APPLY)
+    entering = _Entering()
 
     @passes_through
     def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
@@ -56,7 +57,10 @@ def _watch_aliases(patches: Patches, around: Around, entering: _Entering) -> Non
 
     @never_compiled
     def intercept(cls: Any, ctx: Any) -> None:
-        original, grad_mode, thread, once = cls.forward, torch.is_grad_enabled(), threading.get_ident(), Patches()
+        original = cls.forward
+        grad_mode = torch.is_grad_enabled()
+        thread = threading.get_ident()
+        once = Patches()
 
         @passes_through
         def forward(*args: Any, **kwargs: Any) -> Any:
@@ -74,7 +78,9 @@ def _watch_aliases(patches: Patches, around: Around, entering: _Entering) -> Non
     def watch_context(original: Any) -> Any:
         def __init__(ctx: Any, *args: Any, **kwargs: Any) -> None:
             original(ctx, *args, **kwargs)
-            cls, expected, entering.cls = function_class(ctx), entering.cls, None
+            cls = function_class(ctx)
+            expected = entering.cls
+            entering.cls = None
             if cls is not expected:
                 intercept(cls, ctx)
 

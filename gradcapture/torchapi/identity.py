@@ -55,7 +55,8 @@ def rank_is_withheld() -> bool:
 
 def node_ranks(rank: int, world_size: int) -> range:
     """The ranks on this machine, as far as torchrun says; otherwise all."""
-    local, count = os.environ.get("LOCAL_RANK", ""), os.environ.get("LOCAL_WORLD_SIZE", "")
+    local = os.environ.get("LOCAL_RANK", "")
+    count = os.environ.get("LOCAL_WORLD_SIZE", "")
     if local.isdigit() and count.isdigit() and int(local) < int(count):
         return range(rank - int(local), rank - int(local) + int(count))
     return range(world_size)
@@ -74,7 +75,8 @@ def _agreed_attempt(restarts: int) -> int:
     The store outlives the workers, and knows which attempts this rank has been in.
     """
     rank, world_size = rank_and_world() or (0, 1)
-    store, size = _shared_store(world_size), str(world_size)
+    store = _shared_store(world_size)
+    size = str(world_size)
     return next(
         number
         for number in itertools.count(restarts)
@@ -108,7 +110,8 @@ def run_id(dir: str | None, world_size: int) -> str:
 
 def _shared_store(world_size: int) -> Any:
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        address = os.environ["MASTER_ADDR"]
+        port = int(os.environ["MASTER_PORT"])
         timeout = datetime.timedelta(seconds=60)
         return dist.TCPStore(address, port, is_master=False, wait_for_workers=False, timeout=timeout)
     return default_store() if world_size > 1 and _has_group() else None

@@ -68,7 +68,8 @@ class Patches:
 
 class _ImportWatch(importlib.abc.MetaPathFinder):
     def __init__(self, name: str, patch: Callable[[ModuleType], None]) -> None:
-        self._name, self._patch = name, patch
+        self._name = name
+        self._patch = patch
         self._watching = True
 
     def stop(self) -> None:

@@ -146,7 +146,9 @@ def set_mode(mode: TorchDispatchMode, on: bool) -> bool:
     if (mode in modes) != on:
         others = [other for other in modes if other is not mode]
         beneath = sum(hasattr(other, "beneath_recorder") for other in others)  # a simulation stands in for the kernels
-        _replace_modes([*others[:beneath], *[mode] * on, *others[beneath:]])
+        if on:
+            others.insert(beneath, mode)
+        _replace_modes(others)
     return mode in modes
 
 

@@ -54,7 +54,8 @@ def watch_reduce_ops(patches: Patches) -> None:
 
 def _noting(original: Any) -> Any:
     def launch(*args: Any, **kwargs: Any) -> Any:
-        before, _launching.name = _launching.name, _name_among([*args, *kwargs.values()])
+        before = _launching.name
+        _launching.name = _name_among([*args, *kwargs.values()])
         try:
             return original(*args, **kwargs)
         finally:

@@ -33,14 +33,16 @@ def _warn_of_other_formula(tape: Tape, op: Op) -> None:
 
 
 def _changed(op: Op) -> str | None:
-    autograd, name = op.where[1].autograd, op.effects.name
+    autograd = op.where[1].autograd
+    name = op.effects.name
     if autograd in _BACKWARD:
         return f"the gradient of {_BACKWARD[autograd]}"
     if autograd == _MASKED_FILL and name == "where":
         return "the gradient of masked_fill's value"
     if name in _VALUES_ONLY and not op.differentiable:
         # The op looks the same whoever called it, so the names that the calling function uses have to tell.
-        frame, (values_only, with_vectors) = caller_frame(), _VALUES_ONLY[name]
+        frame = caller_frame()
+        values_only, with_vectors = _VALUES_ONLY[name]
         names = set(frame.f_code.co_names) if frame else set()
         if values_only in names or (names & _NORMS and not names & with_vectors):
             return f"{values_only}, or a matrix norm based on it,"

@@ -78,7 +78,8 @@ class Functions:
                 self._tape.guarded(self._exit_forward, *entered, result, ctx)
 
     def _enter_forward(self, cls: type, args: tuple[Any, ...], ctx: Any) -> tuple[FunctionRun, int]:
-        tape, tracker = self._tape, self._tape.tracker
+        tape = self._tape
+        tracker = self._tape.tracker
         scope = tracker.thread.scopes[-1]
         record = None
         if not cls.__module__.startswith("torch."):
@@ -105,8 +106,10 @@ class Functions:
         tracker.pop()
         call.in_forward = False
         if ctx is not None:
-            call.on_grad_outputs, self._by_context[number] = defaultdict(list), call
-        outputs, thread = _as_list(result), tracker.thread
+            call.on_grad_outputs = defaultdict(list)
+            self._by_context[number] = call
+        outputs = _as_list(result)
+        thread = tracker.thread
         tracker.claim_nodes(None, False)
         if call.differentiable:
             ran = thread.last is not None and (thread.last[0] or 0) >= call.first_node

@@ -23,13 +23,16 @@ from gradcapture.torchapi import private
 from gradcapture.torchapi.patches import Patches
 from gradcapture.torchapi.private import never_compiled
 
+_MAX_DEPTH = 8
 _MAX_SLICED = 1 << 16
 _MAX_MEASURED = 1 << 22
 
 
 class Markers:
     def __init__(self, tape: Tape, waits: Waits, patches: Patches) -> None:
-        self._tape, self._waits, self._patches = tape, waits, patches
+        self._tape = tape
+        self._waits = waits
+        self._patches = patches
         self._uses: Counter[tuple[Table, int | None, str]] = Counter()
         self._leaves: dict[tuple[Value, str], Callable[[Any], None]] = {}
         self._spans: dict[Storage, list[Range]] = {}
@@ -49,7 +52,8 @@ class Markers:
             return
         if tensor.is_leaf:  # its hooks outlive the micro-batch, so one serves all uses of the name
             key = self._tape.value_of(tensor), name
-            hooked, self._leaves[key] = key in self._leaves, notify
+            hooked = key in self._leaves
+            self._leaves[key] = notify
             if hooked:
                 return
 
@@ -69,7 +73,9 @@ class Markers:
 
     def _mark(self, tensor: torch.Tensor, name: str) -> None:
         tape = self._tape
-        value, context, occurrence = tape.value_of(tensor), tape.tracker.now()[1], self._count("markers", None, name)
+        value = tape.value_of(tensor)
+        context = tape.tracker.now()[1]
+        occurrence = self._count("markers", None, name)
         self._name("markers", None, name, value, context, save=True, occurrence=occurrence)
 
         def name_gradient(grad: Any) -> None:
@@ -132,7 +138,8 @@ class Markers:
 
     def before_op(self, op: Op) -> None:
         """Name what the forward pass takes from outside the step, if nothing else has."""
-        context, tape = op.where[1], self._tape
+        context = op.where[1]
+        tape = self._tape
         if context.phase != "forward":
             return
         for position, value in enumerate(op.values):
@@ -176,5 +183,7 @@ def _tensors(path: str, item: Any, depth: int = 0) -> Iterator[tuple[str, torch.
         children = [(field.name, getattr(item, field.name, None)) for field in dataclasses.fields(item)]
     else:
         return
-    for key, child in children if depth < 8 else ():
+    if depth >= _MAX_DEPTH:
+        return
+    for key, child in children:
         yield from _tensors(f"{path}.{key}" if path else str(key), child, depth + 1)

@@ -26,7 +26,8 @@ def written_arguments(function: Callable[..., Any], names: tuple[str, ...]) -> l
     pending: list[str] = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value is not None:
-            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            for target in targets:
                 for name in _names(target):
                     made_from.setdefault(name, set()).update(_names(node.value))
         elif isinstance(node, ast.FunctionRun):
@@ -45,7 +46,8 @@ def _callee(call: ast.FunctionRun) -> str:
 
 
 def _write_targets(call: ast.FunctionRun, function: Callable[..., Any]) -> list[ast.expr]:
-    name, arguments = _callee(call), [*call.args, *(keyword.value for keyword in call.keywords)]
+    name = _callee(call)
+    arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
     owner = call.func.value if isinstance(call.func, ast.Attribute) else None
     home = function.__globals__.get(ast.unparse(call.func).partition(".")[0])
     of_triton = (getattr(home, "__module__", None) or getattr(home, "__name__", "")).startswith("triton.language")

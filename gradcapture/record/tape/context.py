@@ -23,7 +23,8 @@ Origin = tuple[int | None, Context]
 """A forward node's id and context."""
 RawContext = tuple[str | None, int, int, bool, SeenLine | None, str, int]
 """The running autograd node's name, sequence number and leaf's id; grad mode, the user's line, annotations, stream."""
-_ACCUMULATE, _ZERO_GRAD = "torch::autograd::AccumulateGrad", "Optimizer.zero_grad"
+_ACCUMULATE = "torch::autograd::AccumulateGrad"
+_ZERO_GRAD = "Optimizer.zero_grad"
 
 
 class Scope(Struct, frozen=True):
@@ -83,7 +84,8 @@ class ThreadState:
             # A DTensor op may redistribute first; the local op of the same name is the one that it stands for.
             number, claimant = self.claim
             if func is claimant:
-                self.origins[number], self.claim = self.last, None
+                self.origins[number] = self.last
+                self.claim = None
             else:
                 self.origins.setdefault(number, self.last)
 
@@ -128,9 +130,12 @@ class ContextTracker:
     def raw_context(self, device: str, ours: int = 0) -> RawContext:
         """The part of `now` that cannot wait. It needs no lock. `ours` counts our frames, with this one."""
         node = current_autograd_node() if self.backwards else None
-        name, number, leaf = None, 0, 0
+        name = None
+        number = 0
+        leaf = 0
         if node is not None:
-            name, number = node.name(), sequence_nr(node)
+            name = node.name()
+            number = sequence_nr(node)
             if name == _ACCUMULATE:
                 leaf = id(node.variable)
             self._nodes_seen += 1
@@ -138,7 +143,8 @@ class ContextTracker:
                 maybe_break(node, number)
         custom = current_annotations()
         annotations = json.dumps(custom, default=str, skipkeys=True) if custom else ""
-        line, stream = self.sources.line(self._engine, ours), 0 if device == "cpu" else self.stream(device)
+        line = self.sources.line(self._engine, ours)
+        stream = 0 if device == "cpu" else self.stream(device)
         return name, number, leaf, is_grad_enabled(), line, annotations, stream
 
     def resolve(self, thread: ThreadState, scope: Scope, raw_context: RawContext, with_callers: bool = False) -> Origin:
@@ -146,7 +152,11 @@ class ContextTracker:
             return scope.fixed
         node, number, leaf, grad_enabled, line, annotations, stream = raw_context
         label = thread.labels[-1] if thread.labels else ""
-        model, module, autograd, forward, recompute = scope.model, scope.module, None, None, False
+        model = scope.model
+        module = scope.module
+        autograd = None
+        forward = None
+        recompute = False
         source = self.sources.with_callers() if line and with_callers else self.sources.number_of(line)
         origin = scope.origin
         if self.backwards:
@@ -172,9 +182,11 @@ class ContextTracker:
                 self.microbatch = made.microbatch
             source = made.source if source is None else source
             if not scope.forward:
-                model, module = made.model, made.module
+                model = made.model
+                module = made.module
             if not recompute:
-                forward, annotations = origin[0], made.annotations
+                forward = origin[0]
+                annotations = made.annotations
         role = label_role(label)
         if scope.role is not None and (role is None or role.work != "sharding"):  # sharding uses such Functions too
             role = scope.role
@@ -208,7 +220,8 @@ class ContextTracker:
         return self._origin(sequence_nr(node), self.thread)
 
     def claim_nodes(self, func: Any, differentiable: bool) -> None:
-        thread, number = self.thread, next_sequence_nr()
+        thread = self.thread
+        number = next_sequence_nr()
         if number != thread.sequence_nr:
             thread.claim_nodes(number, func, differentiable)
 

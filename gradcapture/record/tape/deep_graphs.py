@@ -27,7 +27,8 @@ class _Break:
         self._following = following
 
     def __del__(self) -> None:
-        waiting, thread = [self._following], self._thread
+        waiting = [self._following]
+        thread = self._thread
         self._following = None
         if thread.waiting is not None:
             thread.waiting += waiting

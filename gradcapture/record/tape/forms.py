@@ -38,7 +38,8 @@ def _form(effects: Effects, args: list[Any], kwargs: dict[str, Any]) -> CallForm
     tensors: list[Any] = []
 
     def take(name: str, argument: Any) -> Any:
-        first, taken = len(tensors), template(argument, tensors)
+        first = len(tensors)
+        taken = template(argument, tensors)
         if len(tensors) > first:
             if access[name] & READ:
                 signature.reads += range(first, len(tensors))

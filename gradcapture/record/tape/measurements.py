@@ -20,7 +20,8 @@ from gradcapture.torchapi.tensors import short_name
 def copy_of(raw: RawTensor) -> Copy:
     """A small tensor's elements, to be fingerprinted later. It needs no lock, and raises for any other tensor."""
     known, (dtype, shape, _, _), strides, offset = raw
-    layout, memory = _layout(dtype, shape, strides), known()
+    layout = _layout(dtype, shape, strides)
+    memory = known()
     assert memory is not None
     if not layout.batch or known.storage.device != "cpu" or not memory.data_ptr():
         raise ValueError("the tensor is too large to copy, or not in host memory")
@@ -34,23 +35,27 @@ def _layout(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> 
 
 class Measurements:
     def __init__(self, writer: GraphWriter, values: ValueTable, tracker: ContextTracker) -> None:
-        self._values, self._tracker = values, tracker
+        self._values = values
+        self._tracker = tracker
 
         def write(slot: int, stats: Fingerprint) -> None:
             writer.add(StatsRecord(slot, pack_stats(stats)))
 
-        self._write, self._host = write, Batches(write)
+        self._write = write
+        self._host = Batches(write)
         self._slots = 0
         self._on_device: list[tuple[int, PendingFingerprint]] = []
         self._devices: set[str] = set()
 
     def take(self, value: Value) -> int | None:
         """Fingerprint what a value holds now, if it can be read. Returns the slot that the result will have."""
-        slot, sharding = self._slots + 1, value.sharding
+        slot = self._slots + 1
+        sharding = value.sharding
         flat = (sharding.shape, sharding.flat[0]) if sharding and sharding.flat else None
         on_host = value.storage.device == "cpu"
         if on_host and value.dtype in DTYPES and value.layout == "strided" and not (flat or value.neg):
-            memory, layout = self._values.memory(value.storage), layout_of(value.dtype, value.shape, value.strides)
+            memory = self._values.memory(value.storage)
+            layout = layout_of(value.dtype, value.shape, value.strides)
             start = value.offset * value.itemsize
             # FSDP frees a tensor by shrinking its storage, and autograd's zero tensors have no memory at all.
             if memory is None or (layout.span and (memory.nbytes() < start + layout.span or not memory.data_ptr())):

@@ -31,9 +31,9 @@ def begin(tape: Tape, op: str, args: Sequence[Any], written: Sequence[Any]) -> O
         return tape.value_of(item) if isinstance(item, torch.Tensor) else item
 
     reads = convert(tensors_in(args))
-    for value in reads if tape.saver else ():
-        assert tape.saver is not None
-        tape.saver.before_use(value)
+    if tape.saver:
+        for value in reads:
+            tape.saver.before_use(value)
     tape.tracker.claim_nodes(None, False)
     where = tape.tracker.now(device=reads[0].device if reads else "cpu")
     return OpaqueCall(op, convert(args), reads, convert(tensors_in(written)), where)

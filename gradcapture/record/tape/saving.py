@@ -24,7 +24,9 @@ class Allowance:
     """How many more bytes of tensors this rank may save."""
 
     def __init__(self, gigabytes: float, folder: Path, tell: Callable[[str], None]) -> None:
-        self._gigabytes, self._folder, self._tell = gigabytes, folder, tell
+        self._gigabytes = gigabytes
+        self._folder = folder
+        self._tell = tell
         self._used: dict[int, int] = {}
         self._free = self._left = 0
 
@@ -51,7 +53,10 @@ class Allowance:
 
 class Saver:
     def __init__(self, folder: Path, writer: GraphWriter, values: ValueTable, allow: Callable[[int], bool]) -> None:
-        self._folder, self._writer, self._values, self._allow = folder, writer, values, allow
+        self._folder = folder
+        self._writer = writer
+        self._values = values
+        self._allow = allow
         self._files = TensorWriter(folder)
         self._accounted: dict[Storage, RangeMap[bool]] = defaultdict(lambda: RangeMap(False))
         self._last_state: tuple[torch.Tensor, str | None] | None = None

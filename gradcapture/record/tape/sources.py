@@ -29,7 +29,8 @@ class SeenLine(Struct, eq=False, gc=False):
 
 class Sources:
     def __init__(self, writer: GraphWriter, with_text: bool) -> None:
-        self._writer, self._with_text = writer, with_text
+        self._writer = writer
+        self._with_text = with_text
         self._numbers: dict[tuple[str, int, int | None], int] = {}
         self._lines: dict[tuple[int, int], SeenLine] = {}
 

@@ -50,7 +50,8 @@ class _Type(Struct, eq=False, gc=False):
 
 class ValueTable:
     def __init__(self, writer: GraphWriter, interest: Interest) -> None:
-        self._writer, self._interest = writer, interest
+        self._writer = writer
+        self._interest = interest
         self.known: dict[int, LiveStorage] = {}
         """By the id of the storage's Python object. A dead entry stays until its id is used again."""
         self._live: dict[Storage, LiveStorage] = {}
@@ -76,7 +77,8 @@ class ValueTable:
         """The value of a plain tensor. With `made`, an op has just returned it, so what is new about it is the op's."""
         if tensor.layout is not torch.strided or tensor.is_nested:
             return self._find_unstrided(tensor, made)
-        raw, neg = self.look(tensor, made, subclass_facts), tensor.is_neg()
+        raw = self.look(tensor, made, subclass_facts)
+        neg = tensor.is_neg()
         if not neg and raw[1][0] not in _COMPLEX:
             return self.resolve(raw, made)
         self._note_lazy(raw[0].storage)
@@ -84,7 +86,8 @@ class ValueTable:
 
     def look(self, tensor: torch.Tensor, made: bool, facts: Callable[[torch.Tensor], Facts] = facts) -> RawTensor:
         """The part of `find` that cannot wait. It needs no lock, and raises if the tensor is not strided."""
-        seen, memory = facts(tensor), tensor.untyped_storage()
+        seen = facts(tensor)
+        memory = tensor.untyped_storage()
         known = self.known.get(id(memory))
         if known is None or known() is not memory:
             known = self._meet(memory, memory.nbytes(), "cpu" if tensor.is_cpu else str(tensor.device), not made)
@@ -96,15 +99,19 @@ class ValueTable:
         known, (dtype, shape, tensor, grad), strides, offset = raw
         layout = dtype, shape, strides, conj, neg
         type = self._types.get(layout) or self._type(*layout)
-        storage, key, values = known.storage, (type, offset), known.values
+        storage = known.storage
+        key = (type, offset)
+        values = known.values
         if storage.id == _UNDECLARED:
             self._live[self._declare_storage(storage)] = known
         elif not made and key in values:
             return (len(values) > 1 and values.get((tensor, key))) or values[key]
-        id, self._values = self._values, self._values + 1
+        id = self._values
+        self._values = self._values + 1
         value = Value(id, type.dtype, type.itemsize, type.shape, type.strides, offset, storage, grad)
         if conj or neg:
-            value.conj, value.neg = conj, neg
+            value.conj = conj
+            value.neg = neg
         number = type.numbers[grad]
         if number is None:
             number = type.numbers[grad] = self._writer.type(value)
@@ -131,7 +138,8 @@ class ValueTable:
 
     def _meet(self, memory: object, nbytes: int, device: str, external: bool) -> LiveStorage:
         known = LiveStorage(memory, self._enqueue)
-        known.storage, known.values = Storage(_UNDECLARED, nbytes, device, external), {}
+        known.storage = Storage(_UNDECLARED, nbytes, device, external)
+        known.values = {}
         if external:
             self._unnamed.add(known.storage)
             self._interest.storages.add(known.storage)
@@ -158,19 +166,24 @@ class ValueTable:
         return (value.shape, value.strides, value.offset) == (tensor.size(), tensor.stride(), tensor.storage_offset())
 
     def _find_unstrided(self, tensor: torch.Tensor, made: bool) -> Value:
-        dtype, layout, device = short_name(tensor.dtype), short_name(tensor.layout), str(tensor.device)
+        dtype = short_name(tensor.dtype)
+        layout = short_name(tensor.layout)
+        device = str(tensor.device)
         if tensor.layout in SPARSE_PARTS:
-            first_new, parts = self.storages, []
+            first_new = self.storages
+            parts = []
             with hidden():
                 inner = sparse_parts(tensor)
             for part in inner:
                 new = made and self.storage_of(part) is None
                 parts.append(self.find(part, new))
-            shape, key = tuple(tensor.shape), (layout, tensor.shape, *((p.storage, p.offset, p.shape) for p in parts))
+            shape = tuple(tensor.shape)
+            key = (layout, tensor.shape, *((p.storage, p.offset, p.shape) for p in parts))
             if key not in self._sparse or made:
                 storage = self._declare_storage(Storage(_UNDECLARED, 0, device, not made and self.storages > first_new))
                 value = Value(self._values, dtype, tensor.itemsize, shape, (0,) * len(shape), 0, storage)
-                value.layout, value.parts = layout, tuple(parts)
+                value.layout = layout
+                value.parts = tuple(parts)
                 self._sparse[key] = self._declare(value)
             return self._sparse[key]
         # Nested and oneDNN tensors show no storage, so each counts as a flat one of its own.
@@ -191,9 +204,11 @@ class ValueTable:
 
     def same_as(self, stand_in: torch.Tensor, real: torch.Tensor) -> None:
         """Make a fake tensor, and all views of it, count as the real one."""
-        value, memory = self.find(real), stand_in.untyped_storage()
+        value = self.find(real)
+        memory = stand_in.untyped_storage()
         known = self.known[id(memory)] = LiveStorage(memory)
-        known.storage, known.values = value.storage, self._live[value.storage].values
+        known.storage = value.storage
+        known.values = self._live[value.storage].values
         type = self._type(real.dtype, real.shape, value.strides, False, False)
         known.values[facts(stand_in)[2], (type, value.offset)] = value
 

@@ -55,7 +55,8 @@ def backward_outside_autocast() -> contextlib.AbstractContextManager[Any]:
 def stand_ins(tensors: Sequence[torch.Tensor], need_grad: Sequence[bool]) -> Iterator[list[torch.Tensor]]:
     """Fake tensors like these, no two sharing memory. Without a shape environment, reading a value raises."""
     with unset_fake_temporarily():
-        mode, fakes = FakeTensorMode(allow_non_fake_inputs=True), []
+        mode = FakeTensorMode(allow_non_fake_inputs=True)
+        fakes = []
         for tensor, needed in zip(tensors, need_grad, strict=True):
             fake: torch.Tensor
             if is_traceable_wrapper_subclass(tensor) or tensor.layout != torch.strided:
@@ -153,7 +154,8 @@ def interpreted(module: fx.GraphModule, signature: Any) -> Callable[..., Any]:
     def forward(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        given, info = bound.args, getattr(module.graph._codegen, "pytree_info", None)
+        given = bound.args
+        info = getattr(module.graph._codegen, "pytree_info", None)
         if info is None:
             flat = module.graph.process_inputs(*given)
         else:

@@ -43,7 +43,8 @@ def _functional(function: Any, _: Any, *args: Any, **kwargs: Any) -> _Finished |
 @contextlib.contextmanager
 def functional_collectives() -> Iterator[None]:
     """Each collective first asks whether an override wants it. A function mode would miss those in backward."""
-    thread, patches = threading.get_ident(), Patches()
+    thread = threading.get_ident()
+    patches = Patches()
 
     def here(replacement: Any) -> Any:
         return lambda original: lambda *a, **k: (replacement if threading.get_ident() == thread else original)(*a, **k)

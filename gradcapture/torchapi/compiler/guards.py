@@ -37,7 +37,8 @@ def keep_guards_true(patches: Patches) -> None:
     def watch_entry(original: Any) -> Any:
         @contextlib.contextmanager
         def disable_current_modes() -> Iterator[None]:
-            before, frame.under_mode = frame.under_mode, torch._C._len_torch_dispatch_stack() > 0
+            before = frame.under_mode
+            frame.under_mode = torch._C._len_torch_dispatch_stack() > 0
             try:
                 with original():
                     yield

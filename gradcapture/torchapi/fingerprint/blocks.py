@@ -16,7 +16,8 @@ Axis = tuple[int, int, int]
 
 def blocks(shape: Shape, limit: int, offset: Shape | None = None) -> Iterator[tuple[Shape, Shape]]:
     """The offset and shape of each block: a small matrix, or one long row whose length `_MAX_SIDE` divides."""
-    numel, offset = math.prod(shape), offset or (0,) * len(shape)
+    numel = math.prod(shape)
+    offset = offset or (0,) * len(shape)
     if numel <= _MAX_SIDE:
         if numel:
             yield offset, shape
@@ -28,7 +29,8 @@ def blocks(shape: Shape, limit: int, offset: Shape | None = None) -> Iterator[tu
     else:
         columns = math.prod(shape[_columns_from(shape) :])
         most = min(limit, columns * _MAX_SIDE) if columns <= _MAX_SIDE else 0
-        fits, step = numel <= most, max(1, most // (numel // shape[dim]))
+        fits = numel <= most
+        step = max(1, most // (numel // shape[dim]))
     if fits:
         yield offset, shape
         return

@@ -27,7 +27,8 @@ class PendingFingerprint:
         self._done: list[Fingerprint] = []
         self._parts: list[tuple[torch.Tensor, torch.Tensor, Sequence[int]]] = []
         for piece, start in pieces:
-            shape, dtype = tuple(piece.shape), short_name(piece.dtype)
+            shape = tuple(piece.shape)
+            dtype = short_name(piece.dtype)
             if piece.is_cpu and dtype in DTYPES:
                 address = piece.untyped_storage().data_ptr() + int(piece.storage_offset()) * piece.itemsize
                 self._done.append(Meter().whole(address, layout_of(dtype, shape, piece.stride())).shifted(start))
@@ -88,7 +89,8 @@ def _unflatten(flat: torch.Tensor, shape: Sequence[int], start: int) -> Iterator
         count = min(flat.numel() // spans[dim], shape[dim] - index[dim])
         taken = count * spans[dim]
         yield flat[:taken].view(*[1] * dim, count, *shape[dim + 1 :]), index
-        flat, start = flat[taken:], start + taken
+        flat = flat[taken:]
+        start = start + taken
 
 
 @functools.lru_cache(maxsize=64)

@@ -41,7 +41,8 @@ class HostLayout(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def layout_of(dtype: str, shape: Shape, strides: Shape) -> HostLayout:
-    itemsize, numel = DTYPES[dtype].itemsize, math.prod(shape)
+    itemsize = DTYPES[dtype].itemsize
+    numel = math.prod(shape)
     batch = _BLOCK // numel if numel and next(blocks(shape, _BLOCK))[1] == shape else 0
     steps = tuple(stride * itemsize for stride in strides)
     return HostLayout(dtype, shape, steps, hull(shape, strides, 0, itemsize)[1], is_contiguous(shape, strides), batch)
@@ -87,19 +88,22 @@ class Meter:
 
         if dtype == "bfloat16":
             elements = (elements.astype(np.uint32) << 16).view(np.float32)
-        x, counts = wide.view(np.float64), [[0] * len(elements)] * 3
+        x = wide.view(np.float64)
+        counts = [[0] * len(elements)] * 3
         with np.errstate(all="ignore"):
             np.copyto(x, elements)
             flat = (x if dtype == "float16" else elements).reshape(len(x), -1)
             low, high = flat.min(1).astype(np.float64), flat.max(1).astype(np.float64)
             if not np.isfinite(low + high).all():
                 counts = [test(flat).sum(1).tolist() for test in (np.isnan, np.isposinf, np.isneginf)]
-                finite, flat = np.isfinite(flat), x.reshape(flat.shape)
+                finite = np.isfinite(flat)
+                flat = x.reshape(flat.shape)
                 low, high = flat.min(1, where=finite, initial=math.inf), flat.max(1, where=finite, initial=-math.inf)
                 flat[~finite] = 0
             norms = np.sqrt((x[:, :, None] @ x[..., None]).reshape(len(x), -1).sum(1)).tolist()
             sums = np.einsum("nrk,rk->nk", (x @ columns.view(np.float64)).view(np.complex128), rows)
-        totals, sketches = sums[:, 0].real.tolist(), map(tuple, sums[:, 1:].tolist())
+        totals = sums[:, 0].real.tolist()
+        sketches = map(tuple, sums[:, 1:].tolist())
         return list(map(Fingerprint, hashes, norms, totals, low.tolist(), high.tolist(), *counts, sketches))
 
 
@@ -107,7 +111,8 @@ class Batches:
     """Copies small tensors aside, and measures those of one shape together."""
 
     def __init__(self, deliver: Callable[[int, Fingerprint], None]) -> None:
-        self._deliver, self._meter = deliver, Meter()
+        self._deliver = deliver
+        self._meter = Meter()
         self._staged: dict[tuple[str, Shape], tuple[list[int], list[bytes]]] = {}
         self._bytes = 0
 
@@ -148,7 +153,8 @@ def _array(address: int, layout: HostLayout) -> np.ndarray:
 @functools.lru_cache(maxsize=64)
 def _weights(along: tuple[Axis, ...]) -> tuple[np.ndarray, np.ndarray]:
     """For each position along these axes: its complex weights (1 first, for the plain sum) and its hash factor."""
-    angles, factors = np.zeros((1, SKETCHES + 1)), np.ones(1, np.uint64)
+    angles = np.zeros((1, SKETCHES + 1))
+    factors = np.ones(1, np.uint64)
     for size, dim, step in along:
         turns = np.outer(np.arange(size) * step, [0, *(frequency(k, dim) for k in range(SKETCHES))])
         angles = (angles[:, None] + turns).reshape(-1, SKETCHES + 1)
