@@ -18,7 +18,7 @@ from gradcapture.record.job.session import Session
 from gradcapture.record.job.states import Boundaries, OpenStep, OptimizerUse, StepStage
 from gradcapture.record.job.trainers import GlobalStep
 from gradcapture.record.models import any_model_in_sight
-from gradcapture.record.observers.ledger import optimizer_parameters
+from gradcapture.record.observers.parameters import optimizer_parameters
 from gradcapture.text.notation import describe_error
 from gradcapture.torchapi import private
 

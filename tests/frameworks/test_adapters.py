@@ -1,0 +1,96 @@
+"""The adapter protocol. What each adapter knows is tested on real jobs, in the support matrix."""
+
+import importlib
+import pkgutil
+
+import torch
+from launching import python
+from torch import nn
+
+import gradcapture
+from gradcapture import frameworks
+from gradcapture.frameworks import registry
+from gradcapture.frameworks.adapter import Adapter, ManagedParameter, Replication
+from gradcapture.frameworks.plain import PlainSource
+from gradcapture.ir import Role, Sharding
+
+RECORD_A_STEP = """
+import sys, torch, gradcapture
+model = torch.nn.Linear(2, 2)
+with gradcapture.capture(model, formats=[], strict=True):
+    model(torch.ones(2)).sum().backward()
+print([name for name in ("fsdp", "tensor", "pipelining", "optim") if "torch.distributed." + name in sys.modules])
+"""
+
+
+def test_every_adapter_in_the_package_is_registered_under_a_name_of_its_own():
+    for module in pkgutil.iter_modules(frameworks.__path__, "gradcapture.frameworks."):
+        importlib.import_module(module.name)
+    defined = {kind for kind in Adapter.__subclasses__() if kind.__module__.startswith("gradcapture.")}
+    assert {type(adapter) for adapter in registry.ADAPTERS} == defined
+    assert len({adapter.name for adapter in registry.ADAPTERS}) == len(defined)
+
+
+def test_adapters_import_nothing_that_the_job_has_not(tmp_path):
+    assert python("-c", RECORD_A_STEP, cwd=tmp_path).stdout.strip() == "[]"
+
+
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
+class ToyUnit(nn.Module):
+    """Keeps its weight where `named_parameters` cannot find it."""
+
+    def __init__(self):
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(2))
+        self.hidden = {"weight": torch.ones(2, requires_grad=True)}
+
+    def forward(self, x):
+        return Double.apply(x * self.hidden["weight"]) + self.bias
+
+
+FIRST_HALF = Sharding((4,), ("Shard(0)",), ("",), ((0, 1),), offset=(0,))
+
+
+class ToySource(PlainSource):
+    def shard(self):
+        return self.holder, FIRST_HALF
+
+
+class ToyAdapter(Adapter):
+    name = "toy"
+
+    def managed_parameters(self, module):
+        if isinstance(module, ToyUnit):
+            yield ManagedParameter(module, "weight", ToySource(module.hidden, "weight"))
+
+    def replication(self, module):
+        if isinstance(module, ToyUnit):
+            return Replication(self.name, [0, 1], [module.bias], waits_in_backward=False)
+
+    def function_role(self, function, args):
+        return Role(self.name, "sharding") if function is Double else None
+
+    def watch(self, patches, step):
+        step.begin_microbatch(7)
+
+
+def test_a_new_adapter_needs_only_its_place_in_the_list(monkeypatch):
+    monkeypatch.setattr(registry, "ADAPTERS", (*registry.ADAPTERS, ToyAdapter()))
+    model = nn.Sequential(ToyUnit())
+    with gradcapture.capture(model, formats=[], strict=True) as cap:
+        model(torch.ones(2)).sum().backward()
+    graph = cap.graph
+    assert graph.parameters["0.weight"].value.sharding == FIRST_HALF
+    assert graph.parameters["0.bias"].attributes == {"toy": [0, 1]}
+    assert set(graph.gradients) == {"0.weight", "0.bias"}
+    (doubling,) = (node for node in graph.nodes if node.is_sharding)
+    assert (doubling.op, doubling.phase, doubling.microbatch) == ("aten.mul.Tensor", "forward", 7)
