@@ -93,7 +93,7 @@ def _sharding(mesh: Any, placements: tuple[Any, ...], shape: tuple[int, ...]) ->
 
 
 def _ranks_along(axis: int, grid: torch.Tensor, coordinate: Sequence[int]) -> tuple[int, ...]:
-    line = (*coordinate[:axis], slice(None), *coordinate[axis + 1 :])
+    line: Any = (*coordinate[:axis], slice(None), *coordinate[axis + 1 :])
     return tuple(grid[line].tolist())
 
 

@@ -51,6 +51,8 @@ class Role(Struct, frozen=True):
     """Of those three: the user's code asked for it, and not torch's, such as the hook of a parallel style."""
     grad_placements: bool = False
     """Of those three: the caller said how the gradient is spread over ranks."""
+    in_model_call: bool = False
+    """Of those three: the op would otherwise have the role "model_call"."""
 
 
 class Collective(Struct, frozen=True):
@@ -187,6 +189,11 @@ class Node(Struct, eq=False, gc=False):
         if self.role is not None and self.role.work == "sharding":
             return True
         return self.op.startswith("fsdp.")  # a compiled region keeps these ops, but not their role
+
+    @property
+    def in_model_call(self) -> bool:
+        """It ran directly inside a wrapper's call of the model, so its `scope` is that wrapper's label."""
+        return self.role is not None and (self.role.work == "model_call" or self.role.in_model_call)
 
     @property
     def inputs(self) -> list[Value]:

@@ -94,3 +94,19 @@ def test_a_new_adapter_needs_only_its_place_in_the_list(monkeypatch):
     assert set(graph.gradients) == {"0.weight", "0.bias"}
     (doubling,) = (node for node in graph.nodes if node.is_sharding)
     assert (doubling.op, doubling.phase, doubling.microbatch) == ("aten.mul.Tensor", "forward", 7)
+
+
+def test_a_functions_role_gives_way_to_sharding_and_remembers_a_model_call(monkeypatch):
+    monkeypatch.setattr(registry, "function_role", lambda function, args: Role("dtensor", "to_local"))
+    model = nn.Linear(2, 2)
+    with gradcapture.capture(model, formats=[], strict=True) as cap:
+        output = model(torch.ones(2))
+        for label in ("mine", "DistributedDataParallel.forward", "FSDP::all_gather"):
+            with torch.profiler.record_function(label):
+                Double.apply(output)
+    doublings = [node for node in cap.graph.nodes if node.call]
+    assert [(node.role.work, node.in_model_call) for node in doublings] == [
+        ("to_local", False),
+        ("to_local", True),
+        ("sharding", False),
+    ]

@@ -30,7 +30,7 @@ def written_arguments(function: Callable[..., Any], names: tuple[str, ...]) -> l
             for target in targets:
                 for name in _names(target):
                     made_from.setdefault(name, set()).update(_names(node.value))
-        elif isinstance(node, ast.FunctionRun):
+        elif isinstance(node, ast.Call):
             pending += (name for target in _write_targets(node, function) for name in _names(target))
     written = set()
     while pending:
@@ -41,11 +41,11 @@ def written_arguments(function: Callable[..., Any], names: tuple[str, ...]) -> l
     return [name for name in names if name in written]
 
 
-def _callee(call: ast.FunctionRun) -> str:
+def _callee(call: ast.Call) -> str:
     return ast.unparse(call.func).rpartition(".")[2]
 
 
-def _write_targets(call: ast.FunctionRun, function: Callable[..., Any]) -> list[ast.expr]:
+def _write_targets(call: ast.Call, function: Callable[..., Any]) -> list[ast.expr]:
     name = _callee(call)
     arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
     owner = call.func.value if isinstance(call.func, ast.Attribute) else None
@@ -62,6 +62,6 @@ def _names(node: ast.AST) -> Iterator[str]:
     """The variables in an expression. What is loaded through a pointer is data, and no longer the pointer."""
     if isinstance(node, ast.Name):
         yield node.id
-    elif not (isinstance(node, ast.FunctionRun) and _callee(node) == "load"):
+    elif not (isinstance(node, ast.Call) and _callee(node) == "load"):
         for child in ast.iter_child_nodes(node):
             yield from _names(child)

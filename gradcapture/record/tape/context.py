@@ -90,6 +90,15 @@ class ThreadState:
                 self.origins.setdefault(number, self.last)
 
 
+def _role_inside(label: Role | None, function: Role) -> Role:
+    """An op's role where its Function has one. Sharding code calls such Functions too, and stays sharding."""
+    if label is None:
+        return function
+    if label.work == "model_call":
+        return structs.replace(function, in_model_call=True)
+    return label
+
+
 class ContextTracker:
     def __init__(self, sources: Sources, engine: CodeType) -> None:
         self.sources = sources
@@ -188,8 +197,8 @@ class ContextTracker:
                 forward = origin[0]
                 annotations = made.annotations
         role = label_role(label)
-        if scope.role is not None and (role is None or role.work != "sharding"):  # sharding uses such Functions too
-            role = scope.role
+        if scope.role is not None:
+            role = _role_inside(role, scope.role)
         where = phase, self.microbatch, model, module, source, grad_enabled, autograd, label
         return forward, Context(*where, scope.call_id, recompute, scope.region, stream, annotations, role)
 

@@ -143,7 +143,7 @@ class FunctionBody:
         if node.forward is None and not (node.autograd or node.scope):
             return node.module
         differentiates = "" if node.recompute else self._excerpt.differentiates(node)
-        is_wrapper_label = node.role is not None and node.role.work == "model_call"
+        is_wrapper_label = node.in_model_call
         scope = "" if is_wrapper_label else node.scope
         return " | ".join(filter(None, (node.module, differentiates, scope)))
 

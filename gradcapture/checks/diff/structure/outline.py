@@ -71,7 +71,7 @@ def _is_model_collective(node: Node) -> bool:
     collective = node.collective
     if collective is None or node.phase != "forward" or collective.kind in ("send", "recv") or node.is_sharding:
         return False
-    in_wrapper = node.role is not None and node.role.work == "model_call"
+    in_wrapper = node.in_model_call
     return not in_wrapper or node.call is not None or collective.kind == "all_reduce"
 
 
