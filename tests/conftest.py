@@ -1,4 +1,5 @@
 import compileall
+import gc
 import os
 import signal
 from pathlib import Path
@@ -21,10 +22,30 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+LONGEST = ("tests/test_matrix.py", "tests/integrations/", "tests/test_install.py", "tests/report/")
+"""These run first, so that neither worker ends with a long file while the other has nothing to do."""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="skip the tests that start a process or are marked slow")
+
+
 def pytest_configure(config):
+    if config.getoption("fast"):
+        config.pluginmanager.import_plugin("fast_mode")
     # Under PYTHONDONTWRITEBYTECODE, each of the hundreds of processes that tests start would compile the package anew.
     if "PYTEST_XDIST_WORKER" not in os.environ:
         compileall.compile_dir(config.rootpath / "gradcapture", quiet=2)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(LONGEST))
+
+
+def pytest_collection_finish():
+    # `attach` and every full collection walk all objects, and most of them are those of torch's modules.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +70,11 @@ def shared_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def matrix(shared_folder):
+def matrix(shared_folder, request):
     from matrix_runs import Matrix
 
-    return Matrix(Path(os.environ.get("GRADCAPTURE_TEST_MATRIX", shared_folder / "matrix")))
+    if "GRADCAPTURE_TEST_MATRIX" in os.environ:
+        return Matrix(Path(os.environ["GRADCAPTURE_TEST_MATRIX"]))
+    # A few tests need a few cases, and should not wait minutes for all the others.
+    users = sum("matrix" in item.fixturenames for item in request.session.items)
+    return Matrix(shared_folder / "matrix", one_by_one=users < 40)

@@ -1,6 +1,5 @@
-"""The support matrix's jobs. Each group of cases runs once per test session, whichever worker asks first."""
+"""The support matrix's jobs. Each case runs once per test session, in whichever worker asks first."""
 
-import functools
 import json
 import re
 from dataclasses import dataclass
@@ -34,24 +33,38 @@ class Job:
 
 
 class Matrix:
-    """`matrix["ddp"]` is a Job."""
+    """`matrix["ddp"]` is a Job. The first request runs the case's whole module, or with `one_by_one` just the case."""
 
-    def __init__(self, folder: Path, ranks=RANKS, env=None, only=()):
-        self.folder, self._ranks, self._env, self._only = folder, ranks, env, only
+    def __init__(self, folder: Path, ranks=RANKS, env=None, only=(), one_by_one=False):
+        self.folder = folder
+        self._ranks = ranks
+        self._env = env
+        self._only = only
+        self._one_by_one = one_by_one
         folder.mkdir(exist_ok=True)
 
     def __getitem__(self, name):
         module = MODULES[name]
-        ranks, log = self._ranks[module], self.folder / f"{module}.log"
+        log = self.folder / f"{module}.log"
+        cases = [case for case in self._only if MODULES[case] == module]
+        if self._one_by_one:
+            log = self.folder / f"{module}.{name}.log"
+            cases = [name]
         with FileLock(self.folder / f"{module}.lock"):
             if not log.exists():
-                launch = functools.partial(torchrun, nproc=ranks) if RANKS[module] > 1 else python
-                chosen = [case for case in self._only if MODULES[case] == module]
-                arguments = JOBS / "matrix.py", self.folder, module, *chosen
-                done = launch(*arguments, cwd=self.folder, env=self._env, timeout=560, check=False)
-                log.write_text("".join(line for line in done.stderr.splitlines(True) if "USDT" not in line))
-        paths = [self.folder / f"{name}.{rank}.json" for rank in range(ranks)]
+                log.write_text(self._run(module, cases))
+        paths = [self.folder / f"{name}.{rank}.json" for rank in range(self._ranks[module])]
         assert all(path.exists() for path in paths), log.read_text()[-6000:]
         results = [json.loads(path.read_text()) for path in paths]
         assert "error" not in results[0], results[0]["error"]
         return Job(gradcapture.load(self.folder / name), results)
+
+    def _run(self, module, cases):
+        """Returns what the job wrote to stderr."""
+        arguments = JOBS / "matrix.py", self.folder, module, *cases
+        options = {"cwd": self.folder, "env": self._env, "timeout": 560, "check": False}
+        if RANKS[module] > 1:
+            done = torchrun(*arguments, nproc=self._ranks[module], **options)
+        else:
+            done = python(*arguments, **options)
+        return "".join(line for line in done.stderr.splitlines(True) if "USDT" not in line)

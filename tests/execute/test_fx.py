@@ -401,6 +401,7 @@ def test_a_table_of_ones_own():
         to_fx(graph, "core")
 
 
+@pytest.mark.slow  # Inductor runs the C++ compiler
 def test_a_compiled_region_is_shown_and_runs_as_its_inner_graph():
     model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2))
     compiled, x = torch.compile(model), torch.randn(3, 4)

@@ -312,6 +312,7 @@ def test_capture_wrt_writes_the_graph_of_just_those_gradients():
     assert (cap.dir / "rank0/step0/selected.py").exists()
 
 
+@pytest.mark.slow  # Inductor runs the C++ compiler
 def test_a_model_compiled_before_the_block_still_shows_its_inner_graph():
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
     compiled, x = torch.compile(model), torch.randn(2, 4)

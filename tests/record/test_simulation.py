@@ -27,17 +27,8 @@ def waits(graph):
 @pytest.mark.parametrize(("parallel", "kinds"), [("ddp", ["real"]), ("fsdp", ["fake"]), ("tp", ["real", "fake"])])
 def test_the_simulated_graph_has_the_real_ones_ops_and_collectives(tmp_path, parallel, kinds):
     demo = "-m", "gradcapture.demo", f"--parallel={parallel}", "--steps=4"
-    torchrun(
-        "-m",
-        "--",
-        "gradcapture",
-        "run",
-        "capture.dir=job",
-        *SETTINGS,
-        *demo,
-        cwd=tmp_path,
-        env={"CUDA_VISIBLE_DEVICES": ""},
-    )
+    run = "-m", "gradcapture", "run", "capture.dir=job"
+    torchrun(*run, *SETTINGS, *demo, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})
     for kind in kinds:
         simulate = "simulate.world_size=2", "simulate.ranks=[1]", f"simulate.tensors={kind}"
         cli("run", f"capture.dir={kind}", *SETTINGS, *simulate, *demo, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})

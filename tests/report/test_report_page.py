@@ -19,6 +19,8 @@ from gradcapture.text.notation import size_text, type_text
 
 # ruff: noqa: F811
 
+pytestmark = pytest.mark.slow  # Chromium
+
 
 def written(run, folder):
     write_report(run, folder / "page.html")

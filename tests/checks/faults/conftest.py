@@ -3,6 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from launching import torchrun
 
 import gradcapture
@@ -37,9 +38,15 @@ class Faults:
 
 
 @pytest.fixture(scope="session")
-def faults(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("faults")
-    # The last case makes gloo abort, so the job does not end well.
-    done = torchrun(HERE / "fault_job.py", folder, ",".join(MODULES), cwd=folder, timeout=560, check=False)
-    assert (folder / "other_size-bad").exists(), done.stderr[-4000:]
+def faults(shared_folder):
+    """The job runs once per test session, in whichever worker asks first."""
+    folder = shared_folder / "faults"
+    log = shared_folder / "faults.log"
+    with FileLock(shared_folder / "faults.lock"):
+        if not log.exists():
+            folder.mkdir(exist_ok=True)
+            # The last case makes gloo abort, so the job does not end well.
+            done = torchrun(HERE / "fault_job.py", folder, ",".join(MODULES), cwd=folder, timeout=560, check=False)
+            log.write_text(done.stderr)
+    assert (folder / "other_size-bad").exists(), log.read_text()[-4000:]
     return Faults(folder)

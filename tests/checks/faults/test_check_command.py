@@ -125,7 +125,7 @@ def test_check_needs_no_torch_and_shows_progress_only_on_a_terminal(faults, tmp_
 
 
 def test_every_rule_is_documented():
-    with open(os.path.join(HERE, "../../docs/check.md")) as page:
+    with open(os.path.join(HERE, "../../../docs/check.md")) as page:
         text = page.read()
     assert [rule.name for rule in RULES if f"### `{rule.name}`" not in text] == []
 
