@@ -1,12 +1,13 @@
 """Uneven shards, hand-written synchronisation and every kind of collective, from jobs with three ranks."""
 
 import dataclasses
+from pathlib import Path
 
 import pytest
 import torch
 from launching import torchrun
 from safetensors.torch import load_file
-from slices import HERE, collectives, ops, replay, select, with_saved_bytes_changed
+from slices import collectives, ops, replay, select, with_saved_bytes_changed
 
 import gradcapture
 from gradcapture.errors import GradcaptureWarning
@@ -14,6 +15,7 @@ from gradcapture.execute.replay.all_ranks import replay_together
 from gradcapture.ir import Run
 from gradcapture.passes.validate import InvalidGraph, validate
 
+HERE = Path(__file__).parent
 MICROBATCHES = {"ddp_views": 2, "fsdp2_mixed": 2, "main_grad": 2}
 TOLERANCES = {"ddp_fp16": 1e-2, "fsdp2_mixed": 5e-2}
 PLANS = ["ddp", "ddp_views", "ddp_fp16", "fsdp2", "fsdp2_mixed", "fsdp1", "flattened", "hooked", "main_grad"]

@@ -8,8 +8,6 @@ import gradcapture
 from gradcapture.ir import Run
 from gradcapture.passes.validate import validate
 
-HERE = Path(__file__).parent
-
 
 def record(model, step, **settings):
     """The graph of `step()`, captured into the test's own folder."""
