@@ -18,7 +18,8 @@ class TrainingWork:
     def __init__(self, graph: Graph) -> None:
         self.nodes = _nodes_behind_results(graph)
         """Those that a gradient, an updated parameter or the output of a real pass depends on."""
-        arithmetic = [node for node in self.nodes if _is_forward_arithmetic(node)]
+        forward = [node for node in self.nodes if node.phase == "forward" and node.reads and node.writes]
+        arithmetic = [node for node in forward if not node.wait and not node.collective]
         self.microbatches = {node.microbatch for node in arithmetic}
         self._call_starts = sorted({snapshot.at for snapshot in graph.inputs.values()})
         self._training_calls = {bisect_right(self._call_starts, node.id) for node in arithmetic}
@@ -48,12 +49,6 @@ def _nodes_behind_results(graph: Graph) -> set[Node]:
         return set(graph.nodes)
     updated = [state.after for state in graph.parameters.values() if state.after]
     return reachable([*graph.gradients.values(), *updated], graph.producers)
-
-
-def _is_forward_arithmetic(node: Node) -> bool:
-    if node.phase != "forward" or node.wait or node.collective:
-        return False
-    return bool(node.reads and node.writes)
 
 
 _cache: WeakKeyDictionary[Graph, TrainingWork] = WeakKeyDictionary()

@@ -77,7 +77,8 @@ def _is_model_collective(node: Node) -> bool:
 
 def _parallel_modules(pairing: PairedTensors, graph: Graph) -> set[str]:
     """Those that communicate or compute with a shard. FSDP and DDP do neither inside the user's own code."""
-    modules = {pairing.module(graph, node.module) for node in graph.nodes if _is_model_collective(node)}
+    collectives = [node for node in graph.nodes if node.collective]
+    modules = {pairing.module(graph, node.module) for node in collectives if _is_model_collective(node)}
     for name, own_names in pairing.own_names[graph].items():
         whole = pairing.states[name]
         for own_name in own_names:
@@ -95,15 +96,15 @@ def _arithmetic_by_module(pairing: PairedTensors, graph: Graph) -> dict[str, lis
     training = training_work(graph).nodes
     found = defaultdict(list)
     for node in graph.nodes:
-        if node not in training or not _is_forward_arithmetic(node):
+        if node.phase != "forward" or node not in training or not _is_arithmetic(node):
             continue
         if node.module or _is_inside_call(node, starts, ends):
             found[pairing.module(graph, node.module)].append(node)
     return {module: _one_period(nodes) for module, nodes in found.items()}
 
 
-def _is_forward_arithmetic(node: Node) -> bool:
-    if node.phase != "forward" or not node.reads or not node.writes:
+def _is_arithmetic(node: Node) -> bool:
+    if not node.reads or not node.writes:
         return False
     return not (node.collective or node.wait or node.is_sharding or out_of_place_stem(node.op) in _DATA_MOVES)
 
