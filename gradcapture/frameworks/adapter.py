@@ -124,6 +124,10 @@ class Adapter:
         """The optimizer that holds the state, if this one only wraps it."""
         return None
 
+    def stepping_optimizer(self, wrapper: Any) -> torch.optim.Optimizer | None:
+        """The optimizer whose step hooks run in place of this one's, if this one only passes `step` on."""
+        return None
+
     # Tensors
 
     tensor_class: ClassVar[tuple[str, str] | None] = None

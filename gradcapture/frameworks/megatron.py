@@ -1,4 +1,4 @@
-"""Megatron's conventions, which other libraries copy. They are attributes of parameters, so no class is looked for."""
+"""Megatron's conventions, which other libraries copy. They are only attributes, so no class is looked for."""
 
 from __future__ import annotations
 
@@ -23,3 +23,8 @@ class MegatronAdapter(Adapter):
             if isinstance(value, int):
                 attributes[flag] = value
         return attributes
+
+    def stepping_optimizer(self, wrapper: Any) -> torch.optim.Optimizer | None:
+        """accelerate's wrapper keeps its optimizer under the same name."""
+        inner = getattr(wrapper, "__dict__", {}).get("optimizer")
+        return inner if isinstance(inner, torch.optim.Optimizer) else None

@@ -81,13 +81,27 @@ def replication(module: nn.Module) -> Replication | None:
     return None
 
 
-def optimizer_state(optimizer: Any) -> Any:
-    """The state of each parameter, as in `Optimizer.state`."""
+def state_holder(optimizer: Any) -> Any:
+    """The optimizer that holds this one's state: itself, or one that it wraps."""
     for adapter in ADAPTERS:
         inner = adapter.inner_optimizer(optimizer)
         if inner is not None:
-            return inner.state
-    return optimizer.state
+            return inner
+    return optimizer
+
+
+def optimizer_state(optimizer: Any) -> Any:
+    """The state of each parameter, as in `Optimizer.state`."""
+    return state_holder(optimizer).state
+
+
+def stepping_optimizer(optimizer: Any) -> Any:
+    """The optimizer whose step hooks run when this one steps: itself, or the innermost that it wraps."""
+    for adapter in ADAPTERS:
+        inner = adapter.stepping_optimizer(optimizer)
+        if inner is not None:
+            return stepping_optimizer(inner)
+    return optimizer
 
 
 def _adapter_of(tensor: torch.Tensor) -> Adapter | None:

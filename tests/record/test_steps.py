@@ -2,6 +2,7 @@
 
 import copy
 import textwrap
+import types
 
 import pytest
 import torch
@@ -113,6 +114,15 @@ def test_an_optimizer_that_calls_its_parent_steps_once():
     assert batches() == {0: [1], 2: [3]}
     last = gradcapture.load("out").graph(0, 2).nodes[-1]
     assert (last.op, last.phase) == ("aten.mul_.Tensor", "optimizer")
+
+
+def test_an_optimizer_inside_a_wrapper_ends_the_steps():
+    model, optimizer = setup()
+    wrapped = types.SimpleNamespace(optimizer=optimizer)  # as Megatron and accelerate keep theirs
+    with attach(model, {"main": wrapped}):
+        for index in range(3):
+            train(model, optimizer, index + 1)
+    assert batches() == {0: [1], 2: [3]} and not gradcapture.load("out").info[0].notes
 
 
 def test_hook_step_marks_the_steps_of_an_unusual_loop():

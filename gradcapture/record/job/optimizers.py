@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from gradcapture.errors import ConfigError
+from gradcapture.frameworks import registry
 from gradcapture.record.job.states import OptimizerUse
 
 
@@ -54,7 +55,7 @@ def given_optimizers(given: Any) -> list[Any] | None:
         given = given.values()
     elif not isinstance(given, Iterable):
         given = [given]
-    optimizers = [_innermost(optimizer) for optimizer in given]
+    optimizers = [registry.stepping_optimizer(optimizer) for optimizer in given]
     for optimizer in optimizers:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise ConfigError(
@@ -62,12 +63,3 @@ def given_optimizers(given: Any) -> list[Any] | None:
                 "for other kinds pass None, and call hook.step() after each update"
             )
     return optimizers
-
-
-def _innermost(optimizer: Any) -> Any:
-    """accelerate's and Megatron's wrappers step the one inside."""
-    while True:
-        inner = getattr(optimizer, "__dict__", {}).get("optimizer")
-        if not isinstance(inner, torch.optim.Optimizer):
-            return optimizer
-        optimizer = inner

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from gradcapture.frameworks import registry
 from gradcapture.torchapi.frames import variables
 from gradcapture.torchapi.private import accelerate_is_in_use, hidden, loaded
 
@@ -47,7 +48,7 @@ def _count_updates(optimizers: Iterable[Any]) -> int | None:
     """How often they have stepped, by their own state. None if they keep no count."""
     counts = []
     for optimizer in optimizers:
-        optimizer = getattr(optimizer, "optim", optimizer)  # ZeRO keeps the state in the one inside
+        optimizer = registry.state_holder(optimizer)
         steps = [state["step"] for state in optimizer.state.values() if "step" in state]
         if steps and all(type(step) in (int, float, torch.Tensor) for step in steps):
             with hidden():
