@@ -16,6 +16,8 @@ os.environ.update(
     WANDB_BASE_URL="http://127.0.0.1:9",
     WANDB__STATS_COREWEAVE_METADATA_BASE_URL="http://127.0.0.1:9",
 )
+# Otherwise Inductor tries each of the CPU's vector instruction sets in a new process that imports torch.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 # A shell starts background commands with SIGINT ignored, and the jobs that tests start would inherit that.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:

@@ -471,6 +471,7 @@ def test_what_the_graph_cannot_show_is_a_gap():
     assert torch.equal(branching.to_module()(-x), x.cos())
 
 
+@pytest.mark.slow
 def test_a_transformer_from_transformers():
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -27,6 +27,7 @@ def forms(graph):
 
 
 @pytest.mark.filterwarnings("ignore::gradcapture.GradcaptureWarning")
+@pytest.mark.slow
 @pytest.mark.parametrize("train", [False, True])
 @pytest.mark.parametrize("seed", range(30))
 def test_graphs_agree_with_eager_on_new_inputs(seed, train):

@@ -80,6 +80,7 @@ class RandomModel(nn.Module):
         return known[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(30))
 def test_selections_and_splits_agree_with_autograd(seed):
     rng = random.Random(seed)

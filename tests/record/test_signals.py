@@ -114,6 +114,7 @@ def train(folder, moment):
     return calls, caught
 
 
+@pytest.mark.slow
 def test_a_handlers_exception_reaches_the_job_from_any_function_of_ours(handle):
     handle(time_out)
     train("warm", None)

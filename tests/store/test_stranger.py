@@ -107,6 +107,7 @@ def test_text_in_a_manifest_stays_text(field, text, capture, tmp_path, capsys):
     check_nothing_escaped(tmp_path, capsys)
 
 
+@pytest.mark.slow
 def test_records_that_load_but_make_no_sense_never_end_in_a_traceback(capture, capsys):
     generator, loaded = random.Random(1), 0
     while loaded < 20:
