@@ -64,7 +64,9 @@ class Matrix:
         arguments = JOBS / "matrix.py", self.folder, module, *cases
         options = {"cwd": self.folder, "env": self._env, "timeout": 560, "check": False}
         if RANKS[module] > 1:
-            done = torchrun(*arguments, nproc=self._ranks[module], **options)
+            # Under the real torchrun each rank has its own hash seed, as in a user's job.
+            fresh = module == "parallel_cases" and not self._one_by_one
+            done = torchrun(*arguments, nproc=self._ranks[module], fresh=fresh, **options)
         else:
             done = python(*arguments, **options)
         return "".join(line for line in done.stderr.splitlines(True) if "USDT" not in line)
