@@ -101,9 +101,10 @@ def _read_all(small: tuple[Path, Path], large: tuple[Path, Path]) -> dict[str, t
 
 def _count_ops(folder: Path) -> int:
     from gradcapture.store.records import NEXT, NodeRecord
-    from gradcapture.store.stream import read_records
+    from gradcapture.store.stream import read_chunks
 
-    records = read_records(folder / "rank0" / "step0" / "graph.gcap")
+    chunks = read_chunks(folder / "rank0" / "step0" / "graph.gcap")
+    records = (record for chunk in chunks for record in chunk.records())
     return sum(type(record) is NodeRecord and record.id == NEXT for record in records)
 
 

@@ -8,80 +8,71 @@ on which the real replicas disagree: batches, activations, losses and local grad
 import json
 import random
 from pathlib import Path
-from typing import Any
 
-import msgspec
 from msgspec import structs
 
 from gradcapture.store import records
-from gradcapture.store.stream import ChunkWriter, read_chunks
+from gradcapture.store.stream import Chunk, ChunkWriter, read_chunks
 
-REPLICAS, SHARDS = 4, 2
+REPLICAS = 4
+SHARDS = 2
+_REAL_RANKS = REPLICAS * SHARDS
 _GRAPH = Path("step0", "graph.gcap")
-_decode = msgspec.msgpack.Decoder(list[records.AnyRecord]).decode
 
 
 def enlarge(real: Path, folder: Path, world_size: int) -> None:
-    files = [list(map(_decode, read_chunks(real / f"rank{rank}" / _GRAPH))) for rank in range(REPLICAS * SHARDS)]
-    stats = [{r.slot: r.data for chunk in file for r in chunk if type(r) is records.StatsRecord} for file in files]
+    files = [list(read_chunks(real / f"rank{rank}" / _GRAPH)) for rank in range(_REAL_RANKS)]
     for source, chunks in enumerate(files):
-        other = stats[(source + SHARDS) % len(files)]
-        own_slots = {slot for slot, data in stats[source].items() if other.get(slot) != data}
+        in_next_replica = _stats(files[(source + SHARDS) % _REAL_RANKS])
+        own_slots = {slot for slot, data in _stats(chunks).items() if in_next_replica.get(slot) != data}
         manifest = json.loads((real / f"rank{source}" / "manifest.json").read_text())
-        _write_ranks(chunks, own_slots, manifest, folder, range(source, world_size, len(files)))
+        for rank in range(source, world_size, _REAL_RANKS):
+            home = folder / f"rank{rank}"
+            (home / _GRAPH).parent.mkdir(parents=True)
+            (home / "manifest.json").write_text(json.dumps({**manifest, "rank": rank, "world_size": world_size}))
+            rewriter = _Rewriter(rank, source, world_size, own_slots)
+            writer = ChunkWriter(home / _GRAPH)
+            for chunk in chunks:
+                writer.write_chunk(Chunk(rewriter.part(chunk.part), chunk.program))
+            writer.close()
 
 
-def _write_ranks(
-    chunks: list[list[Any]], own_slots: set[int], manifest: dict[str, Any], folder: Path, ranks: range
-) -> None:
-    varying = [(chunk, index, each) for chunk in chunks for index, each in enumerate(chunk) if _varies(each, own_slots)]
-    for rank in ranks:
-        rewriter, path = _Rewriter(rank, ranks.start, ranks.stop), folder / f"rank{rank}" / _GRAPH
-        for chunk, index, record in varying:
-            chunk[index] = rewriter.record(record)
-        path.parent.mkdir(parents=True)
-        (path.parents[1] / "manifest.json").write_text(json.dumps({**manifest, "rank": rank, "world_size": ranks.stop}))
-        writer = ChunkWriter(path)
-        for chunk in chunks:
-            writer.write(chunk)
-        writer.close()
-
-
-def _varies(record: Any, own_slots: set[int]) -> bool:
-    if type(record) is records.StatsRecord:
-        return record.slot in own_slots
-    if type(record) is records.NodeRecord:
-        return bool(record.detail and record.detail.collective)
-    return type(record) in (records.Header, records.ShardingRecord)
+def _stats(chunks: list[Chunk]) -> dict[int, bytes]:
+    return {slot: data for chunk in chunks for slot, data in chunk.part.stats.items()}
 
 
 class _Rewriter:
-    """Groups are encoded once for a rank. Otherwise writing a thousand ranks would take longer than checking them."""
+    """Turns the parts of the real rank `source` into those of `rank`."""
 
-    def __init__(self, rank: int, source: int, world_size: int) -> None:
-        self.rank, self.shift, self.world_size = rank, rank - source, world_size
-        self.random = random.Random(rank)
+    def __init__(self, rank: int, source: int, world_size: int, own_slots: set[int]) -> None:
+        self._rank = rank
+        self._shift = rank - source
+        self._world_size = world_size
+        self._own_slots = own_slots
+        self._random = random.Random(rank)
         first = source - source % SHARDS
-        groups = {
-            tuple(range(first, first + SHARDS)): range(first + self.shift, first + self.shift + SHARDS),
-            tuple(range(source % SHARDS, REPLICAS * SHARDS, SHARDS)): range(rank % SHARDS, world_size, SHARDS),
+        shard_group = range(first, first + SHARDS)
+        replica_group = range(source % SHARDS, _REAL_RANKS, SHARDS)
+        self._groups = {
+            tuple(shard_group): tuple(member + self._shift for member in shard_group),
+            tuple(replica_group): tuple(range(rank % SHARDS, world_size, SHARDS)),
         }
-        self.groups: dict[Any, Any] = {old: msgspec.Raw(msgspec.msgpack.encode([*new])) for old, new in groups.items()}
 
-    def record(self, record: Any) -> Any:
-        if type(record) is records.ShardingRecord:
-            groups = [self.groups[group] for group in record.sharding.groups]
-            return structs.replace(record, sharding=structs.replace(record.sharding, groups=groups))
-        if type(record) is records.NodeRecord:
-            assert record.detail and record.detail.collective
-            old = record.detail.collective
-            peer = None if old.peer is None else old.peer + self.shift
-            new = structs.replace(old, ranks=self.groups[old.ranks], peer=peer)
-            return structs.replace(record, detail=structs.replace(record.detail, collective=new))
-        if type(record) is records.StatsRecord:
-            stats, factor = records.unpack_stats(record.data), self.random.uniform(0.9, 1.1)
-            scaled = {name: getattr(stats, name) * factor for name in ("norm", "sum", "min", "max")}
-            sketches = tuple(sketch * factor for sketch in stats.sketches)
-            stats = structs.replace(stats, hash=self.random.getrandbits(64), sketches=sketches, **scaled)
-            return records.StatsRecord(record.slot, records.pack_stats(stats))
-        return structs.replace(record, rank=self.rank, world_size=self.world_size)
+    def part(self, part: records.RankPart) -> records.RankPart:
+        return structs.replace(
+            part,
+            header=part.header and structs.replace(part.header, rank=self._rank, world_size=self._world_size),
+            groups=[self._groups[members] for members in part.groups],
+            peers={node: peer + self._shift for node, peer in part.peers.items()},
+            stats={slot: self._stats(slot, data) for slot, data in part.stats.items()},
+        )
+
+    def _stats(self, slot: int, data: bytes) -> bytes:
+        if slot not in self._own_slots:
+            return data
+        stats = records.unpack_stats(data)
+        factor = self._random.uniform(0.9, 1.1)
+        scaled = {name: getattr(stats, name) * factor for name in ("norm", "sum", "min", "max")}
+        sketches = tuple(sketch * factor for sketch in stats.sketches)
+        changed = structs.replace(stats, hash=self._random.getrandbits(64), sketches=sketches, **scaled)
+        return records.pack_stats(changed)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import math
+from typing import NamedTuple
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from gradcapture.analysis.flow import Flow
 from gradcapture.ir import Collective, Node
@@ -13,8 +13,10 @@ from gradcapture.ir.location import Location, location_of
 from gradcapture.text.notation import type_text
 from gradcapture.text.wording import names_text, where
 
+_FROM_PEER = {"recv", "broadcast", "scatter"}
 
-class Call(Struct, frozen=True):
+
+class CollectiveCall(Struct, frozen=True):
     """What all ranks with the same graph have in common about one collective."""
 
     index: int
@@ -36,69 +38,85 @@ class Call(Struct, frozen=True):
     """It came after the update, where ranks may end the step at different points."""
 
     def describe(self, collective: Collective) -> str:
-        what = collective.kind + (f" ({collective.reduce_op})" if collective.reduce_op else "")
-        what += f" of {self.types}" if self.types else ""
+        words = collective.kind
+        if collective.reduce_op:
+            words += f" ({collective.reduce_op})"
+        if self.types:
+            words += f" of {self.types}"
         if collective.peer is not None:
-            what += f" {'from' if collective.kind in ('recv', 'broadcast', 'scatter') else 'to'} rank {collective.peer}"
-        what += f" with tag {collective.tag}" if collective.tag else ""
-        what += f" for {names_text(self.carries)}" if self.carries else ""
-        what += f", by {self.by}," if self.by else ""
-        return f"{what} {where(self.place.module, self.place.source)}"
+            direction = "from" if collective.kind in _FROM_PEER else "to"
+            words += f" {direction} rank {collective.peer}"
+        if collective.tag:
+            words += f" with tag {collective.tag}"
+        if self.carries:
+            words += f" for {names_text(self.carries)}"
+        if self.by:
+            words += f", by {self.by},"
+        return f"{words} {where(self.place.module, self.place.source)}"
 
 
-@functools.cache
-def shared(ranks: tuple[int, ...]) -> tuple[int, ...]:
-    """One copy of each group's members, which every collective of every rank repeats."""
-    return ranks
+class RankCall(NamedTuple):
+    """A call as one rank made it, with that rank's group and peer."""
+
+    call: CollectiveCall
+    collective: Collective
+
+    def describe(self) -> str:
+        return self.call.describe(self.collective)
 
 
-def compact(collective: Collective | None) -> Collective:
-    assert collective is not None
-    return structs.replace(collective, ranks=shared(collective.ranks))
-
-
-def find_calls(flow: Flow) -> list[Call]:
+def find_calls(flow: Flow) -> list[CollectiveCall]:
     graph = flow.graph
     launches = [(index, node) for index, node in enumerate(graph.nodes) if node.collective]
     if not launches:
         return []
-    waits = {node.wait.collective: node.finished for node in graph.nodes if node.wait}
-    ddp = any("ddp" in state.attributes for state in graph.parameters.values())
-    ended = not any(gap.kind in ("unfinished", "interrupted") for gap in graph.gaps)
-    update = max((node.id for node in graph.nodes if node.phase in ("optimizer", "backward")), default=-1)
-    first_change = min((node.id for node in flow.updates.values()), default=math.inf)
+    wait_finished = {node.wait.collective: node.finished for node in graph.nodes if node.wait}
+    has_ddp = any("ddp" in state.attributes for state in graph.parameters.values())
+    last_training = max((node.id for node in graph.nodes if node.phase in ("optimizer", "backward")), default=math.inf)
+    first_update = min((node.id for node in flow.updates.values()), default=math.inf)
     calls = []
     for index, node in launches:
         values = node.reads or node.writes
-        by = node.scope if node.is_sharding else ""
-        if ddp and node.phase == "backward" and node.call is None and node.forward is None:
-            by = by or "DDP"
+        issuer = _issuer(node, has_ddp)
         calls.append(
-            Call(
+            CollectiveCall(
                 index=index,
                 place=location_of(node),
                 phase=node.phase,
                 dtype=values[0].dtype if values else "",
                 sent=tuple(value.numel for value in node.reads),
                 received=tuple(value.numel for value in node.writes),
-                types=type_text(values[0]) + (f" and {len(values) - 1} more" if values[1:] else "") if values else "",
-                carries=() if by == "DDP" else tuple(_carried(flow, node)),
-                by=by,
-                done=node.finished and waits.get(node.id, ended),
-                late=node.id > update >= 0 and node.id > first_change,
+                types=_types_text(node),
+                carries=() if issuer == "DDP" else tuple(_carried(flow, node)),
+                by=issuer,
+                done=node.finished and wait_finished.get(node.id, graph.ended),
+                late=node.id > last_training and node.id > first_update,
             )
         )
     return calls
 
 
+def _issuer(node: Node, has_ddp: bool) -> str:
+    if node.is_sharding and node.scope:
+        return node.scope
+    in_backward_hook = node.phase == "backward" and node.call is None and node.forward is None
+    return "DDP" if has_ddp and in_backward_hook else ""
+
+
+def _types_text(node: Node) -> str:
+    values = node.reads or node.writes
+    if len(values) > 1:
+        return f"{type_text(values[0])} and {len(values) - 1} more"
+    return type_text(values[0]) if values else ""
+
+
 def _carried(flow: Flow, node: Node) -> list[str]:
-    if node.scope.startswith("FSDP::"):
-        return []  # the scope names the module
-    copied = (source for value in node.reads for _, source in flow.originals(node, value))
-    for values in (node.reads or node.writes, list(copied)):
-        # Under FSDP1, each rank's slice of a flat parameter has other names in it.
-        if names := flow.gradients.names(values) or (flow.weights.beside if node.is_sharding else flow.weights.names)(
-            values
-        ):
+    if node.is_sharding and node.role and node.role.framework == "fsdp2":
+        return []  # `by` names the module
+    # Under FSDP1, each rank's slice of a flat parameter has other names in it.
+    weight_names = flow.weights.beside if node.is_sharding else flow.weights.names
+    copied = [source for value in node.reads for _, source in flow.originals(node, value)]
+    for values in (node.reads or node.writes, copied):
+        if names := flow.gradients.names(values) or weight_names(values):
             return names
     return []

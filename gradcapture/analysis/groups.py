@@ -14,7 +14,7 @@ from gradcapture.text.wording import op_at, ranks_do, some
 _SHOWN = 4
 
 
-def _identity(node: Node) -> int:
+def _op_hash(node: Node) -> int:
     """Numbers among the arguments are left out: they hold the rank's offsets, and the results of `.item()`."""
     source = node.source
     values = (node.reads or node.writes) if node.collective else (*node.reads, *node.writes)
@@ -23,8 +23,18 @@ def _identity(node: Node) -> int:
 
 
 def op_hashes(graph: Graph) -> bytes:
-    """One number for each op. Equal traces mean the same ops, on the same shapes, from the same lines."""
-    return array("q", map(_identity, graph.nodes)).tobytes()
+    """One number for each op. Equal hashes mean the same ops, on the same shapes, from the same lines."""
+    return array("q", map(_op_hash, graph.nodes)).tobytes()
+
+
+def _common_length(a: bytes, b: bytes) -> int:
+    """How many ops two results of `op_hashes` begin with alike."""
+    count = 0
+    for first, second in zip(memoryview(a).cast("q"), memoryview(b).cast("q"), strict=False):
+        if first != second:
+            break
+        count += 1
+    return count
 
 
 @dataclass
@@ -47,9 +57,9 @@ class Groups:
         groups = self._steps.setdefault(graph.step, {})
         if ops not in groups:
             group = Group([])
-            pairs = zip(memoryview(next(iter(groups), ops)).cast("q"), memoryview(ops).cast("q"), strict=False)
-            index = next((i for i, (a, b) in enumerate(pairs) if a != b), len(next(iter(groups), ops)) // 8)
-            if index < len(graph.nodes):
+            first_ops = next(iter(groups), ops)
+            index = _common_length(first_ops, ops)
+            if first_ops != ops and index < len(graph.nodes):
                 node = graph.nodes[index]
                 group.parting = location_of(node)
                 group.types = ", ".join(map(type_text, (node.reads or node.outputs)[:3]))

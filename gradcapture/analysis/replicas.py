@@ -13,7 +13,6 @@ from gradcapture.analysis.flow import owner
 from gradcapture.analysis.groups import by_value
 from gradcapture.analysis.masks import members
 from gradcapture.analysis.summary import Digest, RankParameter, Summary
-from gradcapture.checks.finding import Severity
 
 Basis = Literal["declared", "ddp", "dtensor", "megatron", "reference", "values", "model", "sequence", "guess", "none"]
 _REASONS: dict[Basis, str] = {
@@ -49,7 +48,7 @@ class Drift(Struct):
     updated: bool
 
     @property
-    def severity(self) -> Severity:
+    def severity(self) -> Literal["error", "warning"]:
         return "error" if self.updated and self.basis != "guess" else "warning"
 
     @property
@@ -58,7 +57,8 @@ class Drift(Struct):
 
     @property
     def evidence(self) -> str:
-        (a, b), (first, second) = self.pair, self.digests
+        a, b = self.pair
+        first, second = self.digests
         norms = [f"{each.norm:.4g}" for each in self.digests]
         if norms[0] == norms[1]:
             apart = max(abs(first.sketch - second.sketch), abs(first.norm - second.norm))
@@ -70,87 +70,98 @@ class Replicas:
     """Remembers what earlier steps showed, because copies that have drifted no longer look alike."""
 
     def __init__(self, declared: Sequence[str], whole_shapes: Mapping[str, tuple[int, ...]]) -> None:
-        self._declared, self._whole_shapes = declared, whole_shapes
+        self._declared = declared
+        self._whole_shapes = whole_shapes
         self._inferred: dict[str, dict[tuple[int, ...], Copies]] = defaultdict(dict)
         self._drifted: dict[str, set[tuple[int, ...]]] = defaultdict(set)
         self.rejoined: set[str] = set()
         """Parameters whose copies drifted, and were equal again in a later step: something averages them."""
 
     def compare(self, step: int, summaries: Mapping[int, Summary]) -> list[Drift]:
-        view = _View(step, summaries)
-        holders: dict[str, dict[int, RankParameter]] = defaultdict(dict)
-        for rank, summary in summaries.items():
-            for name, holding in summary.holdings.items() if summary.structure.ended else ():
-                if holding.before:
-                    holders[name][rank] = holding
+        facts = _StepFacts(step, summaries)
         drifts = []
-        for name, held in holders.items():
-            if self._drifted.get(name) and all(
-                len({held[rank].before if rank in held else rank for rank in ranks}) == 1
-                for ranks in self._drifted[name]
-            ):
+        for name, held in _by_parameter(summaries).items():
+            drifted = self._drifted.get(name)
+            if drifted and all(_start_equal(ranks, held) for ranks in drifted):
                 self.rejoined.add(name)
             first = next(iter(held.values()))
             if len(first.ddp) == len(held) and all(each is first for each in held.values()):
                 continue
             reported: set[int] = set()
-            for copies in self._copies(view, name, held):
+            for copies in self._copies(facts, name, held):
                 ranks = tuple(rank for rank in copies.ranks if rank in held)
                 if len(ranks) > 1 and reported.isdisjoint(ranks):
-                    drift = _compare(view, name, ranks, copies.basis, held)
+                    drift = _compare(facts, name, ranks, copies.basis, held)
                     if drift is not None:
                         drifts.append(drift)
                         reported.update(ranks)
                         self._drifted[name].add(ranks)
         return drifts
 
-    def _copies(self, view: _View, name: str, held: dict[int, RankParameter]) -> Iterator[Copies]:
+    def _copies(self, facts: _StepFacts, name: str, held: dict[int, RankParameter]) -> Iterator[Copies]:
         """The sets of ranks that should agree, the best evidence first. They may overlap."""
-        traits = {rank: view.summaries[rank].structure.traits[name] for rank in held}
+        traits = {rank: facts.summaries[rank].structure.traits[name] for rank in held}
         if any(fnmatchcase(name, pattern) for pattern in self._declared):
             for ranks in by_value({rank: (traits[rank].shape, held[rank].part) for rank in held}):
                 yield Copies(tuple(ranks), "declared")
         # By identity: equal groups are one object, and hashing a large one for each rank would be quadratic.
-        yield from (Copies(ranks, "ddp") for ranks in {id(each.ddp): each.ddp for each in held.values()}.values())
-        axes = {id(ranks): ranks for each in held.values() for ranks in each.copies}
-        yield from (Copies(ranks, "dtensor") for ranks in axes.values())
-        seats = {rank: (view.stage(rank), traits[rank].shape, held[rank].part) for rank in held}
-        flagged = {rank: seats[rank] for rank in held if _megatron_replicates(traits[rank].flags)}
-        yield from (Copies(tuple(ranks), "megatron") for ranks in by_value(flagged))
+        for group in {id(each.ddp): each.ddp for each in held.values()}.values():
+            yield Copies(group, "ddp")
+        for group in {id(axis): axis for each in held.values() for axis in each.copies}.values():
+            yield Copies(group, "dtensor")
+        slots = {rank: (facts.stage(rank), traits[rank].shape, held[rank].part) for rank in held}
+        flagged = {rank: slots[rank] for rank in held if _megatron_replicates(traits[rank].flags)}
+        for ranks in by_value(flagged):
+            yield Copies(tuple(ranks), "megatron")
         known = self._inferred[name]
-        for ranks in by_value({rank: (seats[rank], held[rank].before) for rank in held}):
+        for ranks in by_value({rank: (slots[rank], held[rank].before) for rank in held}):
             if len(ranks) > 1 and tuple(ranks) not in known:
-                for copies in self._infer(view, name, ranks, held[ranks[0]]):
+                for copies in self._infer(facts, name, ranks, held[ranks[0]]):
                     known.setdefault(copies.ranks, copies)
         yield from sorted(known.values(), key=lambda copies: copies.basis == "none")
 
-    def _infer(self, view: _View, name: str, ranks: list[int], holding: RankParameter) -> Iterator[Copies]:
+    def _infer(self, facts: _StepFacts, name: str, ranks: list[int], parameter: RankParameter) -> Iterator[Copies]:
         """These ranks hold equal values under the same name. Shards and experts can start so, too."""
-        structure = view.summaries[ranks[0]].structure
-        trait, everyone = structure.traits[name], tuple(ranks)
-        assert holding.before is not None
-        if self._whole_shapes.get(name) == trait.shape:
+        structure = facts.summaries[ranks[0]].structure
+        info = structure.traits[name]
+        everyone = tuple(ranks)
+        assert parameter.before is not None
+        if self._whole_shapes.get(name) == info.shape:
             yield Copies(everyone, "reference")
         elif (
-            name in self._whole_shapes
-            or trait.flags.get("tensor_model_parallel")
-            or not trait.flags.get("allreduce", 1)
+            name in self._whole_shapes or info.flags.get("tensor_model_parallel") or not info.flags.get("allreduce", 1)
         ):
-            if view.step and not holding.before.constant:
+            if facts.step and not parameter.before.constant:
                 yield Copies(everyone, "values")
-        elif not holding.before.constant and (view.step or not (trait.hints.routed or trait.hints.split)):
+        elif not parameter.before.constant and (facts.step or not (info.hints.routed or info.hints.split)):
             yield Copies(everyone, "values")
-        elif trait.hints.routed or trait.hints.split:
-            if not holding.before.constant:
+        elif info.hints.routed or info.hints.split:
+            if not parameter.before.constant:
                 yield Copies(everyone, "none")
-        elif view.same_model(everyone):
+        elif facts.same_model(everyone):
             yield Copies(everyone, "model")
         else:
-            near = [structure.names[number] for number in members(trait.hints.upstream)]
-            near += structure.siblings(name) if owner(name) else ()
-            for party in by_value({rank: view.starts(rank, near) for rank in ranks}):
+            near = [structure.names[number] for number in members(info.hints.upstream)]
+            if owner(name):
+                near += structure.siblings(name)
+            for party in by_value({rank: facts.starts(rank, near) for rank in ranks}):
                 if len(party) > 1:
-                    yield Copies(tuple(party), view.basis_of_constant(name, tuple(party)))
+                    yield Copies(tuple(party), facts.basis_of_constant(name, tuple(party)))
+
+
+def _by_parameter(summaries: Mapping[int, Summary]) -> dict[str, dict[int, RankParameter]]:
+    """Each parameter on the ranks that ended the step, and have its fingerprint."""
+    holders: dict[str, dict[int, RankParameter]] = defaultdict(dict)
+    for rank, summary in summaries.items():
+        if summary.structure.ended:
+            for name, parameter in summary.holdings.items():
+                if parameter.before:
+                    holders[name][rank] = parameter
+    return holders
+
+
+def _start_equal(ranks: tuple[int, ...], held: dict[int, RankParameter]) -> bool:
+    return all(rank in held for rank in ranks) and len({held[rank].before for rank in ranks}) == 1
 
 
 def _megatron_replicates(flags: Mapping[str, int]) -> bool:
@@ -158,11 +169,12 @@ def _megatron_replicates(flags: Mapping[str, int]) -> bool:
     return bool(whole and not flags.get("tensor_model_parallel") and flags.get("allreduce", 1))
 
 
-class _View:
+class _StepFacts:
     """One step's summaries, with answers that hold for every parameter."""
 
     def __init__(self, step: int, summaries: Mapping[int, Summary]) -> None:
-        self.step, self.summaries = step, summaries
+        self.step = step
+        self.summaries = summaries
         self._stages: dict[int, object] = {}
         self._same: dict[tuple[int, ...], bool] = {}
 
@@ -202,7 +214,7 @@ class _View:
             return "none"
         joint = {
             collective.kind
-            for call, collective in zip(summary.structure.calls, summary.collectives, strict=True)
+            for call, collective in summary.rank_calls()
             if call.phase in ("forward", "backward") and not call.by and ranks[1] in collective.ranks
         }
         if traits[name].hints.norm and joint & {"all_gather", "reduce_scatter"}:
@@ -214,32 +226,35 @@ def _apart(digests: Mapping[int, Digest | None], dtype: str | None = None) -> tu
     """Two ranks whose tensors differ; given a dtype, by more than rounding."""
     (rank, first), *others = digests.items()
     for other, second in others:
-        if first is not second and first != second and not (dtype and first and second and first.near(second, dtype)):
+        if first is second or first == second:
+            continue
+        if not (dtype and first and second and first.near(second, dtype)):
             return rank, other
     return None
 
 
 def _compare(
-    view: _View, name: str, ranks: tuple[int, ...], basis: Basis, held: dict[int, RankParameter]
+    facts: _StepFacts, name: str, ranks: tuple[int, ...], basis: Basis, held: dict[int, RankParameter]
 ) -> Drift | None:
     first = held[ranks[0]]
     if all(held[rank] is first for rank in ranks):
         return None
-    structures = [view.summaries[rank].structure for rank in ranks]
-    trait, updated = structures[0].traits[name], any(structure.updated for structure in structures)
-    before, gradient, after = (
-        {rank: getattr(held[rank], moment) for rank in ranks} for moment in ("before", "gradient", "after")
-    )
+    structures = [facts.summaries[rank].structure for rank in ranks]
+    info = structures[0].traits[name]
+    updated = any(structure.updated for structure in structures)
+    before = {rank: held[rank].before for rank in ranks}
+    gradient = {rank: held[rank].gradient for rank in ranks}
+    after = {rank: held[rank].after for rank in ranks}
     if updated and not _apart(after) and (after != before or any(each.skipped for each in structures)):
         return None  # however the gradients differ, as under ZeRO, the update brings all copies to the same place
     nothing = Digest(0, 0.0, 0j, True)
     gradient = {rank: each or nothing for rank, each in gradient.items()}
     stage: Literal["before", "gradient", "update"]
-    if not trait.pending and (pair := _apart(gradient, trait.dtype)):
+    if not info.pending and (pair := _apart(gradient, info.dtype)):
         stage, digests = "gradient", gradient
-    elif pair := _apart(before, trait.dtype):
+    elif pair := _apart(before, info.dtype):
         stage, digests = "before", before
-    elif not _apart(before) and (trait.pending or not _apart(gradient)) and (pair := _apart(after)):
+    elif not _apart(before) and (info.pending or not _apart(gradient)) and (pair := _apart(after)):
         stage, digests = "update", after
     else:
         return None

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
 from functools import cached_property
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from gradcapture.analysis.calls import Call, compact, find_calls, shared
+from gradcapture.analysis.calls import CollectiveCall, RankCall, find_calls
 from gradcapture.analysis.flow import UNSCALE, Flow, owner
+from gradcapture.analysis.groups import op_hashes
 from gradcapture.analysis.hints import ParallelHints, feeding_call, find_hints
-from gradcapture.checks.rule import Draft
 from gradcapture.ir import Collective, Graph, Sharding, Snapshot
 from gradcapture.ir.location import Location, location_of
 from gradcapture.ir.ops import stem
@@ -49,7 +52,13 @@ class RankParameter(Struct, frozen=True, gc=False):
 
 
 _NO_PARAMETER = RankParameter(None, None, None, None, (), (), ())
-_Axes = tuple[tuple[tuple[int, ...], ...], tuple[tuple[int, ...], ...]]
+
+
+class _MeshGroups(NamedTuple):
+    """As in `RankParameter`."""
+
+    copies: tuple[tuple[int, ...], ...]
+    shards: tuple[tuple[int, ...], ...]
 
 
 class ParameterInfo(Struct, frozen=True):
@@ -70,9 +79,16 @@ class ParameterInfo(Struct, frozen=True):
 
 @dataclass(eq=False)
 class Structure:
+    """What a graph shows apart from its numbers. Ranks of a step whose structures are the same have one object."""
+
+    ops: bytes
+    """See `op_hashes`."""
+    wiring: int
+    """A hash of the storages that the nodes read and write. It only tells graphs apart."""
     traits: dict[str, ParameterInfo]
-    calls: list[Call]
+    calls: list[CollectiveCall]
     feeding: int | None
+    """For a later pipeline stage, the id of the receive that brings its input."""
     ended: bool
     """The step ran to its end."""
     updated: bool
@@ -80,7 +96,11 @@ class Structure:
     """A GradScaler left out the update."""
     last: Location
     """The op that raised or hung, or else the last one."""
-    drafts: dict[str, list[Draft]] = field(default_factory=dict)
+    drafts: dict[str, list[Any]] = field(default_factory=dict)
+    """By rule, the drafts of `Rule.structure`. The checks fill it in."""
+
+    def same_as(self, other: Structure) -> bool:
+        return all(getattr(self, each.name) == getattr(other, each.name) for each in fields(self))
 
     @cached_property
     def names(self) -> list[str]:
@@ -107,13 +127,8 @@ class Summary:
     fed_by: int | None
     """The pipeline stage before this one; -1 if it receives from anyone."""
 
-
-def structure_key(graph: Graph, ops: bytes) -> int:
-    """Graphs with the same key get the same answers from `find_structure` and from each rule's `structure`."""
-    edges = hash(tuple(value.storage.id for node in graph.nodes for value in (*node.reads, *node.writes)))
-    states = [(name, s.shape, s.trainable, s.optimizers, *s.attributes) for name, s in graph.parameters.items()]
-    gaps = [(gap.kind, gap.node) for gap in graph.gaps]
-    return hash((ops, edges, *states, *gaps, *graph.gradients))
+    def rank_calls(self) -> Iterator[RankCall]:
+        return map(RankCall, self.structure.calls, self.collectives)
 
 
 def find_structure(flow: Flow) -> Structure:
@@ -122,7 +137,6 @@ def find_structure(flow: Flow) -> Structure:
     traits = {}
     for name, state in graph.parameters.items():
         gradient = graph.gradients.get(name)
-        placements = gradient.sharding.placements if gradient and gradient.sharding else ()
         traits[name] = ParameterInfo(
             shape=state.shape,
             dtype=gradient.dtype if gradient else state.dtype,
@@ -130,15 +144,18 @@ def find_structure(flow: Flow) -> Structure:
             optimized=bool(state.optimizers),
             written=name in flow.updates,
             has_gradient=gradient is not None,
-            pending=any(placement.startswith("Partial") for placement in placements),
+            pending=bool(gradient and gradient.sharding and gradient.sharding.is_partial),
             flags={flag: value for flag, value in state.attributes.items() if isinstance(value, int)},
             hints=hints.get(name) or ParallelHints(),
         )
     stuck = [node for node in graph.nodes if not node.finished]
+    feeding = feeding_call(flow)
     return Structure(
+        ops=op_hashes(graph),
+        wiring=hash(tuple(value.storage.id for node in graph.nodes for value in (*node.reads, *node.writes))),
         traits=traits,
         calls=find_calls(flow),
-        feeding=feeding_call(flow),
+        feeding=None if feeding is None else graph.nodes[feeding].id,
         ended=graph.ended,
         updated=bool(flow.updates) or any(trait.optimized for trait in traits.values()),
         skipped=not flow.updates and any(stem(node.op) == UNSCALE for node in graph.nodes),
@@ -148,43 +165,63 @@ def find_structure(flow: Flow) -> Structure:
 
 def summarise(graph: Graph, structure: Structure, previous: Summary | None) -> Summary:
     """What equals an earlier rank's is shared with it, so that a thousand replicas take the room of one."""
-    holdings, real, gradients = {}, graph.origin == "recorded", graph.gradients
-    twins = previous.holdings if previous else {}
-    groups: dict[object, tuple[int, ...]] = {}
-    meshes: dict[object, _Axes] = {}
+    collectives = [_collective(graph, call.place.node) for call in structure.calls]
+    fed_by = None
+    if structure.feeding is not None:
+        peer = _collective(graph, structure.feeding).peer
+        fed_by = -1 if peer is None else peer
+    return Summary(structure, _rank_parameters(graph, previous.holdings if previous else {}), collectives, fed_by)
+
+
+def _collective(graph: Graph, node: int | None) -> Collective:
+    assert node is not None
+    collective = graph.node(node).collective
+    assert collective is not None
+    return collective
+
+
+def _rank_parameters(graph: Graph, previous: dict[str, RankParameter]) -> dict[str, RankParameter]:
+    parameters = {}
+    real = graph.origin == "recorded"
+    # Groups are looked up by identity, because hashing a large one for each parameter would be slow.
+    ddp_groups: dict[int, tuple[int, ...]] = {}
+    meshes: dict[int, _MeshGroups] = {}
     for name, state in graph.parameters.items():
-        ddp, sharding, twin = state.attributes.get("ddp", ()), state.sharding, twins.get(name, _NO_PARAMETER)
-        key = len(ddp), *ddp[:2], *ddp[-2:]  # enough to tell apart one rank's groups, and quick for large ones
-        if key not in groups:
-            groups[key] = shared(tuple(ddp))
-        mesh = sharding and (id(sharding.groups), sharding.placements)  # by identity, for the same reason
-        if mesh not in meshes:
-            meshes[mesh] = _axes(sharding)
-        holding = RankParameter(
-            _digest(state, twin.before) if real else None,
-            _digest(gradients.get(name), twin.gradient) if real else None,
-            _digest(state.after, twin.after) if real else None,
+        ddp = state.attributes.get("ddp", ())
+        if id(ddp) not in ddp_groups:
+            ddp_groups[id(ddp)] = _one_copy(tuple(ddp))
+        sharding = state.sharding
+        if id(sharding) not in meshes:
+            meshes[id(sharding)] = _mesh_groups(sharding)
+        earlier = previous.get(name, _NO_PARAMETER)
+        parameter = RankParameter(
+            _digest(state, earlier.before) if real else None,
+            _digest(graph.gradients.get(name), earlier.gradient) if real else None,
+            _digest(state.after, earlier.after) if real else None,
             sharding and (sharding.offset, sharding.flat),
-            groups[key],
-            *meshes[mesh],
+            ddp_groups[id(ddp)],
+            *meshes[id(sharding)],
         )
-        holdings[name] = twin if twin == holding else holding
-    collectives = [compact(graph.nodes[call.index].collective) for call in structure.calls]
-    feed = None if structure.feeding is None else graph.nodes[structure.feeding].collective
-    return Summary(structure, holdings, collectives, None if feed is None else -1 if feed.peer is None else feed.peer)
+        parameters[name] = earlier if earlier == parameter else parameter
+    return parameters
 
 
-def _digest(snapshot: Snapshot | None, twin: Digest | None) -> Digest | None:
+def _digest(snapshot: Snapshot | None, earlier: Digest | None) -> Digest | None:
     stats = snapshot.stats if snapshot else None
     if stats is None:
         return None
     found = Digest(stats.hash, stats.norm, stats.sketches[0], stats.min >= stats.max)
-    return twin if found == twin else found
+    return earlier if found == earlier else found
 
 
-def _axes(sharding: Sharding | None) -> _Axes:
-    """`RankParameter.copies` and `RankParameter.shards`."""
-    axes: dict[bool, list[tuple[int, ...]]] = {True: [], False: []}
-    for placement, ranks in zip(sharding.placements, sharding.groups, strict=False) if sharding else ():
-        axes[placement == "Replicate"].append(shared(ranks))
-    return tuple(axes[True]), tuple(axes[False])
+def _mesh_groups(sharding: Sharding | None) -> _MeshGroups:
+    axes = sharding.mesh_axes if sharding else []
+    copies = tuple(_one_copy(axis.ranks) for axis in axes if axis.placement.is_replicate)
+    shards = tuple(_one_copy(axis.ranks) for axis in axes if not axis.placement.is_replicate)
+    return _MeshGroups(copies, shards)
+
+
+@functools.cache
+def _one_copy(members: tuple[int, ...]) -> tuple[int, ...]:
+    """Makes equal groups one object, so that ranks are quick to compare."""
+    return members

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
-from gradcapture.analysis.calls import Call
+from gradcapture.analysis.calls import RankCall
 from gradcapture.analysis.summary import Summary
-from gradcapture.ir import Collective, Run
+from gradcapture.ir import Run
+from gradcapture.ir.matching import ChannelKey, channel_key, is_point_to_point
 from gradcapture.text.wording import op_at, ranks_do, some
 
-Entry = tuple[Call, Collective]
 _SHOWN = 4
 
 
@@ -21,12 +21,13 @@ class Channel(Struct, eq=False):
 
     ranks: tuple[int, ...]
     direct: bool
-    calls: dict[int, list[Entry]]
+    """It is sends and receives, and `ranks` is (sender, receiver)."""
+    calls: dict[int, list[RankCall]]
 
     def __len__(self) -> int:
         return max(map(len, self.calls.values()))
 
-    def at(self, position: int) -> dict[int, Entry]:
+    def at(self, position: int) -> dict[int, RankCall]:
         return {rank: calls[position] for rank, calls in sorted(self.calls.items()) if position < len(calls)}
 
     def describe(self, position: int) -> str:
@@ -37,38 +38,43 @@ class Channel(Struct, eq=False):
 
 class Traffic:
     def __init__(self, run: Run, step: int, summaries: Mapping[int, Summary]) -> None:
-        self._run, self._step, self._summaries = run, step, summaries
-        lines: dict[tuple[object, ...], Channel] = {}
-        self.open_receives: dict[int, list[Entry]] = defaultdict(list)
-        """Receives from any rank, which have no line."""
+        self.run = run
+        self.summaries = summaries
+        self._step = step
+        self.open_receives: dict[int, list[RankCall]] = defaultdict(list)
+        """Receives from any rank, which have no channel."""
+        channels: dict[ChannelKey, Channel] = {}
         for rank, summary in summaries.items():
-            for entry in zip(summary.structure.calls, summary.collectives, strict=True):
-                collective, pair = entry[1], None
-                if collective.kind in ("send", "recv"):
-                    if collective.peer is None:
-                        self.open_receives[rank].append(entry)
-                        continue
-                    pair = (rank, collective.peer) if collective.kind == "send" else (collective.peer, rank)
-                key = id(collective.ranks), collective.group, collective.tag, pair  # equal groups are one object
-                if key not in lines:
-                    lines[key] = Channel(pair or collective.ranks, pair is not None, {})
-                lines[key].calls.setdefault(rank, []).append(entry)
-        self.lines = [line for line in lines.values() if not (line.direct and line.ranks[1] in self.open_receives)]
+            for made in summary.rank_calls():
+                key = channel_key(made.collective, rank)
+                if key is None:
+                    self.open_receives[rank].append(made)
+                    continue
+                channel = channels.get(key)
+                if channel is None:
+                    channel = channels[key] = Channel(key.ranks, key.endpoints is not None, {})
+                channel.calls.setdefault(rank, []).append(made)
+        self.channels = [channel for channel in channels.values() if not self._has_open_receiver(channel)]
 
-    def absent(self, line: Channel, position: int) -> list[int]:
+    def _has_open_receiver(self, channel: Channel) -> bool:
+        """Any of its sends may have gone to a receive from anyone, so their order says nothing."""
+        return channel.direct and channel.ranks[1] in self.open_receives
+
+    def absent(self, channel: Channel, position: int) -> list[int]:
         """The members that are known not to have made this call in this step."""
-        return [rank for rank in line.ranks if position >= len(line.calls.get(rank, ())) and self._is_known(rank)]
+        not_there = (rank for rank in channel.ranks if position >= len(channel.calls.get(rank, ())))
+        return [rank for rank in not_there if self._is_known(rank)]
 
     def _is_known(self, rank: int) -> bool:
-        info = self._run.info.get(rank)
+        info = self.run.info.get(rank)
         never_began = info is not None and (info.last_step is None or info.last_step < self._step)
-        return rank in self._summaries or never_began
+        return rank in self.summaries or never_began
 
-    def stuck(self, rank: int) -> Entry | None:
+    def stuck(self, rank: int) -> RankCall | None:
         """The first collective that a rank entered and did not see the end of."""
-        summary = self._summaries.get(rank)
-        entries = zip(summary.structure.calls, summary.collectives, strict=True) if summary else ()
-        return next((entry for entry in entries if not entry[0].done), None)
+        if rank not in self.summaries:
+            return None
+        return next((made for made in self.summaries[rank].rank_calls() if not made.call.done), None)
 
     def states(self, ranks: Iterable[int]) -> str:
         """What these ranks did instead of coming."""
@@ -78,24 +84,26 @@ class Traffic:
         return "; ".join(f"{some('rank', own)} {state}" for state, own in list(parties.items())[:_SHOWN])
 
     def _state(self, rank: int) -> str:
-        info, summary = self._run.info[rank], self._summaries.get(rank)
-        if summary is None:
-            return "never began this step" + (f" ({info.error})" if info.error else "")
-        if entry := self.stuck(rank):
-            call, collective = entry
-            awaited = [collective.peer] if collective.kind in ("send", "recv") else collective.ranks
+        error = self.run.info[rank].error
+        if rank not in self.summaries:
+            return f"never began this step ({error})" if error else "never began this step"
+        if stuck := self.stuck(rank):
+            awaited = [stuck.collective.peer] if is_point_to_point(stuck.collective) else stuck.collective.ranks
             others = [other for other in awaited if other is not None and other != rank]
-            return f"waited for {some('rank', others) if others else 'any rank'} in {call.describe(collective)}"
-        if summary.structure.ended:
+            return f"waited for {some('rank', others) if others else 'any rank'} in {stuck.describe()}"
+        structure = self.summaries[rank].structure
+        if structure.ended:
             return "ran the step to its end without it"
-        last = f" after {op_at(summary.structure.last)}" if summary.structure.last.op else ""
-        return f"raised {info.error}{last}" if info.error else f"stopped{last}"
+        last = f" after {op_at(structure.last)}" if structure.last.op else ""
+        return f"raised {error}{last}" if error else f"stopped{last}"
 
 
-def describe_calls(entries: Mapping[int, Entry]) -> str:
+def describe_calls(calls: Mapping[int, RankCall]) -> str:
     """ "ranks 0-2 call all_reduce ...; rank 3 calls ..."."""
     parties: dict[str, list[int]] = defaultdict(list)
-    for rank, (call, collective) in entries.items():
-        parties[call.describe(collective)].append(rank)
+    for rank, made in calls.items():
+        parties[made.describe()].append(rank)
     parts = [f"{ranks_do(ranks, 'call')} {text}" for text, ranks in parties.items()]
-    return "; ".join(parts[:_SHOWN]) + ("; and so on" if parts[_SHOWN:] else "")
+    if len(parts) > _SHOWN:
+        parts[_SHOWN:] = ["and so on"]
+    return "; ".join(parts)

@@ -57,11 +57,16 @@ class Rule:
     """`values` is left out for a simulated or traced graph."""
 
     def structure(self, flow: Flow) -> Iterable[Draft]:
-        """Called once for all ranks and steps that ran the same ops, so it must not look at statistics."""
+        """Must depend on the graph alone: its drafts serve every rank and step in which all that it read is the same.
+
+        It may read anything. But statistics, peers and the members of a group differ on almost every rank, so reading
+        them here makes it run for each, which is slow on a large job. A group's size, `==` between groups, and overlap
+        are free of that.
+        """
         return ()
 
     def values(self, graph: Graph) -> Iterable[Draft]:
-        """Called for every graph, so it must be quick when nothing is wrong."""
+        """Called for every graph, so it must be quick when nothing is wrong. `graph.nodes` is built on first use."""
         return ()
 
     def across(self, step: StepSummary, drafts: Sequence[Draft]) -> Iterable[Draft]:

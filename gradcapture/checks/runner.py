@@ -11,23 +11,20 @@ from weakref import WeakKeyDictionary
 from msgspec import structs
 
 from gradcapture.analysis.flow import Flow
-from gradcapture.analysis.groups import Groups, op_hashes
+from gradcapture.analysis.groups import Groups
 from gradcapture.analysis.replicas import Replicas
-from gradcapture.analysis.summary import Structure, Summary, find_structure, structure_key, summarise
+from gradcapture.analysis.summary import Structure, Summary, find_structure, summarise
 from gradcapture.checks.finding import Finding
 from gradcapture.checks.folding import Silencer, fold
 from gradcapture.checks.rule import Draft
 from gradcapture.checks.rules import RULES
 from gradcapture.checks.step import StepSummary
-from gradcapture.checks.twins import Twins
 from gradcapture.errors import ConfigError, nearest
 from gradcapture.ir import Graph, Run
 from gradcapture.ir.collector import collector_paused
 from gradcapture.store.folder import load
 
 Capture = Run | str | os.PathLike[str]
-MANY_RANKS = 4
-"""From this many on, ranks that ran the same program share one graph."""
 
 
 def check(
@@ -66,73 +63,89 @@ class Checker:
         self._silencer = Silencer(_as_list(ignore), list(self._rules))
         self._declared = _as_list(replicated)
         self._replicas = Replicas(self._declared, {} if reference is None else _whole_shapes(_as_run(reference)))
-        self._structures: dict[int, Structure] = {}
         self._names: set[str] = set()
-        self._read = Twins(self.run).graph if len(self.run.ranks) >= MANY_RANKS else self.run.graph
-        self._keys: WeakKeyDictionary[Graph, tuple[bytes, int]] = WeakKeyDictionary()
-        self._first: Graph | None = None
-        """Held until its turn, so that it is read only once."""
+        self._read = self.run.sharing_reader()
 
     def findings(self, advance: Callable[[], object] = lambda: None) -> list[Finding]:
         """`advance` is called after each graph."""
         drafts: dict[str, list[Draft]] = defaultdict(list)
-        self._first = self.run.graph(self._first_rank()) if self.run.steps else None
-        if self._first and self._first.selection:
-            raise ConfigError("check needs whole steps, and this run is a selection; check the run that it came from")
         for number in self.run.steps:
             for name, draft in self._step(number, advance):
                 drafts[name].append(structs.replace(draft, step=number))
-        for pattern in self._declared if self._names else ():
+        self._check_declared_patterns()
+        kept = []
+        for name, rule in self._rules.items():
+            for draft in rule.finish(self.run, drafts[name]):
+                if audible := self._silencer.filter(structs.replace(draft, rule=name)):
+                    kept.append(audible)
+        return fold(kept, self._rules)
+
+    def _check_declared_patterns(self) -> None:
+        if not self._names:
+            return
+        for pattern in self._declared:
             if not any(fnmatchcase(name, pattern) for name in self._names):
                 close = ", ".join(nearest(pattern, self._names))
                 raise ConfigError(f"the replicated pattern {pattern!r} matches no parameter; the nearest are {close}")
-        kept = (
-            self._silencer.filter(structs.replace(draft, rule=name))
-            for name, rule in self._rules.items()
-            for draft in rule.finish(self.run, drafts[name])
-        )
-        return fold([draft for draft in kept if draft], self._rules)
-
-    def _first_rank(self) -> int:
-        return next(rank for rank, info in self.run.info.items() if info.steps)
 
     def _step(self, number: int, advance: Callable[[], object]) -> Iterator[tuple[str, Draft]]:
-        summaries: dict[int, Summary] = {}
+        summaries = _Summaries()
         drafts: dict[str, list[Draft]] = defaultdict(list)
-        latest: dict[Structure, Summary] = {}
-        for rank in (rank for rank, info in self.run.info.items() if number in info.steps):
-            with collector_paused():
-                summaries[rank] = self._take(self._read(rank, number), latest, drafts)
-                self._first = None
-            advance()
-        step = StepSummary(self.run, number, summaries, self._replicas)
-        # Steps tend to repeat the one before; anything older only takes room.
-        current = {structure for structure, _ in step.structures()}
-        self._structures = {key: structure for key, structure in self._structures.items() if structure in current}
+        for rank, info in self.run.info.items():
+            if number in info.steps:
+                with collector_paused():
+                    self._take(rank, self._read(rank, number), summaries, drafts)
+                advance()
+        step = StepSummary(self.run, number, summaries.by_rank, self._replicas)
         for structure, ranks in step.structures():
             self._names.update(structure.traits)
             for name, found in structure.drafts.items():
                 drafts[name] += _on(ranks, found)
         for name, rule in self._rules.items():
-            yield from ((name, draft) for draft in rule.across(step, drafts[name]))
+            for draft in rule.across(step, drafts[name]):
+                yield name, draft
 
-    def _take(self, graph: Graph, latest: dict[Structure, Summary], drafts: dict[str, list[Draft]]) -> Summary:
-        if graph not in self._keys:
-            ops = op_hashes(graph)
-            self._keys[graph] = ops, structure_key(graph, ops)
-        ops, key = self._keys[graph]
-        self.groups.add(graph, ops)
-        if key not in self._structures:
-            flow = Flow(graph)
-            self._structures[key] = structure = find_structure(flow)
-            whole = graph.origin in ("recorded", "simulated")  # a compiler's graph is only a part of a step
-            structure.drafts = {name: list(rule.structure(flow) if whole else ()) for name, rule in self._rules.items()}
+    def _take(self, rank: int, graph: Graph, summaries: _Summaries, drafts: dict[str, list[Draft]]) -> None:
+        if graph.selection:
+            raise ConfigError("check needs whole steps, and this run is a selection; check the run that it came from")
+        structure = graph.derive(self._examine_structure)
+        self.groups.add(graph, structure.ops)
         for name, rule in self._rules.items():
             if graph.origin == "recorded" or not rule.needs_real_values:
                 drafts[name] += _on([graph.rank], rule.values(graph))
-        structure = self._structures[key]
-        latest[structure] = summarise(graph, structure, latest.get(structure))
-        return latest[structure]
+        summaries.add(rank, graph, structure)
+
+    def _examine_structure(self, graph: Graph) -> Structure:
+        flow = Flow(graph)
+        structure = find_structure(flow)
+        whole = graph.origin in ("recorded", "simulated")  # a compiler's graph is only a part of a step
+        for name, rule in self._rules.items():
+            structure.drafts[name] = list(rule.structure(flow)) if whole else []
+        return structure
+
+
+class _Summaries:
+    """One step's. Ranks whose structures are the same get one object, whether or not the store shared the work."""
+
+    def __init__(self) -> None:
+        self.by_rank: dict[int, Summary] = {}
+        self._distinct: dict[tuple[bytes, int], list[Structure]] = defaultdict(list)
+        self._first_equal: WeakKeyDictionary[Structure, Structure] = WeakKeyDictionary()
+        self._latest: dict[Structure, Summary] = {}
+
+    def add(self, rank: int, graph: Graph, structure: Structure) -> None:
+        if structure not in self._first_equal:
+            self._first_equal[structure] = self._find_equal(structure)
+        first = self._first_equal[structure]
+        self.by_rank[rank] = self._latest[first] = summarise(graph, first, self._latest.get(first))
+
+    def _find_equal(self, structure: Structure) -> Structure:
+        similar = self._distinct[structure.ops, structure.wiring]
+        for other in similar:
+            if other.same_as(structure):
+                return other
+        similar.append(structure)
+        return structure
 
 
 def _on(ranks: Sequence[int], drafts: Iterable[Draft]) -> list[Draft]:

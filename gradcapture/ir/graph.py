@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 from msgspec import Struct
 
@@ -15,6 +16,8 @@ from gradcapture.ir.descriptors import TANGENT, Descriptors, describe
 from gradcapture.ir.named import Snapshot, State
 from gradcapture.ir.node import FunctionCall, Node, Region
 from gradcapture.ir.traversal import by_id, reachable
+
+T = TypeVar("T")
 
 
 class Gap(Struct, frozen=True):
@@ -149,6 +152,13 @@ class Graph:
     def ancestors(self, items: Iterable[Node | Snapshot]) -> list[Node]:
         """The producers of these nodes or named tensors, their producers, and so on."""
         return by_id(reachable(items, self.producers))
+
+    def derive(self, function: Callable[[Graph], T]) -> T:
+        """`function(self)`, for a function that depends on the graph alone and whose result nobody changes.
+
+        A graph from `Run.sharing_reader` reuses another graph's result if all that the function read is equal in both.
+        """
+        return function(self)
 
     @cached_property
     def dataflow(self) -> Dataflow:

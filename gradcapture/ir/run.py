@@ -95,6 +95,13 @@ class Run:
             graph = self._graphs[rank, step, selected] = self._read(rank, step, selected)
         return graph
 
+    def sharing_reader(self) -> Callable[[int, int], Graph]:
+        """A function of rank and step that gives what `graph` gives, for those who go through many graphs.
+
+        Where files hold the same program, the store builds only what is asked for, and shares `Graph.derive`'s work.
+        """
+        return self.graph
+
     @collector_paused()
     def graphs(self, step: int) -> list[Graph]:
         """The graphs of all ranks that have this step."""

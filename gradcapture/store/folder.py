@@ -6,6 +6,7 @@ import errno
 import os
 import re
 import shutil
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import msgspec
@@ -15,12 +16,15 @@ from gradcapture.errors import ConfigError, FormatError
 from gradcapture.ir import Graph, RankInfo, Run
 from gradcapture.store.confined import check_inside
 from gradcapture.store.reader import read_graph
+from gradcapture.store.sharing import SharingReader
 from gradcapture.store.stream import FORMAT_VERSION, check_version
 
 GRAPH, SELECTED = "graph.gcap", "selected.gcap"
 _MANIFEST, _PROGRESS, _CLAIM = "manifest.json", "progress", ".claims"
 _FORMAT = "gradcapture"
 _MAX_MANIFEST_BYTES = 16 << 20
+_FEWEST_GRAPHS_TO_SHARE = 3
+"""The first two graphs of a program are examined in full anyway."""
 
 
 def load(dir: str | os.PathLike[str]) -> Run:
@@ -36,14 +40,36 @@ def load(dir: str | os.PathLike[str]) -> Run:
         for info in infos.values():
             info.notes.append(f"torchrun restarted the job; this is its first attempt, and the rest are in {later}")
 
-    def read(rank: int, step: int, selected: bool) -> Graph:
+    def locate(rank: int, step: int, selected: bool) -> Path:
         path = step_folder(by_rank[rank], step) / (SELECTED if selected else GRAPH)
         if selected and not path.exists():
             raise ConfigError(f"rank {rank}, step {step} has no capture.wrt graph; gradcapture.select makes one")
         check_inside(path, by_rank[rank])
-        return read_graph(path, rank, step)
+        return path
 
-    return Run({info.rank: info for info in infos.values()}, read, root)
+    return StoredRun({info.rank: info for info in infos.values()}, locate, root)
+
+
+class StoredRun(Run):
+    """A run whose graphs are just what its files hold, unlike a selection, say."""
+
+    def __init__(self, info: Mapping[int, RankInfo], locate: Callable[[int, int, bool], Path], path: Path) -> None:
+        def read(rank: int, step: int, selected: bool) -> Graph:
+            return read_graph(locate(rank, step, selected), rank, step)
+
+        super().__init__(info, read, path)
+        self._locate = locate
+
+    def sharing_reader(self) -> Callable[[int, int], Graph]:
+        if sum(len(info.steps) for info in self.info.values()) < _FEWEST_GRAPHS_TO_SHARE:
+            return self.graph
+        reader = SharingReader()
+
+        def read(rank: int, step: int) -> Graph:
+            held = self._graphs.get((rank, step, False))
+            return held or reader.read(self._locate(rank, step, False), rank, step)
+
+        return read
 
 
 def rank_folders(dir: str | os.PathLike[str]) -> list[Path]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import msgspec
 from msgspec import structs
 
 from gradcapture.ir import Role
@@ -17,8 +18,12 @@ _ROLES_BY_LABEL = {
 """Version 1 has no roles, but it has the profiler labels that the torch releases of its time began with these."""
 
 
-def upgrade(batch: list[AnyRecord]) -> list[AnyRecord]:
-    return [_with_role(record) if type(record) is Context and record.scope else record for record in batch]
+_decode = msgspec.msgpack.Decoder(list[AnyRecord]).decode
+
+
+def decode(payload: bytes) -> list[AnyRecord]:
+    """A chunk of version 1 is one list of records, as a writer is given them."""
+    return [_with_role(record) if type(record) is Context and record.scope else record for record in _decode(payload)]
 
 
 def _with_role(context: Context) -> Context:

@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import NamedTuple
 
 from gradcapture import signals
 from gradcapture.errors import FormatError
 from gradcapture.ir.node import UNINITIALISED
+from gradcapture.ir.ops import out_of_place_stem
 from gradcapture.store import records
-from gradcapture.store.stream import CutShort, read_records
+from gradcapture.store.stream import CutShort, read_chunks, reporting_damage
+from gradcapture.store.templates import decode_signature
 
 _LIST = ".nonfinite"
 """In the run's folder: a line for each rank's first such step."""
+_UNSCALE = "_amp_foreach_non_finite_check_and_unscale"
+
+
+class _Name(NamedTuple):
+    table: str
+    model: int | None
+    name: str
+    after: bool
 
 
 def first_nonfinite(root: Path) -> int | None:
@@ -32,24 +43,27 @@ def turned_nonfinite(path: Path) -> bool:
 
     A step that GradScaler skipped does not count, nor the loss of a pipeline's dry run.
     """
-    counts: dict[int | None, int] = {}
-    slots: dict[tuple[object, ...], int | None] = {}
-    scaled = dry = False
-    with signals.suppress(CutShort, FormatError, OSError):
-        for record in read_records(path):
-            if type(record) is records.NamedRecord:
-                slots[record.table, record.after, record.model, record.name] = record.stats
-            elif type(record) is records.StatsRecord:
-                if nonfinite := records.unpack_stats(record.data).nonfinite:
-                    counts[record.slot] = nonfinite
-            elif type(record) is records.Signature:
-                scaled, dry = scaled or "non_finite_check_and_unscale" in record.op, dry or record.op == UNINITIALISED
-    for (table, after, model, name), slot in slots.items():
-        if slot in counts:
-            is_loss = table == "outputs" and str(name).partition("@")[0] == "loss" and not dry
-            grew = (
-                table == "parameters" and after and counts[slot] > counts.get(slots.get((table, False, model, name)), 0)
-            )
-            if grew or (not scaled and (is_loss or table == "gradients")):
-                return True
+    part = records.RankPart()
+    slots: dict[_Name, int | None] = {}
+    ops: set[str] = set()
+    with signals.suppress(CutShort, FormatError, OSError), reporting_damage(path):
+        for chunk in read_chunks(path):
+            part.extend(chunk.part)
+            ops.update(decode_signature(signature).op for signature in chunk.part.signatures)
+            for record in chunk.records():
+                if type(record) is records.NamedRecord:
+                    slots[_Name(record.table, record.model, record.name, record.after)] = record.stats
+    counts: dict[_Name, int] = {}
+    for name, slot in slots.items():
+        if slot is not None and slot in part.stats:
+            counts[name] = records.unpack_stats(part.stats[slot]).nonfinite
+    scaled = any(out_of_place_stem(op) == _UNSCALE for op in ops)
+    for name, count in counts.items():
+        if not count:
+            continue
+        if name.table == "parameters" and name.after and count > counts.get(name._replace(after=False), 0):
+            return True
+        is_loss = name.table == "outputs" and name.name.partition("@")[0] == "loss" and UNINITIALISED not in ops
+        if not scaled and (is_loss or name.table == "gradients"):
+            return True
     return False

@@ -1,6 +1,8 @@
 """The records of a graph file. docs/format.md describes them; tags and field order are part of the format.
 
-Records that others refer to by position (sources, contexts, signatures, types) are numbered from 0 in file order.
+Records that others refer to by position (sources, contexts, signatures, types, layouts) are numbered from 0 in file
+order. These are the records as a writer is given them. On their way to disk, splitting.py moves what differs from rank
+to rank into a `RankPart`.
 """
 
 from __future__ import annotations
@@ -8,7 +10,7 @@ from __future__ import annotations
 import struct
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from gradcapture.ir import Collective, Fingerprint, Gap, Phase, Role, Sharding, Wait
 from gradcapture.ir.fingerprint import SKETCHES
@@ -130,6 +132,8 @@ class Detail(Struct, omit_defaults=True):
     saved: tuple[str | None, ...] = ()
     rng: str | None = None
     symbolic: dict[str, str] = {}
+    group: int | None = None
+    """On disk, the number of the collective's group. Its `ranks` are then empty."""
 
 
 class NodeRecord(Record, tag=7):
@@ -170,6 +174,7 @@ class TraitsRecord(Record, tag=10):
     trainable: bool = False
     optimizers: tuple[str, ...] = ()
     attributes: dict[str, Any] = {}
+    """On disk, "ddp" is the number of a group."""
     aliases: tuple[tuple[int | None, str], ...] = ()
     gathered: tuple[int, ...] = ()
 
@@ -233,28 +238,84 @@ class SizeRecord(Record, tag=19):
     at: int
 
 
-AnyRecord = (
-    Header
-    | SourceRecord
+class LayoutRecord(Record, tag=20):
+    """A `Sharding` without what `RankPart` has of it."""
+
+    shape: tuple[int, ...]
+    placements: tuple[str, ...]
+    axes: tuple[str, ...]
+    groups: tuple[int, ...]
+    """Their numbers."""
+
+
+class ShardedRecord(Record, tag=21):
+    """What a `ShardingRecord` is on disk."""
+
+    value: int
+    layout: int
+
+
+class Shard(Struct, array_like=True, frozen=True):
+    """Which part of the whole tensor a rank holds. The fields are `Sharding`'s."""
+
+    offset: tuple[int, ...] | None
+    flat: tuple[int, int] | None
+
+
+class RankPart(Struct, omit_defaults=True):
+    """What ranks that run the same program differ in. The lists go on from chunk to chunk."""
+
+    header: Header | None = None
+    groups: list[tuple[int, ...]] = []
+    """The members of each group, which the program knows by number."""
+    signatures: list[Raw] = []
+    """Encoded `Signature`s."""
+    shards: list[Shard] = []
+    """One for each `LayoutRecord`."""
+    offsets: dict[int, int] = {}
+    """By value, where it is not 0."""
+    stats: dict[int, bytes] = {}
+    """By slot."""
+    freed: dict[int, int] = {}
+    """By storage."""
+    contents: list[ContentsRecord] = []
+    peers: dict[int, int] = {}
+    """By node, as is `rng`."""
+    rng: dict[int, str] = {}
+
+    def extend(self, later: RankPart) -> None:
+        self.header = later.header or self.header
+        self.groups += later.groups
+        self.signatures += later.signatures
+        self.shards += later.shards
+        self.offsets.update(later.offsets)
+        self.stats.update(later.stats)
+        self.freed.update(later.freed)
+        self.contents += later.contents
+        self.peers.update(later.peers)
+        self.rng.update(later.rng)
+
+
+_KeptRecord = (
+    SourceRecord
     | Context
-    | Signature
     | TypeRecord
     | StorageRecord
     | ValueRecord
     | NodeRecord
-    | StatsRecord
     | NamedRecord
     | TraitsRecord
     | ModelRecord
     | CallRecord
     | RegionRecord
-    | ShardingRecord
-    | FreedRecord
-    | ContentsRecord
     | GapRecord
     | End
     | SizeRecord
 )
+AnyRecord = _KeptRecord | Header | Signature | StatsRecord | ShardingRecord | FreedRecord | ContentsRecord
+"""What a writer is given, and what format version 1 stored."""
+ProgramRecord = _KeptRecord | LayoutRecord | ShardedRecord
+"""What is stored beside a `RankPart`."""
 
 _STATS = struct.Struct(f"<Q4d3Q{2 * SKETCHES}d")
 

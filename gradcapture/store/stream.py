@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,8 @@ import zstandard
 from gradcapture.errors import FormatError
 from gradcapture.store import format1
 from gradcapture.store.confined import check_inside
-from gradcapture.store.records import AnyRecord, Record
+from gradcapture.store.records import ProgramRecord, RankPart, Record
+from gradcapture.store.splitting import Splitter
 
 FORMAT_VERSION = 2
 MAGIC = b"gradcapture\n"
@@ -24,7 +25,19 @@ _MAX_FILE_BYTES = 1 << 32
 
 _START = MAGIC + struct.pack("<I", FORMAT_VERSION)
 _FRAME = struct.Struct("<II")
-_DECODER = msgspec.msgpack.Decoder(list[AnyRecord])
+
+
+class Chunk(msgspec.Struct, array_like=True):
+    part: RankPart
+    program: msgspec.Raw
+    """A list of records, still encoded. A reader that knows the program already never decodes it."""
+
+    def records(self) -> list[ProgramRecord]:
+        return _decode_program(self.program)
+
+
+_decode_chunk = msgspec.msgpack.Decoder(Chunk).decode
+_decode_program = msgspec.msgpack.Decoder(list[ProgramRecord]).decode
 
 
 class CutShort(Exception):
@@ -43,17 +56,22 @@ class ChunkWriter:
     """Appends chunks, unbuffered: what `write` was given survives the process being killed."""
 
     def __init__(self, path: Path) -> None:
+        self._splitter = Splitter()
         self._file = path.open("wb", buffering=0)
         self._encode = msgspec.msgpack.Encoder().encode
         self._compress = zstandard.ZstdCompressor(level=3).compress
         try:
             self._append(_START)
-        except OSError:
+        except BaseException:  # a signal handler's, too
             self.close()
             raise
 
     def write(self, records: Sequence[Record]) -> None:
-        payload = self._compress(self._encode(records))
+        part, program = self._splitter.split(records)
+        self.write_chunk(Chunk(part, msgspec.Raw(self._encode(program))))
+
+    def write_chunk(self, chunk: Chunk) -> None:
+        payload = self._compress(self._encode(chunk))
         self._append(_FRAME.pack(len(payload), zlib.crc32(payload)) + payload)
 
     def _append(self, data: bytes) -> None:
@@ -64,25 +82,29 @@ class ChunkWriter:
         self._file.close()
 
 
-def read_records(path: Path) -> Iterator[AnyRecord]:
-    """Yield a file's records, then raise CutShort if it does not end cleanly."""
-    return itertools.chain.from_iterable(read_batches(path))
-
-
-def read_batches(path: Path) -> Iterator[list[AnyRecord]]:
-    """Like `read_records`, a chunk's at a time."""
+def read_chunks(path: Path) -> Iterator[Chunk]:
+    """Yield a file's chunks, then raise CutShort if it does not end cleanly."""
     version, data = _read_file(path)
-    for chunk in _chunks(data, path):
-        try:
-            batch = _DECODER.decode(chunk)
-        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
-            raise FormatError(f"{path} holds a record that is not valid: {error}") from None
-        yield format1.upgrade(batch) if version == 1 else batch
+    splitter = Splitter()
+    for payload in _payloads(data, path):
+        with reporting_damage(path):
+            if version == 1:
+                part, program = splitter.split(format1.decode(payload))
+                chunk = Chunk(part, msgspec.Raw(msgspec.msgpack.encode(program)))
+            else:
+                chunk = _decode_chunk(payload)
+        yield chunk
 
 
-def read_chunks(path: Path) -> Iterator[bytes]:
-    """Yield a file's chunks, checked and decompressed, then raise CutShort if it does not end cleanly."""
-    yield from _chunks(_read_file(path)[1], path)
+@contextlib.contextmanager
+def reporting_damage(path: Path) -> Iterator[None]:
+    """Turns the errors that senseless records cause into one that names the file."""
+    try:
+        yield
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise FormatError(f"{path} holds a record that is not valid: {error}") from None
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError, struct.error) as error:
+        raise FormatError(f"{path} is damaged: its records do not fit together ({error!r})") from None
 
 
 def _read_file(path: Path) -> tuple[int, memoryview]:
@@ -101,8 +123,11 @@ def _read_file(path: Path) -> tuple[int, memoryview]:
     return version, data
 
 
-def _chunks(data: memoryview, path: Path) -> Iterator[bytes]:
-    position, total, decompress = len(_START), 0, zstandard.ZstdDecompressor().decompress
+def _payloads(data: memoryview, path: Path) -> Iterator[bytes]:
+    """Each chunk's bytes, checked and decompressed."""
+    decompress = zstandard.ZstdDecompressor().decompress
+    position = len(_START)
+    total = 0
     while position < len(data):
         start = position + _FRAME.size
         length, checksum = _FRAME.unpack(data[position:start]) if start <= len(data) else (1, 0)

@@ -6,12 +6,25 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+import msgspec
+
 from gradcapture.ir import Constant
 from gradcapture.store.records import Signature
 
 _MAX_NESTING = 16
 
 Pick = Callable[[tuple[Any, ...]], Any]
+
+
+class Outline(NamedTuple):
+    """All of a signature but the arguments and results that are not tensors."""
+
+    op: str
+    opaque: bool
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    inputs: int
+    outputs: int
 
 
 class Template(NamedTuple):
@@ -27,6 +40,7 @@ class Template(NamedTuple):
     result: Pick
     reads: Pick
     writes: Pick
+    outline: Outline
 
 
 class _Slot(int):
@@ -37,12 +51,18 @@ class _Nest(list[Any]):
     """A list with a tensor somewhere in it."""
 
 
-def prepare(signature: Signature) -> Template:
-    """Raises ValueError, LookupError or TypeError for a signature that no recorder writes."""
+decode_signature = msgspec.msgpack.Decoder(Signature).decode
+
+
+def prepare(encoded: bytes) -> Template:
+    """Raises DecodeError, ValueError, LookupError or TypeError for a signature that no recorder writes."""
+    signature = decode_signature(encoded)
     slots: list[_Slot] = []
     args = [_parse(item, slots, 2) for item in signature.args]
     kwargs = {key: _parse(item, slots, 2) for key, item in signature.kwargs.items()}
+    inputs = len(slots)
     result = _parse(signature.result, slots, 1)
+    outputs = len(slots) - inputs
     positions = [*signature.reads, *signature.writes]
     if min(positions, default=0) < 0:
         raise ValueError(f"{signature.op} reads or writes a value at position {min(positions)}")
@@ -58,6 +78,7 @@ def prepare(signature: Signature) -> Template:
         pool.one(result),
         _pick([first + position for position in signature.reads]),
         _pick([first + position for position in signature.writes]),
+        Outline(signature.op, signature.opaque, tuple(signature.reads), tuple(signature.writes), inputs, outputs),
     )
 
 

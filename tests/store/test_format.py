@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 import pytest
 import zstandard
+from graphs import build_run
 from launching import cli, python
 
 import gradcapture
@@ -23,6 +24,7 @@ from gradcapture.ir import (
     Graph,
     Node,
     Region,
+    Role,
     Snapshot,
     Source,
     Storage,
@@ -30,9 +32,10 @@ from gradcapture.ir import (
     Wait,
 )
 from gradcapture.ir.fingerprint import EMPTY
-from gradcapture.store import records, stream
+from gradcapture.store import format1, records, stream
 from gradcapture.store.reader import read_graph
 from gradcapture.store.save import save_graph
+from gradcapture.store.splitting import Splitter
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "format1"
 """Two ranks of DDP, step 2, with tensors: an nn.Linear beside a custom Function. Never regenerate it."""
@@ -70,6 +73,38 @@ def test_version_1_opens_whole():
     for each in (graph, run.graph(1, 2, selected=True)):
         result = gradcapture.replay(each)
         assert result.ok and result.gradients["b"].tolist() == [7, 7, 7]
+
+
+def test_version_1_gets_roles_from_its_profiler_labels(tmp_path):
+    roles = {node.scope: node.role for node in gradcapture.load(VERSION_1).graph().nodes}
+    assert roles["DistributedDataParallel.forward"] == Role("ddp", "model_call") and roles[""] is None
+    expected = {
+        "FSDP::all_gather (layers.0)": Role("fsdp2", "sharding"),
+        "FullyShardedDataParallel._pre_forward": Role("fsdp1", "sharding"),
+        "FullyShardedDataParallel.forward": Role("fsdp1", "model_call"),
+        "DataParallel.forward": Role("data_parallel", "model_call"),
+        "my FSDP::label": None,
+    }
+    written = [records.Signature("a", [], {}, None, [], [])]
+    for number, scope in enumerate(expected):
+        written += [records.Context(scope=scope), records.NodeRecord(0, number, [])]
+    for version, chunk in ((1, written), (2, Splitter().split(written))):
+        write_chunk(tmp_path / "graph.gcap", msgspec.msgpack.encode(chunk), version)
+        found = {node.scope: node.role for node in read_graph(tmp_path / "graph.gcap").nodes}
+        assert found == (expected if version == 1 else dict.fromkeys(expected))
+
+
+def test_a_file_lists_the_members_of_each_group_once(tmp_path):
+    def train(g):
+        for name in "abc":
+            g.all_reduce(g.parameter(name, ddp=True, sharding=g.placed("Replicate")))
+
+    save_graph(build_run(train, ranks=300, captured=[7]).graph(), tmp_path / "graph.gcap")
+    (chunk,) = stream.read_chunks(tmp_path / "graph.gcap")
+    assert msgspec.msgpack.encode(chunk).count(msgspec.msgpack.encode(list(range(300)))) == 1
+    graph = read_graph(tmp_path / "graph.gcap")
+    assert graph.nodes[0].collective.ranks == graph.parameters["c"].sharding.groups[0] == tuple(range(300))
+    assert graph.parameters["c"].attributes == {"ddp": list(range(300))}
 
 
 @pytest.mark.parametrize("name", ["fsdp2_tp", "compiled", "sparse", "megatron"])
@@ -144,7 +179,7 @@ def test_a_record_that_points_at_nothing_is_refused(wrong, tmp_path):
 
 
 def test_more_ops_than_the_limit_are_refused(monkeypatch):
-    monkeypatch.setattr("gradcapture.store.reader._MAX_NODES", 10)
+    monkeypatch.setattr("gradcapture.store.program._MAX_NODES", 10)
     with pytest.raises(FormatError, match="limit of 10 ops"):
         read_graph(VERSION_1 / GRAPH)
 
@@ -206,9 +241,14 @@ def test_a_flipped_bit_never_passes_unnoticed(copy):
             assert "graph.gcap" in str(error)
 
 
-def write_chunk(path, payload):
+def version_1_records():
+    _, data = stream._read_file(VERSION_1 / GRAPH)
+    return [record for payload in stream._payloads(data, VERSION_1) for record in format1.decode(payload)]
+
+
+def write_chunk(path, payload, version=1):
     packed = zstandard.compress(payload)
-    path.write_bytes(stream.MAGIC + struct.pack("<III", 1, len(packed), zlib.crc32(packed)) + packed)
+    path.write_bytes(stream.MAGIC + struct.pack("<III", version, len(packed), zlib.crc32(packed)) + packed)
 
 
 def mutated(original, generator):
@@ -225,7 +265,7 @@ def mutated(original, generator):
 def test_records_that_pass_the_checksum_but_make_no_sense_give_an_error_or_a_graph_that_can_be_shown(copy):
     from gradcapture.render.files import write_files
 
-    original, generator, refused = list(stream.read_records(copy / GRAPH)), random.Random(0), 0
+    original, generator, refused = version_1_records(), random.Random(0), 0
     for _ in range(400):
         write_chunk(copy / GRAPH, mutated(original, generator))
         try:

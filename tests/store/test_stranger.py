@@ -11,16 +11,16 @@ import sys
 import msgspec
 import pytest
 from msgspec import structs
-from test_format import GRAPH, VERSION_1, mutated, write_chunk
+from test_format import GRAPH, VERSION_1, mutated, version_1_records, write_chunk
 
 import gradcapture
 from gradcapture.cli import main
 from gradcapture.errors import FormatError
-from gradcapture.store import records, stream
+from gradcapture.store import records
 
 CODE = "".join(f"{end}\nPLANTED = open('planted', 'w')  # " for end in ("", "'", '"', '"""', "]:", "):"))
 CODE += "</script><script>PLANTED()</script>"
-RECORDS = list(stream.read_records(VERSION_1 / GRAPH))
+RECORDS = version_1_records()
 FIELDS = sorted(
     {
         (type(record).__name__, field)

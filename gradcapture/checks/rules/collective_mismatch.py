@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from gradcapture.analysis.calls import RankCall
 from gradcapture.analysis.groups import by_value
-from gradcapture.analysis.pairing import Break, breaks
+from gradcapture.analysis.pairing import Mismatch
 from gradcapture.analysis.traffic import describe_calls
 from gradcapture.checks.rule import Draft, Rule
 from gradcapture.checks.rules.skipped_collective import absent_draft
@@ -26,36 +27,43 @@ class CollectiveMismatch(Rule):
     follows = ("skipped-collective", "collective-mismatch", "unfinished-step", "recompute-differs")
 
     def across(self, step: StepSummary, drafts: Sequence[Draft]) -> Iterable[Draft]:
-        for found in breaks(step):
+        for found in step.mismatches:
             if found.kind == "arguments":
                 yield _arguments(found)
-            elif found.kind == "absent" and found.line.direct:
+            elif found.kind == "absent" and found.channel.direct:
                 yield absent_draft(step, found, _UNPAIRED)
         for rank, receives in step.traffic.open_receives.items():
-            for call, collective in receives:
-                others = [other for other in collective.ranks if other != rank and other in step.summaries]
-                sends = (each for other in others for each in step.summaries[other].collectives if each.kind == "send")
-                whole = len(others) + 1 == len(collective.ranks)
-                if not call.done and whole and sum(each.peer == rank for each in sends) < len(receives):
-                    text = f"nobody sends what {call.describe(collective)} waits for; {step.traffic.states(others)}."
-                    yield Draft(
-                        severity="error", text=text, fix=_UNPAIRED, place=call.place, ranks=(rank,), spreads=True
-                    )
+            yield from _unanswered(step, rank, receives)
 
 
-def _arguments(found: Break) -> Draft:
-    entries = found.entries
-    text = f"{found.line.describe(found.position)} has no agreed {found.detail}: {describe_calls(entries)}."
-    if found.detail == "size" and any(collective.send_splits for _, collective in entries.values()):
+def _unanswered(step: StepSummary, rank: int, receives: list[RankCall]) -> Iterable[Draft]:
+    """A rank's receives from anyone that hang because the other ranks send it too little."""
+    for call, collective in receives:
+        others = [other for other in collective.ranks if other != rank]
+        if call.done or not all(other in step.summaries for other in others):
+            continue
+        sends = 0
+        for other in others:
+            sends += sum(each.kind == "send" and each.peer == rank for each in step.summaries[other].collectives)
+        if sends < len(receives):
+            text = f"nobody sends what {call.describe(collective)} waits for; {step.traffic.states(others)}."
+            yield Draft(severity="error", text=text, fix=_UNPAIRED, place=call.place, ranks=(rank,), spreads=True)
+
+
+def _arguments(found: Mismatch) -> Draft:
+    calls = found.calls
+    text = f"{found.channel.describe(found.position)} has no agreed {found.detail}: {describe_calls(calls)}."
+    if found.detail == "size" and any(collective.send_splits for _, collective in calls.values()):
         splits = [
             f"rank {rank} sends {list(each.send_splits)} rows and expects {list(each.receive_splits)}"
-            for rank, (_, each) in list(entries.items())[:4]
+            for rank, (_, each) in list(calls.items())[:4]
         ]
         text += f" By member, {'; '.join(splits)}."
-    if waiting := [rank for rank, (call, _) in entries.items() if not call.done]:
+    if waiting := [rank for rank, (call, _) in calls.items() if not call.done]:
         text += f" {ranks_do(waiting, 'wait').capitalize()} there for a call that fits."
-    odd = by_value({rank: call.describe(collective) for rank, (call, collective) in entries.items()})[-1][0]
-    call = entries[odd][0]
+    smallest_party = by_value({rank: made.describe() for rank, made in calls.items()})[-1]
+    odd = smallest_party[0]
+    call = calls[odd].call
     return Draft(
         severity="error",
         text=text,
@@ -64,6 +72,6 @@ def _arguments(found: Break) -> Draft:
         place=call.place,
         parameters=call.carries,
         spreads=True,
-        ranks=tuple(entries),
+        ranks=tuple(calls),
         rank=odd,
     )

@@ -17,6 +17,7 @@ class RepeatedGather(Rule):
     name = "repeated-gather"
 
     def structure(self, flow: Flow) -> Iterable[Draft]:
+        groups: list[tuple[int, ...]] = []
         first_gathers: dict[object, Node] = {}
         repeats_by_lines: dict[object, list[tuple[Node, Node]]] = defaultdict(list)
         for node in flow.graph.nodes:
@@ -25,7 +26,10 @@ class RepeatedGather(Rule):
             if node.is_sharding or node.recompute:
                 continue  # FSDP and checkpointing gather again on purpose, to save memory.
             contents = tuple(_contents(flow, node, value) for value in node.reads)
-            first = first_gathers.setdefault((node.collective.ranks, contents), node)
+            # A group goes by its place in a list. Hashing it would read its members, which differ by rank.
+            if node.collective.ranks not in groups:
+                groups.append(node.collective.ranks)
+            first = first_gathers.setdefault((groups.index(node.collective.ranks), contents), node)
             if first is not node:
                 repeats_by_lines[first.source, node.source].append((first, node))
         for lines, pairs in repeats_by_lines.items():

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from gradcapture.analysis.replicas import Drift
 from gradcapture.checks.advice import more_ranks
 from gradcapture.checks.drift_rule import DriftRule, added_after_sync, reduces_over
+from gradcapture.checks.finding import Severity
 from gradcapture.checks.rule import HERE, NAMES, Draft
 from gradcapture.checks.step import StepSummary
 from gradcapture.ir import Run
@@ -39,6 +40,7 @@ class UnreducedGradient(DriftRule):
             key = "kind"
             why = f"its only collective, {op_at(sync)}, does not give every rank the result"
 
+        severity: Severity
         if drift.updated:
             severity = drift.severity
             text = f"the copies of {NAMES}, used {HERE}, drift apart: the gradient differs by rank"

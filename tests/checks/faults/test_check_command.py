@@ -12,10 +12,10 @@ import time
 import pytest
 import torch
 from launching import cli, python, start, torchrun, torchrun_args
+from stored_runs import assert_sharing_changes_no_finding
 
 import gradcapture
 from gradcapture.analysis import groups
-from gradcapture.checks import runner, twins
 from gradcapture.checks.rules import RULES
 from gradcapture.cli import main
 from gradcapture.demo import choices
@@ -101,15 +101,9 @@ def test_ranks_with_the_same_graph_are_grouped(faults, capsys):
     assert faults.line("scale") in line
 
 
-def test_sharing_graphs_between_ranks_changes_no_finding(faults, matrix, monkeypatch):
-    runs = [gradcapture.load(path) for path in sorted(faults.folder.glob("*-*"))] + [matrix["fsdp2_tp"].run]
-    found = {}
-    for many in (1, 99):
-        monkeypatch.setattr(runner, "MANY_RANKS", many)
-        found[many] = [[each.to_json() for each in gradcapture.check(run)] for run in runs]
-    assert found[1] == found[99]
-    reader = twins.Twins(gradcapture.load(faults.path("ddp_inner")))
-    assert reader.graph(0, 2) is reader.graph(1, 2)
+def test_sharing_graphs_between_ranks_changes_no_finding(faults):
+    for path in sorted(faults.folder.glob("*-*")):
+        assert_sharing_changes_no_finding(gradcapture.load(path))
 
 
 def test_check_needs_no_torch_and_shows_progress_only_on_a_terminal(faults, tmp_path):

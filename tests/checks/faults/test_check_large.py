@@ -4,15 +4,15 @@ import random
 import shutil
 
 import pytest
-from msgspec import structs
+from launching import JOBS, python
+from matrix_runs import CASES
+from stored_runs import assert_shared_graphs_are_plain_ones, assert_sharing_changes_no_finding
 
 import gradcapture
 from gradcapture.analysis.flow import Index
-from gradcapture.checks.twins import Twins
-from gradcapture.ir import Storage, Value
+from gradcapture.checks.runner import Checker
+from gradcapture.ir import Graph, Storage, Value
 from gradcapture.ir.memory import overlap
-from gradcapture.store import records
-from gradcapture.store.stream import ChunkWriter, read_records
 
 
 @pytest.fixture
@@ -21,42 +21,50 @@ def job(matrix, tmp_path):
     return shutil.copytree(matrix["fsdp2_tp"].run.path, tmp_path / "job")
 
 
-def own_parts(graph):
-    collectives = [node.collective for node in graph.nodes if node.collective]
-    return graph.rank, collectives, [(each.name, each.sharding, each.stats) for each in graph.snapshots()]
+def count_examinations(folder):
+    """On how many graphs `check` runs the rules' `structure`."""
+    examined = []
+
+    class Counting(Checker):
+        def _examine_structure(self, graph):
+            examined.append(graph)
+            return super()._examine_structure(graph)
+
+    Counting(folder).findings()
+    return len(examined)
 
 
-def graphs_built(folder):
-    """How many it takes to stand for all ranks, each of which must get its own groups, shards and statistics."""
+@pytest.mark.parametrize("name", CASES)
+def test_sharing_changes_no_graph_and_no_finding_of_the_support_matrix(matrix, name):
+    assert_shared_graphs_are_plain_ones(matrix[name].run)
+    assert_sharing_changes_no_finding(matrix[name].run)
+
+
+def test_fsdp_ranks_share_work_although_their_offsets_and_arguments_differ(tmp_path):
+    (tmp_path / "job").mkdir()
+    python(JOBS / "fsdp_ranks.py", tmp_path, cwd=tmp_path)
+    run = gradcapture.load(tmp_path / "job")
+    gathers = [next(node for node in graph.nodes if node.collective) for graph in run.graphs(0)]
+    assert len({node.reads[0].offset for node in gathers}) == 8
+    del gathers
+    assert_shared_graphs_are_plain_ones(run)
+    assert_sharing_changes_no_finding(run)
+    assert count_examinations(run.path) <= 4
+
+
+def count_read_in_full(folder):
     run = gradcapture.load(folder)
-    twins, built = Twins(run), set()
-    for rank in [*run.ranks, 0]:
-        graph = twins.graph(rank, run.steps[-1])
-        assert own_parts(graph) == own_parts(gradcapture.load(folder).graph(rank, run.steps[-1]))
-        built.add(graph)
-    return len(built)
+    read = run.sharing_reader()
+    return sum(type(read(rank, run.steps[-1])) is Graph for rank in run.ranks)
 
 
-def test_ranks_with_other_groups_share_a_graph(job):
-    assert graphs_built(job) < 4
-
-
-def test_ranks_in_a_folder_for_each_node_share_graphs_too(job):
-    together = graphs_built(job)
+def test_ranks_with_other_groups_share_a_program_even_in_a_folder_for_each_node(job):
+    together = count_read_in_full(job)
+    assert together < 4
     for rank in range(4):
         (job / f"node{rank // 2}").mkdir(exist_ok=True)
         (job / f"rank{rank}").rename(job / f"node{rank // 2}" / f"rank{rank}")
-    assert graphs_built(job) == together
-
-
-@pytest.mark.parametrize("text", ["¥ranks", "¦groups", "¥ranks¥bytes"])
-def test_source_text_that_is_encoded_like_a_group_is_not_taken_for_one(job, text):
-    for path in job.glob("rank*/step*/graph.gcap"):
-        found = [structs.replace(r, text=text) if type(r) is records.SourceRecord else r for r in read_records(path)]
-        writer = ChunkWriter(path)
-        writer.write(found)
-        writer.close()
-    graphs_built(job)
+    assert count_read_in_full(job) == together
 
 
 def test_a_later_rank_cannot_lead_outside_the_capture(job, tmp_path):

@@ -1,0 +1,42 @@
+from graphs import build_run
+
+import gradcapture
+
+
+def findings(step, ranks=3):
+    return [each for each in gradcapture.check(build_run(step, ranks=ranks)) if each.severity != "note"]
+
+
+def test_the_same_calls_everywhere_are_silent():
+    assert findings(lambda g: g.all_reduce(g.tensor())) == []
+
+
+def test_ranks_that_hang_name_the_one_that_never_came():
+    def step(g):
+        x = g.op("aten.relu", g.tensor())
+        if g.rank != 2:
+            g.launch("all_reduce", x, x, line=5)
+            g.stop()
+
+    (found,) = findings(step)
+    assert (found.rule, found.ranks) == ("skipped-collective", [0, 1, 2])
+    assert "ranks 0-1 wait there for rank 2; rank 2 ran the step to its end without it" in found.message
+
+
+def test_calls_of_equal_size_in_another_order_are_crossed():
+    def step(g):
+        for line in (6, 5) if g.rank == 1 else (5, 6):
+            g.all_reduce(g.tensor(), line=line)
+
+    (found,) = findings(step)
+    assert found.rule == "skipped-collective" and "unrelated data is mixed" in found.message
+
+
+def test_a_root_that_calls_from_its_own_branch_is_silent():
+    def step(g):
+        if g.rank == 0:
+            g.collective("broadcast", sent=g.tensor(), peer=0, line=5)
+        else:
+            g.collective("broadcast", received=g.tensor(), peer=0, line=7)
+
+    assert findings(step) == []
