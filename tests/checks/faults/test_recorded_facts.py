@@ -4,10 +4,12 @@ from pathlib import Path
 
 import pytest
 from launching import torchrun
-from msgspec import structs
 
 import gradcapture
-from gradcapture.ir import Role, Run, Source
+from gradcapture.ir import Collective, Node, Role, Source
+
+ALWAYS_NONE = property(lambda self: None, lambda self, value: None)
+"""In place of a field, it hides what a capture holds, however the capture is read."""
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +33,7 @@ def test_every_fault_case_has_the_same_verdicts_without_source_text(faults, monk
         name, _, twin = folder.name.rpartition("-")
         expected[folder] = verdicts(faults.findings(name, bad=twin == "bad"))
     assert faults.findings("weight_to_local")[0].source.text
-    monkeypatch.setattr(Source, "text", None)  # all that `capture.source_text=false` changes in a capture
+    monkeypatch.setattr(Source, "text", ALWAYS_NONE)  # all that `capture.source_text=false` changes in a capture
     assert faults.findings("weight_to_local")[0].source.text is None
     for folder in folders:
         assert verdicts(gradcapture.check(gradcapture.load(folder))) == expected[folder], folder.name
@@ -79,17 +81,8 @@ def test_the_conversion_without_grad_placements_is_blamed(spelled, name, mark, w
 
 
 def test_where_a_capture_lacks_the_facts_the_rules_say_so(spelled, monkeypatch):
-    read = Run.graph
-
-    def as_in_format_1(*args, **kwargs):
-        graph = read(*args, **kwargs)
-        for node in graph.nodes:
-            node.role = None
-            if node.collective:
-                node.collective = structs.replace(node.collective, handle_dropped=None)
-        return graph
-
-    monkeypatch.setattr(Run, "graph", as_in_format_1)
+    monkeypatch.setattr(Node, "role", ALWAYS_NONE)
+    monkeypatch.setattr(Collective, "handle_dropped", ALWAYS_NONE)
     for name, rule, severity in [("bare_call", "missing-wait", "note"), ("full_tensor", "dropped-partial", "error")]:
         finding = gradcapture.check(gradcapture.load(spelled.path(name)))[0]
         assert (finding.rule, finding.severity) == (rule, severity)
