@@ -13,7 +13,7 @@ torch=torch==${1:-2.13.0}
 
 # The stamp is written last, so an install that was cut short runs again. So does one for a moved or changed project.
 stamp=$venv/.installed
-wanted="$torch $root $(cksum <"$root/pyproject.toml")"
+wanted="$torch $root $(cat "$root/pyproject.toml" "$root/scripts/frameworks.txt" | cksum)"
 if [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && "$venv/bin/python" -c '' 2>/dev/null; then
   exit 0
 fi
@@ -44,4 +44,11 @@ install=("$venv/bin/python" -m pip install --quiet --disable-pip-version-check)
 # torch goes first and alone: the package accepts any release from 2.9, so pip would pick the newest.
 "${install[@]}" "$torch" >&2
 "${install[@]}" --editable "${root}[dev]" >&2
+# The frameworks are pinned for the pinned torch. With another, their tests skip.
+if [[ $# == 0 ]]; then
+  # DeepSpeed comes as source, and its build imports the installed torch. It compiles nothing here.
+  "${install[@]}" "setuptools>=70.1" py-cpuinfo >&2
+  DS_BUILD_OPS=0 DS_ACCELERATOR=cpu "${install[@]}" --no-deps --no-build-isolation \
+    --requirement "$root/scripts/frameworks.txt" >&2
+fi
 echo "$wanted" >"$stamp"
