@@ -7,6 +7,7 @@ through `Patches.when_imported`.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -14,10 +15,23 @@ import torch
 from torch import nn
 
 from gradcapture.ir import Role, Sharding
+from gradcapture.ir.placement import Placement
 from gradcapture.torchapi.patches import Patches
 
 LocalPart = tuple[torch.Tensor, Sharding | None]
 """A plain tensor, and how it relates to the whole tensor. None if it is the whole, or if nobody knows."""
+
+
+def flat_shard(shape: Sequence[int], ranks: Sequence[int], start: int, stop: int) -> Sharding:
+    """Of a tensor that these ranks divide among them, this rank holds the flattened elements [start, stop)."""
+    elements = (start, stop) if start < stop else (0, 0)
+    return Sharding(tuple(shape), (str(Placement("FlatShard")),), axes=("",), groups=(tuple(ranks),), flat=elements)
+
+
+def replicated(shape: Sequence[int], ranks: Sequence[int]) -> Sharding:
+    """Each of these ranks holds the whole tensor, and the framework keeps the copies equal."""
+    placements = (str(Placement("Replicate")),)
+    return Sharding(tuple(shape), placements, axes=("",), groups=(tuple(ranks),), offset=(0,) * len(shape))
 
 
 class Window(NamedTuple):
@@ -41,11 +55,11 @@ class TensorSource:
         raise NotImplementedError
 
     def shard(self) -> LocalPart | None:
-        """This rank's elements."""
+        """This rank's elements. Their sharding also says which ranks hold copies: see `replicated`."""
         raise NotImplementedError
 
     def gradient(self) -> LocalPart | None:
-        """This rank's elements of the gradient that an update would use now."""
+        """This rank's elements of the gradient that an update would use now. None if only an `OptimizerShard` tells."""
         raise NotImplementedError
 
     def leaf(self) -> torch.Tensor | None:
@@ -73,6 +87,41 @@ class Replication(NamedTuple):
     parameters: Iterable[torch.Tensor]
     waits_in_backward: bool
     """It waits for its collectives out of our sight, before backward returns."""
+
+
+class Method(NamedTuple):
+    """A method of a class that the job may not have imported. `module` is the one that defines the class."""
+
+    module: str
+    owner: str
+    name: str
+
+
+class OptimizerShard(NamedTuple):
+    """This rank's part in the update of one parameter, which the optimizer makes through another tensor."""
+
+    parameter: torch.Tensor
+    optimizer: Any
+    """The torch optimizer that holds `master` and its state."""
+    sharding: Sharding | None
+    """Which elements this rank updates, from `flat_shard`; there may be none. None if it updates them all."""
+    gradient: torch.Tensor | None
+    """Those elements of the final gradient, in the shape `shape`: summed over micro-batches and ranks, not clipped."""
+    master: torch.Tensor | None
+    """The contiguous tensor that the optimizer updates: a master weight, a view, or a flat partition of several."""
+    start: int = 0
+    """Where those elements begin in the flattened `master`, and in each state tensor of its shape."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.sharding is None or self.sharding.flat is None:
+            return tuple(self.parameter.shape)
+        start, stop = self.sharding.flat
+        return (stop - start,)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
 
 
 class StepEvents(Protocol):
@@ -127,6 +176,20 @@ class Adapter:
     def stepping_optimizer(self, wrapper: Any) -> torch.optim.Optimizer | None:
         """The optimizer whose step hooks run in place of this one's, if this one only passes `step` on."""
         return None
+
+    update_methods: ClassVar[tuple[Method, ...]] = ()
+    """The methods that make one update, as the user counts them. The step lasts until the outermost has returned.
+
+    They may step torch's optimizers several times, or not at all after an overflow, and then gather the new weights.
+    """
+
+    def optimizer_shards(self, owner: Any, method: Method) -> Iterable[OptimizerShard]:
+        """Asked as one of its `update_methods` is entered. Answer at the one where the gradients are final.
+
+        List every parameter that `owner` trains, also those of which this rank updates nothing. Ops that it runs to
+        make views are hidden from the capture.
+        """
+        return ()
 
     # Tensors
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 
 from gradcapture.frameworks import registry
 from gradcapture.frameworks.adapter import LocalPart, TensorSource
+from gradcapture.ir import Sharding
+from gradcapture.torchapi.private import hidden
 
 
 class PlainSource(TensorSource):
@@ -33,3 +36,22 @@ class PlainSource(TensorSource):
     def leaf(self) -> torch.Tensor | None:
         holder = self.holder
         return holder if holder is not None and holder.is_leaf else None
+
+
+class SliceSource(PlainSource):
+    """One parameter's elements in a contiguous tensor that may hold those of others too."""
+
+    def __init__(
+        self, table: dict[Any, Any], key: Any, start: int, shape: tuple[int, ...], sharding: Sharding | None
+    ) -> None:
+        super().__init__(table, key)
+        self._elements = slice(start, start + math.prod(shape))
+        self._shape = shape
+        self._sharding = sharding
+
+    def shard(self) -> LocalPart | None:
+        holder = self.holder
+        if holder is None or holder.numel() < self._elements.stop:  # it has been swapped out
+            return None
+        with hidden():
+            return holder.detach().view(-1)[self._elements].view(self._shape), self._sharding

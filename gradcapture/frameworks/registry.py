@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from gradcapture.frameworks import ddp, dtensor, fsdp1, fsdp2, megatron, pipelining, torch_wrappers
-from gradcapture.frameworks.adapter import Adapter, LocalPart, ManagedParameter, Replication, StepEvents
+from gradcapture.frameworks.adapter import Adapter, LocalPart, ManagedParameter, Method, Replication, StepEvents
 from gradcapture.ir import Role
 from gradcapture.torchapi.patches import Patches
 from gradcapture.torchapi.private import PENDING_RESULT, loaded, outside_transforms, without_pending_wait
@@ -102,6 +102,12 @@ def stepping_optimizer(optimizer: Any) -> Any:
         if inner is not None:
             return stepping_optimizer(inner)
     return optimizer
+
+
+def update_methods() -> Iterator[tuple[Adapter, Method]]:
+    for adapter in ADAPTERS:
+        for method in adapter.update_methods:
+            yield adapter, method
 
 
 def _adapter_of(tensor: torch.Tensor) -> Adapter | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -15,6 +15,7 @@ from torch import nn
 from gradcapture import marker
 from gradcapture.config import CaptureConfig
 from gradcapture.frameworks import registry
+from gradcapture.frameworks.adapter import OptimizerShard
 from gradcapture.frameworks.modules import unwrapped
 from gradcapture.record.models import Models
 from gradcapture.record.observers.collectives import Collectives
@@ -22,6 +23,7 @@ from gradcapture.record.observers.formulas import watch_formulas
 from gradcapture.record.observers.functions import Functions
 from gradcapture.record.observers.gradients import GradientObserver
 from gradcapture.record.observers.markers import Markers
+from gradcapture.record.observers.optimizer_shards import OptimizerShards
 from gradcapture.record.observers.parameters import ParameterTable, optimizer_parameters
 from gradcapture.record.observers.regions import Regions
 from gradcapture.record.observers.unseen import UnseenWrites
@@ -75,6 +77,7 @@ class Step:
         self.collectives = Collectives(tape, self.ops, self._waits, rank)
         self._table = ParameterTable(tape, models)
         self._gradients = GradientObserver(tape, self.backlog, self._table, patches)
+        self._shards = OptimizerShards(self._table, self._gradients)
         self._markers = Markers(tape, self._waits, patches)
         for observer in (self._waits, self._table, self._markers, self._gradients):
             self.ops.observers.append(observer.before_op)
@@ -213,6 +216,12 @@ class Step:
             tracker.phase = "other"
         self._gradients.apply(self._table.note_optimizer(optimizer, before=False))
 
+    def enter_framework_update(self, shards: Callable[[], Iterable[OptimizerShard]]) -> None:
+        self._updated.update(self._shards.before_update(shards))
+
+    def exit_framework_update(self) -> None:
+        self._shards.after_update()
+
     def skipped_update(self, optimizer: Any) -> None:
         self._updated.update(self._table.note_optimizer(optimizer, before=True))
 
@@ -295,6 +304,7 @@ class Step:
         private.set_mode(self.mode, on=False)
         self._patches.restore()
         self._table.close()
+        self._shards.close()
         self.tape.values.close()
         self.tape.writer.close()
         # The parts refer to each other, and so would keep the step's tables until a full garbage collection.

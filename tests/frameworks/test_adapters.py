@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 
+import pytest
 import torch
 from launching import python
 from torch import nn
@@ -10,7 +11,7 @@ from torch import nn
 import gradcapture
 from gradcapture import frameworks
 from gradcapture.frameworks import registry
-from gradcapture.frameworks.adapter import Adapter, ManagedParameter, Replication
+from gradcapture.frameworks.adapter import Adapter, ManagedParameter, Method, OptimizerShard, Replication, flat_shard
 from gradcapture.frameworks.plain import PlainSource
 from gradcapture.ir import Role, Sharding
 
@@ -110,3 +111,50 @@ def test_a_functions_role_gives_way_to_sharding_and_remembers_a_model_call(monke
         ("to_local", True),
         ("sharding", False),
     ]
+
+
+class HalfOptimizer:
+    """Updates elements 1 to 4 of a weight, through a master that begins with two elements of padding."""
+
+    def __init__(self, model):
+        self.model = model
+        self.master = torch.cat([torch.zeros(2), model.weight.detach().flatten()[1:4]])
+        self.optimizer = torch.optim.SGD([self.master], lr=0.5, momentum=0.9)
+
+    def step(self):
+        self.master.grad = torch.cat([torch.zeros(2), self.model.weight.grad.flatten()[1:4]])
+        self.optimizer.step()
+        self.model.weight.detach().view(-1)[1:4].copy_(self.master[2:])
+        self.model.zero_grad()
+
+
+class HalfAdapter(Adapter):
+    name = "half"
+    update_methods = (Method(__name__, "HalfOptimizer", "step"),)
+
+    def optimizer_shards(self, owner, method):
+        weight, bias = owner.model.parameters()
+        gradient = weight.grad.flatten()
+        yield OptimizerShard(weight, owner.optimizer, flat_shard((2, 3), [0], 1, 4), gradient[1:4], owner.master, 2)
+        yield OptimizerShard(bias, owner.optimizer, flat_shard((2,), [0], 0, 0), gradient[:0], None)
+
+
+def test_an_adapter_says_which_elements_a_sharded_optimizer_updates(monkeypatch):
+    monkeypatch.setattr(registry, "ADAPTERS", (*registry.ADAPTERS, HalfAdapter()))
+    model = nn.Linear(3, 2)
+    optimizer = HalfOptimizer(model)
+    hook = gradcapture.attach(model, None, {"steps": [0], "formats": [], "strict": True, "stats": "ops"})
+    model(torch.tensor([1.0, 2.0, 3.0])).sum().backward()
+    optimizer.step()
+    hook.close()
+    graph = gradcapture.load(hook.dir).graph(rank=0, step=0)
+    expected = pytest.approx(torch.tensor([2.0, 3.0, 1.0]).norm().item())
+    assert graph.complete
+    assert graph.gradients["weight"].sharding.flat == (1, 4)
+    assert graph.gradients["weight"].stats.norm == expected
+    assert graph.gradients["bias"].shape == (0,)
+    assert set(graph.optimizer_state) == {"weight.master", "weight.momentum_buffer"}
+    assert graph.optimizer_state["weight.momentum_buffer"].after.stats.norm == expected
+    assert [state.optimizers for state in graph.parameters.values()] == [("SGD",), ("SGD",)]
+    weight = graph.parameters["weight"]
+    assert weight.after.stats.hash != weight.stats.hash  # the copy back to the weight is part of the step

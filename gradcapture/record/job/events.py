@@ -7,8 +7,9 @@ parallelism and FSDP communicate.
 
 from __future__ import annotations
 
+import functools
 import threading
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any, Protocol
 
 import torch
@@ -16,6 +17,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from gradcapture.frameworks import registry
+from gradcapture.frameworks.adapter import Adapter, Method
 from gradcapture.record.job.session import Session
 from gradcapture.record.job.states import SessionState
 from gradcapture.record.step import Step
@@ -47,7 +50,7 @@ class Events:
         self._patches = Patches()
         self._thread: int | None = None
         self.inside = 0
-        """How many model calls and backward passes the training thread is in."""
+        """How many model calls, backward passes and frameworks' updates the training thread is in."""
         self._scaling = False
         """Between a GradScaler's `step` and its `update`."""
         self._in_update = False
@@ -64,6 +67,8 @@ class Events:
         if dist.is_available():
             for name in ("send", "recv", "recv_anysource"):
                 patches.wrap(dist.ProcessGroup, name, self._watch_exchange)
+        for adapter, method in registry.update_methods():
+            patches.when_imported(method.module, functools.partial(self._patch_update, adapter, method))
         watch_compiled_calls(patches, self._watch_compiled)
         patches.on_restore(register_optimizer_step_pre_hook(self._before_step).remove)
         self._post_hook = register_optimizer_step_post_hook(self._after_step)
@@ -239,6 +244,31 @@ class Events:
         if self.is_training_thread():
             self._in_update = False
         self._tell("after_update", not self.inside and not self._scaling)
+
+    def _patch_update(self, adapter: Adapter, method: Method, module: ModuleType) -> None:
+        owner = getattr(module, method.owner, None)
+        self._patches.wrap(owner, method.name, functools.partial(self._watch_update, adapter, method))
+
+    def _watch_update(self, adapter: Adapter, method: Method, original: Any) -> Any:
+        """However often a framework steps torch's optimizers in here, the user counts one update."""
+
+        def update(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if _is_compiling() or not self.is_training_thread():
+                return original(owner, *args, **kwargs)
+            if step := self._step():
+                shards = functools.partial(adapter.optimizer_shards, owner, method)
+                step.tape.guarded(step.enter_framework_update, shards)
+            self.inside += 1
+            try:
+                result = original(owner, *args, **kwargs)
+            finally:
+                self.inside -= 1
+            if step := self._step():
+                step.tape.guarded(step.exit_framework_update)
+            self._tell("after_update", not self.inside)
+            return result
+
+        return update
 
     def _watch_scaler_step(self, original: Any) -> Any:
         """After an overflow the scaler skips the optimizer, and the user still counts a step."""

@@ -14,6 +14,7 @@ import torch
 from msgspec import structs
 
 from gradcapture.frameworks import registry
+from gradcapture.frameworks.adapter import LocalPart
 from gradcapture.ir import Storage, Value
 from gradcapture.record.observers.parameters import ParameterTable, TableEntry
 from gradcapture.record.tape.backlog import Backlog
@@ -117,6 +118,13 @@ class GradientObserver:
         """An update is about to use these gradients, or the step is over."""
         self._refresh(entries, final=True)
         self._applied.update(entries)
+
+    def apply_part(self, entry: TableEntry, gradient: LocalPart) -> None:
+        """An update is about to use this gradient, whatever the parameter itself holds."""
+        value = self._table.value(gradient)
+        assert value is not None
+        self._name(entry, value, final=True)
+        self._applied.add(entry)
 
     def before_op(self, op: Op) -> None:
         if not self._carriers or op.where[1].phase != "other":

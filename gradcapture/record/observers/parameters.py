@@ -13,7 +13,7 @@ from gradcapture.frameworks import registry
 from gradcapture.frameworks.adapter import LocalPart, Replication, TensorSource
 from gradcapture.frameworks.modules import join, let_go, parameters, walk
 from gradcapture.frameworks.plain import PlainSource
-from gradcapture.ir import Storage, Value
+from gradcapture.ir import Sharding, Storage, Value
 from gradcapture.record.models import Models, variable_names
 from gradcapture.record.tape.ops import Op
 from gradcapture.record.tape.tape import Tape
@@ -44,6 +44,7 @@ class ParameterTable:
         self._by_holder: dict[int, list[TableEntry]] = {}
         self._optimizers: dict[int, str] = {}
         self._considered: set[Storage] = set()
+        self._empty_parts: dict[tuple[Storage, Sharding], Value] = {}
         self.held: set[int] = set()
         """The ids of the tensors that the job's optimizers hold."""
         self.parameters: list[TableEntry] = []
@@ -113,8 +114,17 @@ class ParameterTable:
         tensor, sharding = part
         value = self._tape.value_of(tensor)
         if sharding is not None:
+            if sharding.flat and not value.numel:
+                value = self._empty_part(value, sharding)
             self._tape.values.shard(value, sharding)
         return value
+
+    def _empty_part(self, value: Value, sharding: Sharding) -> Value:
+        """Empty slices of one storage are all the same value, but stand for tensors of different shapes."""
+        key = value.storage, sharding
+        if key not in self._empty_parts:
+            self._empty_parts[key] = self._tape.values.window(value, 0, value.shape)
+        return self._empty_parts[key]
 
     def part(self, entry: TableEntry, whole: Value) -> Value:
         """This parameter's share of its unsharded copy or local gradient, which may hold other parameters too."""
@@ -176,19 +186,35 @@ class ParameterTable:
 
     def note_optimizer(self, optimizer: torch.optim.Optimizer, before: bool) -> list[TableEntry]:
         """Name an optimizer's state. Returns the entries of its parameters."""
-        name = self._optimizer_name(optimizer)
+        self._optimizer_name(optimizer)
         states = registry.optimizer_state(optimizer)
         held = []
         for param in optimizer_parameters(optimizer):
             entries = self.entries_of(param)
             held += entries
             for entry in entries:
-                if name not in entry.traits.optimizers:
-                    self._change(entry, optimizers=(*entry.traits.optimizers, name))
+                self.note_holder(entry, optimizer)
             state = states.get(param) if entries else None
             if state:
                 self._name_state(entries, state, before)
         return held
+
+    def note_holder(self, entry: TableEntry, optimizer: torch.optim.Optimizer) -> None:
+        name = self._optimizers.get(id(optimizer)) or self._optimizer_name(optimizer)
+        if name not in entry.traits.optimizers:
+            self._change(entry, optimizers=(*entry.traits.optimizers, name))
+
+    def add_state(self, parameter: TableEntry, key: str, source: TensorSource, before: bool) -> None:
+        """Name one parameter's share of an optimizer's tensor, which other parameters may share too."""
+        model = parameter.traits.model
+        name = f"{parameter.traits.name}.{key}"
+        if ("optimizer_state", model, name) in self._entries:
+            return
+        value = self.value(source.shard())
+        if value is not None:
+            entry = TableEntry(TraitsRecord("optimizer_state", model, name), Context(model=model), source)
+            self._entries["optimizer_state", model, name] = entry
+            self._tape.name("optimizer_state", model, name, value, entry.context, contents=before, stats=False)
 
     def _optimizer_name(self, optimizer: torch.optim.Optimizer) -> str:
         """Its class, as in "Adam", or "Adam#2" for the second of that class."""
