@@ -13,6 +13,7 @@ from gradcapture.analysis.flow import owner
 from gradcapture.analysis.groups import by_value
 from gradcapture.analysis.masks import members
 from gradcapture.analysis.summary import Digest, RankParameter, Summary
+from gradcapture.ir.names import current_pattern
 
 Basis = Literal["declared", "ddp", "dtensor", "megatron", "reference", "values", "model", "sequence", "guess", "none"]
 _REASONS: dict[Basis, str] = {
@@ -80,7 +81,10 @@ class Replicas:
     def compare(self, step: int, summaries: Mapping[int, Summary]) -> list[Drift]:
         facts = _StepFacts(step, summaries)
         drifts = []
-        for name, held in _by_parameter(summaries).items():
+        holders = _by_parameter(summaries)
+        if holders:
+            self._declared = [current_pattern(pattern, holders) for pattern in self._declared]
+        for name, held in holders.items():
             drifted = self._drifted.get(name)
             if drifted and all(_start_equal(ranks, held) for ranks in drifted):
                 self.rejoined.add(name)

@@ -22,6 +22,7 @@ from gradcapture.execute.fx.decompose import Table
 from gradcapture.frameworks import registry
 from gradcapture.frameworks.modules import unwrapped, wrapped_by
 from gradcapture.ir import Gap
+from gradcapture.ir.names import current_pattern
 from gradcapture.passes.select import select
 from gradcapture.passes.select.targets import Names, no_match, patterns_of, resolve
 from gradcapture.text.notation import describe_error
@@ -137,6 +138,7 @@ def _differentiate(subject: TraceSubject, patterns: Sequence[str]) -> bool:
 def _matches(subject: TraceSubject, pattern: str) -> list[int]:
     """A frozen parameter counts only if it is named in full."""
     kind, _, glob = pattern.partition(":") if re.match("(param|input|marker):", pattern) else ("", "", pattern)
+    glob = current_pattern(glob, (given.name for given in subject.given))
     for table in {"param": ["parameters"], "input": ["inputs"], "marker": []}.get(kind, ["parameters", "inputs"]):
         found = [
             index

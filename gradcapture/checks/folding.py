@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import PurePath
@@ -15,6 +15,7 @@ from gradcapture.checks.finding import SEVERITIES, Finding, Severity
 from gradcapture.checks.rule import HERE, NAMES, Draft, Rule
 from gradcapture.errors import ConfigError, nearest
 from gradcapture.ir.location import Location
+from gradcapture.ir.names import current_pattern
 from gradcapture.text.wording import modules_text, names_text, some, where
 
 _ANY_PARAMETER = None
@@ -34,6 +35,11 @@ class Silencer:
                     "To silence a parameter, module or file under every rule, write '*:GLOB'"
                 )
             self._patterns.append((rule, glob))
+
+    def allow_wrapper_prefixes(self, parameters: Collection[str]) -> None:
+        """Let a glob with a wrapper's `module.` match these parameters too. As it stands, it may name a file."""
+        current = [(rule, current_pattern(glob, parameters)) for rule, glob in self._patterns]
+        self._patterns = list(dict.fromkeys(self._patterns + current))
 
     def filter(self, draft: Draft) -> Draft | None:
         """The draft without its silenced parameters, or None if nothing is left of it."""

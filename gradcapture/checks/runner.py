@@ -22,6 +22,7 @@ from gradcapture.checks.step import StepSummary
 from gradcapture.errors import ConfigError, nearest
 from gradcapture.ir import Graph, Run
 from gradcapture.ir.collector import collector_paused
+from gradcapture.ir.names import current_pattern
 from gradcapture.store.folder import load
 
 Capture = Run | str | os.PathLike[str]
@@ -73,6 +74,7 @@ class Checker:
             for name, draft in self._step(number, advance):
                 drafts[name].append(structs.replace(draft, step=number))
         self._check_declared_patterns()
+        self._silencer.allow_wrapper_prefixes(self._names)
         kept = []
         for name, rule in self._rules.items():
             for draft in rule.finish(self.run, drafts[name]):
@@ -84,7 +86,8 @@ class Checker:
         if not self._names:
             return
         for pattern in self._declared:
-            if not any(fnmatchcase(name, pattern) for name in self._names):
+            current = current_pattern(pattern, self._names)
+            if not any(fnmatchcase(name, current) for name in self._names):
                 close = ", ".join(nearest(pattern, self._names))
                 raise ConfigError(f"the replicated pattern {pattern!r} matches no parameter; the nearest are {close}")
 

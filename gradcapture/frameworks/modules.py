@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from gradcapture.frameworks.registry import process_groups, wraps
+from gradcapture.ir.names import WRAPPED_CHILD
 from gradcapture.torchapi.private import own_state
 
 
@@ -26,8 +27,19 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module if inner is None else unwrapped(inner)
 
 
+def _only_holds_module(module: nn.Module) -> bool:
+    """Whether it has the shape of a wrapper: one child, called `module`, and no parameter or buffer of its own."""
+    params, buffers, children = own_state(module)
+    return len(children) == 1 and WRAPPED_CHILD in children and not params and not buffers
+
+
 def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Every path in a model, with its module. A wrapper has the same path as what it wraps."""
+    """Every path in a model, with its module. A wrapper has the same path as what it wraps.
+
+    Around the whole model, a wrapper is known by its shape. Further in, a residual block has that shape too, so only
+    the wrappers that an adapter knows count there.
+    """
+    top = path
     stack: list[tuple[str, nn.Module, tuple[int, ...]]] = [(path, module, ())]
     while stack:
         path, module, above = stack.pop()
@@ -35,9 +47,10 @@ def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
         children = own_state(module)[2]
         if children:
             above = (*above, id(module))
+            wraps_model = path == top and _only_holds_module(module)
             for name, child in reversed(children.items()):
                 if isinstance(child, nn.Module) and id(child) not in above:
-                    stack.append((path if wraps(module, name) else join(path, name), child, above))
+                    stack.append((path if wraps_model or wraps(module, name) else join(path, name), child, above))
 
 
 def join(path: str, name: str) -> str:

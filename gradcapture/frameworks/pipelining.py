@@ -7,7 +7,12 @@ from typing import Any
 
 from gradcapture.frameworks.adapter import Adapter, StepEvents
 from gradcapture.torchapi.patches import Patches
-from gradcapture.torchapi.private import PIPELINE_STAGES
+from gradcapture.torchapi.private import PIPELINE_STAGES, loaded
+
+
+def module_of_stage(item: Any) -> Any:
+    """The module that a pipeline stage runs. Anything else is returned as it is."""
+    return item.submod if issubclass(type(item), loaded(PIPELINE_STAGES, "_PipelineStageBase")) else item
 
 
 class PipeliningAdapter(Adapter):

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dis
 import weakref
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import torch
@@ -18,7 +21,8 @@ from gradcapture.frameworks.modules import (
     unwrapped,
     walk,
 )
-from gradcapture.torchapi.frames import variables
+from gradcapture.frameworks.pipelining import module_of_stage
+from gradcapture.torchapi.frames import variables, variables_by_frame
 
 
 @dataclass
@@ -100,14 +104,70 @@ class Models:
 
 
 def _named_modules() -> list[tuple[str, nn.Module]]:
-    """The modules in the user's variables, and in the attributes of `self`, with the names that they have there."""
+    """The modules in the user's variables, and in the attributes of `self`, with the names that they have there.
+
+    The members of a list, such as a pipeline's chunks, are "chunks.0", "chunks.1" and so on, unless each has a variable
+    of its own. Those names come first, because a loop's variable means now one member and now another.
+    """
     found: dict[int, tuple[str, nn.Module]] = {}
-    for name, item in variables():
-        inside = list(getattr(item, "__dict__", {}).items()) if name == "self" else []
-        for label, each in [(name, item), *inside]:
-            if issubclass(type(each), nn.Module) and hasattr(each, "_modules"):
-                found.setdefault(id(each), (str(label), each))
-    return list(found.values())
+    listed: dict[int, tuple[str, nn.Module]] = {}
+    labels: dict[int, set[str]] = defaultdict(set)
+    loop_variables: set[str] = set()
+    codes = []
+    for code, frame_variables in variables_by_frame():
+        codes.append(code)
+        lists = []
+        for label, item in _with_attributes_of_self(frame_variables):
+            if _is_module(item):
+                found.setdefault(id(item), (label, item))
+                labels[id(unwrapped(item))].add(label)
+            elif members := _modules_in_list(item):
+                lists.append((label, members))
+        while lists and codes:
+            loop_variables |= _loop_variables(codes.pop())
+        for label, members in lists:
+            if not all(labels[id(unwrapped(member))] - loop_variables for member in members):
+                for index, member in enumerate(members):
+                    listed.setdefault(id(member), (f"{label}.{index}", member))
+    return [*listed.values(), *found.values()]
+
+
+def _with_attributes_of_self(frame_variables: list[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    for name, item in frame_variables:
+        yield str(name), item
+        if name == "self":
+            for label, attribute in list(getattr(item, "__dict__", {}).items()):
+                yield str(label), attribute
+
+
+def _is_module(item: Any) -> bool:
+    return issubclass(type(item), nn.Module) and hasattr(item, "_modules")
+
+
+def _modules_in_list(item: Any) -> list[nn.Module]:
+    """Empty unless it is a list or tuple of several modules or pipeline stages, and of nothing else."""
+    if type(item) not in (list, tuple) or len(item) < 2:
+        return []
+    members = []
+    for each in item:
+        module = module_of_stage(each)
+        if not _is_module(module):
+            return []
+        members.append(module)
+    return members
+
+
+def _loop_variables(code: CodeType) -> set[str]:
+    """The targets of the code's `for` statements."""
+    names: set[str] = set()
+    in_target = False
+    for instruction in dis.get_instructions(code):
+        if in_target and instruction.opname.startswith("STORE_"):
+            stored = instruction.argval  # Python 3.13 joins two instructions into one, which has two names
+            names.update([stored] if isinstance(stored, str) else stored or ())
+        elif not instruction.opname.startswith(("UNPACK_", "EXTENDED_ARG")):
+            in_target = instruction.opname == "FOR_ITER"
+    return names
 
 
 def any_model_in_sight() -> bool:

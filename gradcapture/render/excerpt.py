@@ -11,6 +11,7 @@ from pathlib import PurePosixPath
 
 from gradcapture.errors import ConfigError, nearest
 from gradcapture.ir import PHASES, Graph, Node, Snapshot, Source, Value
+from gradcapture.ir.names import current_pattern
 from gradcapture.render.shown_graph import NodeGroup, ShownGraph, Use
 from gradcapture.text.notation import counted, size_text
 
@@ -198,12 +199,14 @@ def gap_lines(graph: Graph) -> list[str]:
 def _matching_modules(graph: Graph, pattern: str) -> set[str]:
     """The modules that match, or that lie inside one that does."""
 
+    modules = {node.module for node in graph.nodes}
+    current = current_pattern(pattern, (f"{path}." for path in modules))
+
     @cache
     def matches(path: str) -> bool:
-        here = path == pattern or fnmatchcase(path, pattern)
+        here = path == current or fnmatchcase(path, current)
         return here or ("." in path and matches(path.rpartition(".")[0]))
 
-    modules = {node.module for node in graph.nodes}
     found = set(filter(matches, modules))
     if found:
         return found

@@ -8,7 +8,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -57,6 +57,12 @@ def user_frames() -> Iterator[FrameType]:
 
 def variables() -> Iterator[tuple[str, Any]]:
     """The variables of the user's frames, outermost first."""
+    for _, found in variables_by_frame():
+        yield from found
+
+
+def variables_by_frame() -> Iterator[tuple[CodeType, list[tuple[str, Any]]]]:
+    """The code and the variables of each of the user's frames, outermost first."""
     for frame in reversed(list(user_frames())):
         local = frame.f_locals
         found = [*frame.f_globals.items(), *local.items()]
@@ -64,4 +70,4 @@ def variables() -> Iterator[tuple[str, Any]]:
         # The three references are the frame's, `local` and the argument; a fourth means that the job holds `locals()`.
         if type(local) is dict and frame.f_code.co_flags & 1 and sys.getrefcount(local) <= 3:
             local.clear()
-        yield from found
+        yield frame.f_code, found

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from gradcapture.analysis.training import microbatch_count
+from gradcapture.checks.diff.old_names import named_like
 from gradcapture.errors import ConfigError
 from gradcapture.ir import Graph, Run
 from gradcapture.text.notation import numbers_text
@@ -94,6 +95,7 @@ class DiffPlan:
     def groups(self, steps: tuple[int, int]) -> list[GraphGroup]:
         references = self.reference.graphs(steps[0])
         runs = self.run.graphs(steps[1])
+        references, runs = named_like(references, runs), named_like(runs, references)
         if self.reference.chosen and self.run.chosen:
             pairs = [(references[0], runs[0])]
         else:

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 
 from gradcapture.errors import ConfigError, nearest
 from gradcapture.ir import Graph, Snapshot
+from gradcapture.ir.names import current_pattern
 
 KINDS = ("param", "marker", "input")
 """In the order in which a pattern without a prefix tries them."""
@@ -59,6 +60,8 @@ class Names:
 
     def matching(self, kind: str, glob: str) -> list[str]:
         names = self.keys[kind]
+        if kind == "param":
+            glob = current_pattern(glob, names)
         return [glob] if glob in names else [name for name in names if fnmatchcase(name, glob)]
 
     def gradients(self, kind: str, glob: str) -> list[str]:
