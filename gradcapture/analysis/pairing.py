@@ -103,7 +103,7 @@ def _makes(channel: Channel, rank: int, call: CollectiveCall) -> bool:
 
 def _holds(traffic: Traffic, rank: int, call: CollectiveCall) -> bool:
     """Whether a rank has the parameters or the module that a call is for."""
-    names = traffic.summaries[rank].holdings
+    names = traffic.summaries[rank].parameters
     if call.carries:
         return all(name in names for name in call.carries)
     return bool(call.place.module) and any(name.startswith(f"{call.place.module}.") for name in names)

@@ -100,17 +100,17 @@ class Replicas:
 
     def _copies(self, facts: _StepFacts, name: str, held: dict[int, RankParameter]) -> Iterator[Copies]:
         """The sets of ranks that should agree, the best evidence first. They may overlap."""
-        traits = {rank: facts.summaries[rank].structure.traits[name] for rank in held}
+        infos = {rank: facts.summaries[rank].structure.parameters[name] for rank in held}
         if any(fnmatchcase(name, pattern) for pattern in self._declared):
-            for ranks in by_value({rank: (traits[rank].shape, held[rank].part) for rank in held}):
+            for ranks in by_value({rank: (infos[rank].shape, held[rank].part) for rank in held}):
                 yield Copies(tuple(ranks), "declared")
         # By identity: equal groups are one object, and hashing a large one for each rank would be quadratic.
         for group in {id(each.ddp): each.ddp for each in held.values()}.values():
             yield Copies(group, "ddp")
         for group in {id(axis): axis for each in held.values() for axis in each.copies}.values():
             yield Copies(group, "dtensor")
-        slots = {rank: (facts.stage(rank), traits[rank].shape, held[rank].part) for rank in held}
-        flagged = {rank: slots[rank] for rank in held if _megatron_replicates(traits[rank].flags)}
+        slots = {rank: (facts.stage(rank), infos[rank].shape, held[rank].part) for rank in held}
+        flagged = {rank: slots[rank] for rank in held if _megatron_replicates(infos[rank].flags)}
         for ranks in by_value(flagged):
             yield Copies(tuple(ranks), "megatron")
         known = self._inferred[name]
@@ -123,7 +123,7 @@ class Replicas:
     def _infer(self, facts: _StepFacts, name: str, ranks: list[int], parameter: RankParameter) -> Iterator[Copies]:
         """These ranks hold equal values under the same name. Shards and experts can start so, too."""
         structure = facts.summaries[ranks[0]].structure
-        info = structure.traits[name]
+        info = structure.parameters[name]
         everyone = tuple(ranks)
         assert parameter.before is not None
         if self._whole_shapes.get(name) == info.shape:
@@ -154,7 +154,7 @@ def _by_parameter(summaries: Mapping[int, Summary]) -> dict[str, dict[int, RankP
     holders: dict[str, dict[int, RankParameter]] = defaultdict(dict)
     for rank, summary in summaries.items():
         if summary.structure.ended:
-            for name, parameter in summary.holdings.items():
+            for name, parameter in summary.parameters.items():
                 if parameter.before:
                     holders[name][rank] = parameter
     return holders
@@ -191,13 +191,13 @@ class _StepFacts:
         return self._stages[rank]
 
     def starts(self, rank: int, names: Sequence[str]) -> tuple[Digest | None, ...]:
-        holdings = self.summaries[rank].holdings
-        return tuple(holdings[name].before if name in holdings else None for name in names)
+        parameters = self.summaries[rank].parameters
+        return tuple(parameters[name].before if name in parameters else None for name in names)
 
     def same_model(self, ranks: tuple[int, ...]) -> bool:
         """All the parameters of these ranks start equal, and not all are constants."""
         if ranks not in self._same:
-            names = list(self.summaries[ranks[0]].holdings)
+            names = list(self.summaries[ranks[0]].parameters)
             first = self.starts(ranks[0], names)
             varied = any(each and not each.constant for each in first)
             self._same[ranks] = varied and all(self.starts(rank, names) == first for rank in ranks[1:])
@@ -206,18 +206,18 @@ class _StepFacts:
     def basis_of_constant(self, name: str, ranks: tuple[int, ...]) -> Basis:
         """For a parameter that is one number throughout, and that no rank-specific weight feeds."""
         summary = self.summaries[ranks[0]]
-        traits = summary.structure.traits
+        infos = summary.structure.parameters
         siblings = summary.structure.siblings(name) if owner(name) else [name]
         if any(each and not each.constant for each in self.starts(ranks[0], siblings)):
             return "model"
-        if any(len(traits[other].shape) > 1 for other in siblings):
+        if any(len(infos[other].shape) > 1 for other in siblings):
             return "none"
         joint = {
             collective.kind
             for call, collective in summary.rank_calls()
             if call.phase in ("forward", "backward") and not call.by and ranks[1] in collective.ranks
         }
-        if traits[name].hints.norm and joint & {"all_gather", "reduce_scatter"}:
+        if infos[name].hints.norm and joint & {"all_gather", "reduce_scatter"}:
             return "sequence"
         return "guess" if joint - {"send", "recv", "barrier"} else "none"
 
@@ -240,7 +240,7 @@ def _compare(
     if all(held[rank] is first for rank in ranks):
         return None
     structures = [facts.summaries[rank].structure for rank in ranks]
-    info = structures[0].traits[name]
+    info = structures[0].parameters[name]
     updated = any(structure.updated for structure in structures)
     before = {rank: held[rank].before for rank in ranks}
     gradient = {rank: held[rank].gradient for rank in ranks}

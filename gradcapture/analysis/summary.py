@@ -85,7 +85,7 @@ class Structure:
     """See `op_hashes`."""
     wiring: int
     """A hash of the storages that the nodes read and write. It only tells graphs apart."""
-    traits: dict[str, ParameterInfo]
+    parameters: dict[str, ParameterInfo]
     calls: list[CollectiveCall]
     feeding: int | None
     """For a later pipeline stage, the id of the receive that brings its input."""
@@ -104,7 +104,7 @@ class Structure:
 
     @cached_property
     def names(self) -> list[str]:
-        return list(self.traits)
+        return list(self.parameters)
 
     def siblings(self, name: str) -> list[str]:
         """The parameters of the module that holds this one."""
@@ -113,7 +113,7 @@ class Structure:
     @cached_property
     def _by_owner(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
-        for name in self.traits:
+        for name in self.parameters:
             found.setdefault(owner(name), []).append(name)
         return found
 
@@ -121,7 +121,7 @@ class Structure:
 @dataclass(eq=False)
 class Summary:
     structure: Structure
-    holdings: dict[str, RankParameter]
+    parameters: dict[str, RankParameter]
     collectives: list[Collective]
     """One for each of `structure.calls`."""
     fed_by: int | None
@@ -134,10 +134,10 @@ class Summary:
 def find_structure(flow: Flow) -> Structure:
     graph = flow.graph
     hints = find_hints(flow) if graph.world_size > 1 else {}
-    traits = {}
+    parameters = {}
     for name, state in graph.parameters.items():
         gradient = graph.gradients.get(name)
-        traits[name] = ParameterInfo(
+        parameters[name] = ParameterInfo(
             shape=state.shape,
             dtype=gradient.dtype if gradient else state.dtype,
             trainable=state.trainable,
@@ -153,11 +153,11 @@ def find_structure(flow: Flow) -> Structure:
     return Structure(
         ops=op_hashes(graph),
         wiring=hash(tuple(value.storage.id for node in graph.nodes for value in (*node.reads, *node.writes))),
-        traits=traits,
+        parameters=parameters,
         calls=find_calls(flow),
         feeding=None if feeding is None else graph.nodes[feeding].id,
         ended=graph.ended,
-        updated=bool(flow.updates) or any(trait.optimized for trait in traits.values()),
+        updated=bool(flow.updates) or any(info.optimized for info in parameters.values()),
         skipped=not flow.updates and any(stem(node.op) == UNSCALE for node in graph.nodes),
         last=location_of((stuck or graph.nodes)[-1] if graph.nodes else None),
     )
@@ -170,7 +170,7 @@ def summarise(graph: Graph, structure: Structure, previous: Summary | None) -> S
     if structure.feeding is not None:
         peer = _collective(graph, structure.feeding).peer
         fed_by = -1 if peer is None else peer
-    return Summary(structure, _rank_parameters(graph, previous.holdings if previous else {}), collectives, fed_by)
+    return Summary(structure, _rank_parameters(graph, previous.parameters if previous else {}), collectives, fed_by)
 
 
 def _collective(graph: Graph, node: int | None) -> Collective:

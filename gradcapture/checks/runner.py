@@ -98,7 +98,7 @@ class Checker:
                 advance()
         step = StepSummary(self.run, number, summaries.by_rank, self._replicas)
         for structure, ranks in step.structures():
-            self._names.update(structure.traits)
+            self._names.update(structure.parameters)
             for name, found in structure.drafts.items():
                 drafts[name] += _on(ranks, found)
         for name, rule in self._rules.items():

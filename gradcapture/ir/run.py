@@ -75,9 +75,8 @@ class Run:
     def missing_ranks(self) -> list[int]:
         """The ranks that were to be captured and have no folder here."""
         chosen = self.config.get("capture", {}).get("ranks", "all")
-        return [
-            rank for rank in (chosen if isinstance(chosen, list) else range(self.world_size)) if rank not in self.info
-        ]
+        wanted = chosen if isinstance(chosen, list) else range(self.world_size)
+        return [rank for rank in wanted if rank not in self.info]
 
     def graph(self, rank: int | None = None, step: int | None = None, *, selected: bool = False) -> Graph:
         """One rank's graph of one step; by default the first of each. `selected` gives the `capture.wrt` graph."""

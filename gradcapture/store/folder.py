@@ -19,8 +19,11 @@ from gradcapture.store.reader import read_graph
 from gradcapture.store.sharing import SharingReader
 from gradcapture.store.stream import FORMAT_VERSION, check_version
 
-GRAPH, SELECTED = "graph.gcap", "selected.gcap"
-_MANIFEST, _PROGRESS, _CLAIM = "manifest.json", "progress", ".claims"
+GRAPH = "graph.gcap"
+SELECTED = "selected.gcap"
+_MANIFEST = "manifest.json"
+_PROGRESS = "progress"
+_CLAIM = ".claims"
 _FORMAT = "gradcapture"
 _MAX_MANIFEST_BYTES = 16 << 20
 _FEWEST_GRAPHS_TO_SHARE = 3
@@ -33,10 +36,13 @@ def load(dir: str | os.PathLike[str]) -> Run:
     >>> gradcapture.load("out").graph(rank=0, step=2)
     <Graph of rank 0, step 2: 412 nodes>
     """
-    root, infos = Path(dir).expanduser().absolute(), find_ranks(dir)
+    root = Path(dir).expanduser().absolute()
+    infos = find_ranks(dir)
     by_rank = {info.rank: folder for folder, info in infos.items()}
-    nodes = {folder.parent for folder in infos}
-    if later := ", ".join(sorted({path.name for node in nodes for path in _numbered(node, "attempt", "").values()})):
+    attempts: set[str] = set()
+    for node in {folder.parent for folder in infos}:
+        attempts.update(path.name for path in _numbered(node, "attempt", "").values())
+    if later := ", ".join(sorted(attempts)):
         for info in infos.values():
             info.notes.append(f"torchrun restarted the job; this is its first attempt, and the rest are in {later}")
 

@@ -40,7 +40,8 @@ class _Saver:
                 self.writer.flush()
         for table in get_args(records.Table):
             for name, entry in getattr(graph, table).items():
-                for snapshot in entry if table == "markers" else [entry]:
+                snapshots = entry if table == "markers" else [entry]
+                for snapshot in snapshots:
                     self.named(table, name, snapshot)
         for gap in graph.gaps:
             self.writer.add(records.GapRecord(gap))
@@ -100,15 +101,19 @@ class _Saver:
         return call.id
 
     def context(self, item: Node | Snapshot, **more: Any) -> records.Context:
-        source, call = self.source(item.source), self.call(item.call)
+        source = self.source(item.source)
+        call = self.call(item.call)
         return records.Context(
             item.phase, item.microbatch, None, item.module, source, call=call, recompute=item.recompute, **more
         )
 
     def node(self, node: Node) -> None:
         values: list[Value] = []
-        args, kwargs, result = (_template(tree, values) for tree in (node.args, node.kwargs, node.result))
-        reads, writes = positions(values, node.reads), positions(values, node.writes)
+        args = _template(node.args, values)
+        kwargs = _template(node.kwargs, values)
+        result = _template(node.result, values)
+        reads = positions(values, node.reads)
+        writes = positions(values, node.writes)
         for value in values:
             self.value(value)
         if node.region and self.first_time(node.region):
@@ -123,7 +128,8 @@ class _Saver:
             stream=node.stream,
             annotations=json.dumps(node.annotations) if node.annotations else "",
         )
-        stats, sent = tuple(map(self.stats, node.stats)), tuple(map(self.stats, node.sent))
+        stats = tuple(map(self.stats, node.stats))
+        sent = tuple(map(self.stats, node.sent))
         detail = records.Detail(node.collective, node.wait, node.finished, stats, sent, node.saved, node.rng)
         detail.symbolic = node.symbolic
         signature = records.Signature(node.op, args, kwargs, result, reads, writes, node.opaque)

@@ -44,7 +44,9 @@ class TensorWriter:
             path = self._folder / f"{self._file}.safetensors"
             save_file(self._arrays, path)
             path.chmod(self._folder.stat().st_mode & 0o666)  # safetensors makes its files private to their owner
-            self._file, self._arrays, self._bytes = self._file + 1, {}, 0
+            self._file += 1
+            self._arrays = {}
+            self._bytes = 0
 
 
 class SavedTensors(Mapping[str, bytes]):

@@ -92,7 +92,8 @@ class GraphWriter:
     ) -> int:
         """Add a node, or replace the one with this id. Returns its id."""
         id = self.next_node if id is None else id
-        ids, written = [value.id for value in values], NEXT if id == self.next_node else id
+        ids = [value.id for value in values]
+        written = NEXT if id == self.next_node else id
         self.add(records.NodeRecord(self.signature(signature), self.context(context), ids, forward, detail, written))
         self.next_node = max(self.next_node, id + 1)
         return id

@@ -63,7 +63,7 @@ class NoGradient(Rule):
             if len(ranks) == len(step.summaries):
                 ranks = ranks[:1]  # all ranks are alike, and one stands for them
             lacking = {draft.parameters[0] for draft in structure.drafts[self.name]}
-            for name, info in structure.traits.items():
+            for name, info in structure.parameters.items():
                 if info.has_gradient and name not in lacking:
                     self._trained_on[name].update(ranks)
         return drafts

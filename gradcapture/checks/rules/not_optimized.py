@@ -53,13 +53,13 @@ class NotOptimized(Rule):
 
     def across(self, step: StepSummary, drafts: Sequence[Draft]) -> Iterable[Draft]:
         for structure, ranks in step.structures():
-            self._moving.update(name for name, info in structure.traits.items() if info.optimized or info.written)
+            self._moving.update(name for name, info in structure.parameters.items() if info.optimized or info.written)
             self._compare_hashes(step, ranks[0])
         return drafts
 
     def _compare_hashes(self, step: StepSummary, rank: int) -> None:
         """Fingerprints show a change that no captured op made."""
-        for name, parameter in step.summaries[rank].holdings.items():
+        for name, parameter in step.summaries[rank].parameters.items():
             if not parameter.before or not parameter.after:
                 continue
             first_rank, first_hash = self._first_seen.setdefault(name, (rank, parameter.before.hash))

@@ -105,12 +105,13 @@ def _align(flow: Flow) -> Iterator[tuple[Node, list[Node], Draft | None]]:
     for node in flow.graph.nodes:
         if not node.writes or node.region or node.collective or node.wait or node.is_sharding:
             continue
-        line = node.op, node.source and (node.source.file, node.source.line)
+        where = node.source and (node.source.file, node.source.line)
+        line = node.op, where
         inputs = line, *(first_storages.get(value.storage, value.storage) for value in node.reads)
         if node.phase == "forward":
             by_line[line].append(node)
             by_inputs[inputs].append(node)
-            lines.add(line[1])
+            lines.add(where)
         elif node.recompute and lines:
             # Outside the block's own modules, a recomputed op counts to the module whose backward asked for it.
             alike = by_inputs.get(inputs) or by_line.get(line, [])
@@ -120,7 +121,7 @@ def _align(flow: Flow) -> Iterator[tuple[Node, list[Node], Draft | None]]:
                 for again, first in zip(node.outputs, originals[0].outputs, strict=False):
                     first_storages[again.storage] = first.storage
             if node in needed:
-                draft = _structural_difference(node, candidates, originals, line[1] in lines, inputs in by_inputs)
+                draft = _structural_difference(node, candidates, originals, where in lines, inputs in by_inputs)
                 yield node, originals, draft
                 if draft:
                     return

@@ -49,16 +49,16 @@ def _never_equal(step: StepSummary) -> Iterable[Draft]:
     summary = step.summaries[rank]
     reported = {drift.name for drift in step.drifts}
     all_reduce_groups = _all_reduce_groups(summary)
-    for name, own in summary.holdings.items():
-        info = summary.structure.traits[name]
+    for name, own in summary.parameters.items():
+        info = summary.structure.parameters[name]
         layout_is_known = own.ddp or own.part or info.flags
         if not own.before or layout_is_known or name in reported:
             continue
         namesakes = {}
         for other in other_ranks:
             other_summary = step.summaries[other]
-            if name in other_summary.holdings and other_summary.structure.traits[name].shape == info.shape:
-                namesakes[other] = other_summary.holdings[name]
+            if name in other_summary.parameters and other_summary.structure.parameters[name].shape == info.shape:
+                namesakes[other] = other_summary.parameters[name]
         if not namesakes or any(theirs.before == own.before for theirs in namesakes.values()):
             continue
 

@@ -153,7 +153,7 @@ def _one_sided(step: StepSummary, drafts: Sequence[Draft]) -> Iterator[Draft]:
     for draft in drafts:
         runners_by_op.setdefault(draft.place.op, set()).update(draft.ranks)
     for draft in drafts:
-        parameter = step.summaries[draft.ranks[0]].holdings[draft.parameters[0]]
+        parameter = step.summaries[draft.ranks[0]].parameters[draft.parameters[0]]
         peers = set(parameter.ddp).union(*parameter.copies, *parameter.shards)
         idle = [rank for rank in peers - runners_by_op[draft.place.op] if _has_gradients(step, rank, draft.parameters)]
         if not idle:
@@ -175,4 +175,5 @@ def _has_gradients(step: StepSummary, rank: int, names: Sequence[str]) -> bool:
     if rank not in step.summaries:
         return False
     structure = step.summaries[rank].structure
-    return structure.ended and any(structure.traits[name].has_gradient for name in names if name in structure.traits)
+    held = structure.parameters
+    return structure.ended and any(held[name].has_gradient for name in names if name in held)
