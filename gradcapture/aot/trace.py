@@ -23,7 +23,7 @@ from gradcapture.frameworks import registry
 from gradcapture.frameworks.modules import unwrapped, wrapped_by
 from gradcapture.ir import Gap
 from gradcapture.passes.select import select
-from gradcapture.passes.select.targets import Names, no_match, patterns_of, resolve
+from gradcapture.passes.select.targets import GradientNames, no_match, patterns_of, resolve
 from gradcapture.text.notation import describe_error
 from gradcapture.torchapi import identity
 from gradcapture.torchapi.compiler import aot_autograd
@@ -89,8 +89,8 @@ def trace(
             Gap("checkpoint", "checkpointed code is traced as plain code; a recording shows it run twice")
         )
     for pattern in patterns:
-        if resolve(pattern, [Names(graph)]) is None:
-            raise no_match(pattern, [Names(graph)], "in this model")
+        if resolve(pattern, [GradientNames(graph)]) is None:
+            raise no_match(pattern, [GradientNames(graph)], "in this model")
     graph = select(graph, patterns) if patterns and not narrowed else graph
     return Joint.of(graph, JointModule(subject, function_or_error, graph.outputs))
 

@@ -13,7 +13,7 @@ from gradcapture.report.contents import MOST_DRAWN, side_data, source_data
 from gradcapture.text.notation import printable
 
 if TYPE_CHECKING:
-    from gradcapture.checks.diff import Diff, Difference, Place
+    from gradcapture.checks.diff import Diff, Difference, GraphNodes
 
 
 def write_diff_report(reference: Run, run: Run, result: Diff, path: str | os.PathLike[str]) -> None:
@@ -48,5 +48,5 @@ def _difference(difference: Difference) -> dict[str, Any]:
     }
 
 
-def _places(places: Sequence[Place]) -> list[tuple[int, int, tuple[int, ...]]]:
+def _places(places: Sequence[GraphNodes]) -> list[tuple[int, int, tuple[int, ...]]]:
     return [(place.rank, place.step, place.nodes) for place in places]

@@ -8,7 +8,4 @@ from gradcapture.checks.diff.comparison import diff
 from gradcapture.checks.diff.result import Diff, Difference, GraphNodes
 from gradcapture.checks.diff.structure.alignment import Alignment, align
 
-Place = GraphNodes
-"""The name by which `report` imports it."""
-
-__all__ = ["Alignment", "Diff", "Difference", "GraphNodes", "Place", "align", "diff"]
+__all__ = ["Alignment", "Diff", "Difference", "GraphNodes", "align", "diff"]

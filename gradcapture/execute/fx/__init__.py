@@ -8,7 +8,7 @@ from torch import fx
 
 from gradcapture.errors import GradcaptureWarning
 from gradcapture.execute.functionalize import require_graph
-from gradcapture.execute.fx.builder import Builder
+from gradcapture.execute.fx.builder import FxBuilder
 from gradcapture.execute.fx.decompose import Table, check_decompositions, decompose
 from gradcapture.execute.fx.module import StepModule
 from gradcapture.execute.fx.program import FxProgram, program_of
@@ -29,7 +29,7 @@ def to_fx(graph: Graph, decompositions: str | Table | None = None, *, guards: bo
     require_graph(graph, "to_fx")
     check_decompositions(decompositions)
     program = program_of(graph, functional=decompositions is not None, guards=guards)
-    builder = Builder(program)
+    builder = FxBuilder(program)
     if decompositions is not None:
         decompose(builder.graph, decompositions, builder.fake_mode)
     module = StepModule(builder.constants, builder.graph, "Step")

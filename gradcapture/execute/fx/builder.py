@@ -23,7 +23,7 @@ from gradcapture.torchapi.operators import UnsafeOperator, find_operator, to_tor
 aten = torch.ops.aten
 
 
-class Builder:
+class FxBuilder:
     """Grad mode is not a region of the result. An op that ran without it is given detached tensors, so the graph stays
     flat, and a capture of it gives the same graph again. A graph that has its own backward pass needs no autograd."""
 

@@ -8,7 +8,7 @@ from torch import fx
 from gradcapture.execute.functionalize import require_graph
 from gradcapture.execute.functionalize.out_of_place import CannotTransform
 from gradcapture.execute.fx import warn_of_assumptions
-from gradcapture.execute.fx.builder import Builder
+from gradcapture.execute.fx.builder import FxBuilder
 from gradcapture.execute.fx.decompose import Table, check_decompositions, decompose
 from gradcapture.execute.fx.program import program_of
 from gradcapture.ir import Graph
@@ -24,7 +24,7 @@ def to_exported_program(
     require_graph(graph, "to_exported_program")
     check_decompositions(decompositions)
     program = program_of(graph, functional=True, guards=guards)
-    builder = Builder(program, for_export=True)
+    builder = FxBuilder(program, for_export=True)
     if decompositions is not None:
         decompose(builder.graph, decompositions, builder.fake_mode)
     slots = [slot.meta["val"] for slot in builder.graph.find_nodes(op="placeholder")]

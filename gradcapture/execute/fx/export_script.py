@@ -17,7 +17,7 @@ from msgspec import structs
 from torch import fx
 
 from gradcapture.errors import ConfigError
-from gradcapture.execute.fx.builder import Builder
+from gradcapture.execute.fx.builder import FxBuilder
 from gradcapture.execute.fx.program import Argument, FxProgram, program_of
 from gradcapture.ir import Graph
 from gradcapture.ir.ops import namespace
@@ -67,7 +67,7 @@ if __name__ == "__main__":
 
 def render_script(excerpt: Excerpt) -> str:
     program = program_of(_runnable_part(excerpt), functional=False, guards=True)
-    builder = Builder(program)
+    builder = FxBuilder(program)
     _name_variables(builder.graph)
     assumptions = [f"#   {printable(line)}" for line in dict.fromkeys([*program.unguarded, *program.notes])]
     libraries = sorted({"aten"} | {namespace(node.op) for node in program.nodes})
@@ -136,7 +136,7 @@ def _name_variables(graph: fx.Graph) -> None:
         node.meta["variable"] = name
 
 
-def _function(program: FxProgram, builder: Builder) -> Iterator[str]:
+def _function(program: FxProgram, builder: FxBuilder) -> Iterator[str]:
     yield "def step("
     for argument in program.arguments:
         own = f", {printable(argument.name)}" if argument.name != argument.identifier else ""
@@ -161,7 +161,7 @@ def _heading(node: fx.Node) -> str:
     return " | ".join(filter(None, (custom.get("phase"), custom.get("module"), source)))
 
 
-def _statement(node: fx.Node, builder: Builder) -> list[str]:
+def _statement(node: fx.Node, builder: FxBuilder) -> list[str]:
     if node.op == "output":
         (result,) = node.args
         if not isinstance(result, dict):

@@ -16,7 +16,7 @@ from gradcapture.passes.select.goals import goal_of
 from gradcapture.passes.select.liveness import find_needs
 from gradcapture.passes.select.local import local_gradients
 from gradcapture.passes.select.prune import prune
-from gradcapture.passes.select.targets import Names, Targets, no_match, patterns_of, resolve
+from gradcapture.passes.select.targets import GradientNames, Targets, no_match, patterns_of, resolve
 
 
 @overload
@@ -38,7 +38,7 @@ def select(
         return _select_run(source, patterns, local, backward_only)
     if not isinstance(source, Graph):
         raise ConfigError(f"select takes a Graph or a Run, not a {type(source).__name__}; see gradcapture.load")
-    names = [Names(source, local)]
+    names = [GradientNames(source, local)]
     for pattern in patterns:
         if resolve(pattern, names) is None:
             raise no_match(pattern, names, f"on rank {source.rank}" if source.world_size > 1 else "in this step")
@@ -51,12 +51,12 @@ def _select_run(run: Run, patterns: tuple[str, ...], local: bool, backward_only:
     names = []
     first_graphs = run.graphs(run.steps[0]) if run.steps else []  # Held until the first cut, so read only once.
     for step in run.steps:
-        names = [Names(graph, local) for graph in run.graphs(step)]
+        names = [GradientNames(graph, local) for graph in run.graphs(step)]
         unmatched = [pattern for pattern in unmatched if resolve(pattern, names) is None]
         if not unmatched:
             break
     else:
-        first = [Names(graph, local) for graph in first_graphs] if len(run.steps) > 1 else []
+        first = [GradientNames(graph, local) for graph in first_graphs] if len(run.steps) > 1 else []
         raise no_match(unmatched[0], [*first, *names], "in this capture")
 
     @functools.lru_cache(maxsize=1)
@@ -72,7 +72,7 @@ def _select_run(run: Run, patterns: tuple[str, ...], local: bool, backward_only:
 def _select(graphs: Sequence[Graph], patterns: tuple[str, ...], local: bool, backward_only: bool) -> list[Graph]:
     backward_only |= any(isinstance(graph, Part) for graph in graphs)
     graphs = [graph.whole if isinstance(graph, Part) else graph for graph in graphs]
-    names = [Names(graph, local) for graph in graphs]
+    names = [GradientNames(graph, local) for graph in graphs]
     globs = [found for pattern in patterns if (found := resolve(pattern, names))]
     targets = [_targets(graph, known, globs, local) for graph, known in zip(graphs, names, strict=True)]
     wholes = [dataclasses.replace(graph, selection=patterns) for graph in keep_only(graphs, targets)]
@@ -96,7 +96,7 @@ def keep_only(graphs: Sequence[Graph], targets: Sequence[Targets]) -> list[Graph
     return [relink(graph) for graph in prune(find_needs(goals), targets)]
 
 
-def _targets(graph: Graph, names: Names, globs: Sequence[tuple[str, str]], local: bool) -> Targets:
+def _targets(graph: Graph, names: GradientNames, globs: Sequence[tuple[str, str]], local: bool) -> Targets:
     def keys(kind: str) -> dict[str, None]:
         return {key: None for meant, glob in globs if meant == kind for key in names.gradients(kind, glob)}
 

@@ -34,7 +34,7 @@ class Targets:
         return Targets(selection.gradients, selection.input_gradients, markers)
 
 
-class Names:
+class GradientNames:
     """All that a pattern may match in one graph."""
 
     def __init__(self, graph: Graph, local: bool = False) -> None:
@@ -72,13 +72,13 @@ def patterns_of(wrt: str | Iterable[str]) -> tuple[str, ...]:
     return patterns
 
 
-def resolve(pattern: str, names: Sequence[Names]) -> tuple[str, str] | None:
+def resolve(pattern: str, names: Sequence[GradientNames]) -> tuple[str, str] | None:
     """The kind that a pattern means in these graphs, and its glob."""
     kinds, glob = _parse(pattern)
     return next(((kind, glob) for kind in kinds if any(found.gradients(kind, glob) for found in names)), None)
 
 
-def no_match(pattern: str, names: Sequence[Names], where: str) -> ConfigError:
+def no_match(pattern: str, names: Sequence[GradientNames], where: str) -> ConfigError:
     kinds, glob = _parse(pattern)
     known = sorted({name for found in names for kind in kinds for name in found.matching(kind, glob)})
     if known:
