@@ -67,7 +67,7 @@ def torchrun_args(nproc):
 def _run(args, ranks, cwd, env, timeout, check, fresh):
     args = [str(arg) for arg in args]
     env = {**os.environ, **{name: str(value) for name, value in (env or {}).items()}}
-    if not fresh and _gains_by_forking(args) and _can_fork(env):
+    if not fresh and _gains_by_forking(args) and can_fork(env):
         process = ForkedProcess(_server(), args, ranks, cwd, env)
     elif ranks:
         process = start(*torchrun_args(ranks), *args, cwd=cwd, env=env)
@@ -90,7 +90,7 @@ def _gains_by_forking(args):
     return not args[0].startswith("-")
 
 
-def _can_fork(env):
+def can_fork(env):
     import torch
 
     if sys.platform != "linux" or torch.cuda.is_available():  # neither macOS's libraries nor CUDA survive a fork

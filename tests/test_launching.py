@@ -1,12 +1,13 @@
 """A forked job cannot be told from one in a new interpreter."""
 
 import json
+import os
 import signal
 import subprocess
 
 import psutil
 import pytest
-from launching import python, torchrun
+from launching import JOBS, can_fork, python, torchrun
 
 DESCRIBE = """
 import atexit, json, multiprocessing, os, signal, sys, threading
@@ -60,6 +61,22 @@ def test_a_timeout_ends_every_rank_and_the_next_job_runs(tmp_path):
             pass
     (tmp_path / "job.py").write_text("import signal; signal.raise_signal(signal.SIGKILL)")
     assert python("job.py", cwd=tmp_path, check=False).returncode == -signal.SIGKILL
+
+
+@pytest.mark.skipif(not can_fork(os.environ), reason="jobs are not forked here")
+def test_a_job_and_the_server_end_when_the_tests_are_killed(tmp_path):
+    (tmp_path / "job.py").write_text("""
+import os, pathlib, signal, sys
+pathlib.Path("pids").write_text(f"{os.getpid()} {os.getppid()}")
+os.kill(int(sys.argv[1]), signal.SIGKILL)
+signal.pause()
+""")
+    tests = "import os, launching; launching.python('job.py', os.getpid(), cwd='.')"
+    done = python("-c", tests, cwd=tmp_path, env={"PYTHONPATH": JOBS.parent}, check=False)
+    assert done.returncode == -signal.SIGKILL
+    for pid in (tmp_path / "pids").read_text().split():
+        while is_running(int(pid)):
+            pass
 
 
 def is_running(pid):

@@ -9,6 +9,7 @@ import json
 import multiprocessing.process
 import os
 import runpy
+import select
 import signal
 import socket
 import sys
@@ -44,8 +45,19 @@ def serve(channel):
             os.close(stream)
         if pid == 0:
             return json.loads(message)
-        _, status = os.waitpid(pid, 0)
-        channel.send(b"%d" % os.waitstatus_to_exitcode(status))
+        channel.send(b"%d" % wait_for_job(pid, channel))
+
+
+def wait_for_job(pid, channel):
+    """The job's exit status. If pytest is killed first, the job and the server end with it."""
+    while True:
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if ended:
+            return os.waitstatus_to_exitcode(status)
+        closed, _, _ = select.select([channel], [], [], 0.02)
+        if closed:
+            os.killpg(pid, signal.SIGKILL)
+            os._exit(0)
 
 
 def fork_ranks(count):
