@@ -22,7 +22,7 @@ def results(graph: Graph) -> dict[str, Snapshot]:
     for table in (graph.gradients, graph.local_gradients, graph.input_gradients):
         for name, snapshot in table.items():
             named.setdefault(f"{name}.grad", snapshot)
-    known = targets.Names(graph)
+    known = targets.GradientNames(graph)
     for pattern in graph.selection:
         kind, glob = targets.resolve(pattern, [known]) or ("", "")
         if kind == "marker":
