@@ -61,7 +61,7 @@ class Rule:
 
         It may read anything. But statistics, peers and the members of a group differ on almost every rank, so reading
         them here makes it run for each, which is slow on a large job. A group's size, `==` between groups, and overlap
-        are free of that.
+        are free of that. `Graph.derive` has the terms.
         """
         return ()
 

@@ -157,6 +157,8 @@ class Graph:
         """`function(self)`, for a function that depends on the graph alone and whose result nobody changes.
 
         A graph from `Run.sharing_reader` reuses another graph's result if all that the function read is equal in both.
+        So the result must be plain data that names nodes by id, and the function must ask `isinstance`, not `type`, of
+        an offset, a group, a peer, a shard's place or a fingerprint.
         """
         return function(self)
 

@@ -48,7 +48,7 @@ class OnDemand(dict[int, T]):
 
 
 class Builder:
-    """Builds what it is asked for, and leaves the program as it is. Nothing that can change is in two graphs."""
+    """Builds what it is asked for, and leaves the program as it is. No node, value or storage is in two graphs."""
 
     def __init__(self, program: Program, part: RankPart, templates: Iterable[Template]) -> None:
         self.program = program

@@ -318,6 +318,7 @@ ProgramRecord = _KeptRecord | LayoutRecord | ShardedRecord
 """What is stored beside a `RankPart`."""
 
 _STATS = struct.Struct(f"<Q4d3Q{2 * SKETCHES}d")
+STATS_BYTES = _STATS.size
 
 
 def pack_stats(stats: Fingerprint) -> bytes:

@@ -1,6 +1,8 @@
 """Sharing work between ranks never shows one rank the data of another."""
 
+import copy
 import dataclasses
+import json
 
 import pytest
 from graphs import build_run
@@ -55,6 +57,13 @@ def own_slice(graph):
     return graph.nodes[0].result
 
 
+def is_third_group(members):
+    match members:
+        case (4, 5):
+            return True
+    return False
+
+
 READS = {
     "rank": lambda graph: graph.rank,
     "step": lambda graph: (graph.step == 1, f"{graph.global_step}"),
@@ -75,6 +84,9 @@ READS = {
     "collective": lambda graph: graph.nodes[5].collective,
     "members": lambda graph: 5 in group(graph),
     "members as a key": lambda graph: group(graph) in {(6, 7)},
+    "members in a pattern": lambda graph: is_third_group(group(graph)),
+    "members in C code": lambda graph: json.dumps(group(graph)),
+    "offset copied": lambda graph: copy.copy(own_slice(graph).offset),
     "replicas": lambda graph: graph.parameters["weight"].attributes["ddp"][0],
     "shard": lambda graph: graph.parameters["weight"].sharding.offset[0],
     "mesh": lambda graph: graph.parameters["weight"].sharding.mesh_axes,
@@ -90,6 +102,25 @@ def test_what_is_derived_from_a_graph_is_that_of_its_own_rank(run, name):
     assert len(set(map(repr, expected))) > 1
     found = [graph.derive(READS[name]) for graph in all_graphs(run)]
     assert found == expected and list(map(type, found)) == list(map(type, expected))
+
+
+def test_a_result_that_reads_the_graph_later_is_refused(run):
+    later = [graph.derive(lambda graph: lambda: group(graph)[0]) for graph in all_graphs(run)]
+    with pytest.raises(RuntimeError, match="another rank's"):
+        later[-1]()
+
+
+@pytest.mark.parametrize(("field", "entry"), [("freed", {9999: 1}), ("stats", {0: b"short"})])
+def test_damage_that_nobody_looks_at_is_refused_with_sharing_too(run, field, entry):
+    path = run.path / "rank3/step0/graph.gcap"
+    chunks = list(read_chunks(path))
+    getattr(chunks[-1].part, field).update(entry)
+    writer = ChunkWriter(path)
+    for chunk in chunks:
+        writer.write_chunk(chunk)
+    writer.close()
+    with pytest.raises(FormatError, match="rank3"):
+        all_graphs(run)
 
 
 def test_every_field_of_a_ranks_own_part_is_covered_here(run):

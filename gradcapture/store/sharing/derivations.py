@@ -68,11 +68,12 @@ class Deriver:
                 return derivation.results[function]
         if self._own is None:
             derivation = self._derivations.begin(self._file, self._gaps)
-            with reporting_damage(self._file.path):
+            with reporting_damage(self._file.path), derivation.log.opened():
                 self._own = derivation, watched_graph(self._file, self._gaps, derivation.varying, derivation.log)
         derivation, graph = self._own
         # Copying reads whatever watched value the function put into its result, and leaves the plain one.
-        result = derivation.results[function] = copy.deepcopy(function(graph))
+        with derivation.log.opened():
+            result = derivation.results[function] = copy.deepcopy(function(graph))
         return result
 
 

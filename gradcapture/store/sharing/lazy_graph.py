@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 from gradcapture.ir import Graph, Node
 from gradcapture.store.builder import Builder
 from gradcapture.store.reader import TABLES, changed_unseen, first_fields
+from gradcapture.store.records import STATS_BYTES
 from gradcapture.store.sharing.derivations import Derivations, Deriver
 from gradcapture.store.sharing.graph_file import GraphFile
 from gradcapture.store.stream import reporting_damage
@@ -64,13 +66,27 @@ class LazyGraph(Graph):
         return super().node(id) if self._parts is None else self._parts.node(id)
 
     def derive(self, function: Callable[[Graph], T]) -> T:
-        return function(self) if self._deriver is None else self._deriver.derive(function)
+        if self._deriver is not None:
+            with contextlib.suppress(TypeError):  # C code, such as an encoder, refuses a watched value
+                return self._deriver.derive(function)
+        return function(self)
+
+
+def _check_part(file: GraphFile) -> None:
+    """What a plain read would stumble over, although nobody may look at it here."""
+    part = file.part
+    named = part.freed.keys() | {each.storage for each in part.contents}
+    if not named <= file.shared.program.storages.keys():
+        raise ValueError("it names a storage that does not exist")
+    if set(map(len, part.stats.values())) - {STATS_BYTES}:
+        raise ValueError("a fingerprint has the wrong size")
 
 
 def lazy_graph(file: GraphFile, derivations: Derivations) -> Graph:
     """The graph of a file that is whole."""
     program = file.shared.program
     assert program.end is not None
+    _check_part(file)
     graph = LazyGraph(**first_fields(program, file.part, file.path), replayable=program.end.replayable)
     for name in _LAZY_FIELDS:
         delattr(graph, name)

@@ -13,7 +13,15 @@ from gradcapture.store.builder import Builder
 from gradcapture.store.reader import TABLES, first_fields
 from gradcapture.store.records import RankPart, Shard
 from gradcapture.store.sharing.graph_file import GraphFile
-from gradcapture.store.sharing.watching import ReadLog, Term, Watched, WatchedGroup, WatchedOffset, peek
+from gradcapture.store.sharing.watching import (
+    ReadLog,
+    Term,
+    Watched,
+    WatchedGroup,
+    WatchedOffset,
+    WatchedSequence,
+    peek,
+)
 
 
 class Varying(NamedTuple):
@@ -52,7 +60,9 @@ def watched_graph(file: GraphFile, gaps: list[Gap], varying: Varying, log: ReadL
 
 def _watch(value: Any, log: ReadLog) -> Any:
     """For what hardly any two ranks have in common. Whether it is None is in `GraphFile.outline`."""
-    return None if value is None else Watched(value, log)
+    if value is None:
+        return None
+    return WatchedSequence(value, log) if isinstance(value, tuple) else Watched(value, log)
 
 
 class _WatchingBuilder(Builder):

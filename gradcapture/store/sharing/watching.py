@@ -1,13 +1,15 @@
 """Values that act as the ones they wrap, and note what was asked of them.
 
-None is a subclass of what it wraps, so that not even C code gets at the value unnoticed.
+None is a subclass of what it wraps, so that not even C code gets at the value unnoticed. The one thing that they
+cannot imitate is `type(x)`; `isinstance` and `match` work.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gradcapture.store.sharing.graph_file import GraphFile
@@ -25,8 +27,20 @@ class ReadLog:
     def __init__(self, file: GraphFile) -> None:
         self._file = file
         self._answers: dict[Question, object] = {}
+        self._is_open = False
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        before = self._is_open
+        self._is_open = True
+        try:
+            yield
+        finally:
+            self._is_open = before
 
     def ask(self, question: Question) -> Any:
+        if not self._is_open:
+            raise RuntimeError("a result of Graph.derive still reads the graph, which may be another rank's")
         if question not in self._answers:
             self._answers[question] = question[0](self._file, *question[1:])
         return self._answers[question]
@@ -54,6 +68,9 @@ class Watched:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._read(), name)
+
+    def __copy__(self) -> Any:
+        return copy.copy(self._read())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(self._read(), memo)
@@ -120,6 +137,14 @@ class WatchedGroup(Watched):
 
     def __hash__(self) -> int:
         return hash(self._read())
+
+
+class WatchedSequence(Watched):
+    """A tuple, for `match`, which goes by a flag on the class."""
+
+
+Sequence.register(WatchedSequence)
+Sequence.register(WatchedGroup)
 
 
 class Term(NamedTuple):
