@@ -56,7 +56,7 @@ def test_a_timeout_ends_every_rank_and_the_next_job_runs(tmp_path):
     (tmp_path / "job.py").write_text("import os, signal\nopen(f'{os.getpid()}.pid', 'w').close()\nsignal.pause()")
     with pytest.raises(subprocess.TimeoutExpired):
         torchrun("job.py", cwd=tmp_path, timeout=1)
-    for path in tmp_path.glob("*.pid"):
+    for path in tmp_path.glob("*.pid"):  # a rank that survives ends this test at pytest's own timeout
         while is_running(int(path.stem)):
             pass
     (tmp_path / "job.py").write_text("import signal; signal.raise_signal(signal.SIGKILL)")

@@ -189,7 +189,7 @@ def _rank_parameters(graph: Graph, previous: dict[str, RankParameter]) -> dict[s
     for name, state in graph.parameters.items():
         ddp = state.attributes.get("ddp", ())
         if id(ddp) not in ddp_groups:
-            ddp_groups[id(ddp)] = _one_copy(tuple(ddp))
+            ddp_groups[id(ddp)] = _canonical_group(tuple(ddp))
         sharding = state.sharding
         if id(sharding) not in meshes:
             meshes[id(sharding)] = _mesh_groups(sharding)
@@ -216,12 +216,12 @@ def _digest(snapshot: Snapshot | None, earlier: Digest | None) -> Digest | None:
 
 def _mesh_groups(sharding: Sharding | None) -> _MeshGroups:
     axes = sharding.mesh_axes if sharding else []
-    copies = tuple(_one_copy(axis.ranks) for axis in axes if axis.placement.is_replicate)
-    shards = tuple(_one_copy(axis.ranks) for axis in axes if not axis.placement.is_replicate)
+    copies = tuple(_canonical_group(axis.ranks) for axis in axes if axis.placement.is_replicate)
+    shards = tuple(_canonical_group(axis.ranks) for axis in axes if not axis.placement.is_replicate)
     return _MeshGroups(copies, shards)
 
 
 @functools.cache
-def _one_copy(members: tuple[int, ...]) -> tuple[int, ...]:
+def _canonical_group(members: tuple[int, ...]) -> tuple[int, ...]:
     """Makes equal groups one object, so that ranks are quick to compare."""
     return members

@@ -5,7 +5,9 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from weakref import WeakKeyDictionary
 
+from gradcapture.analysis.flow import losses_of
 from gradcapture.ir import Graph, Node, Snapshot
+from gradcapture.ir.matching import is_point_to_point
 from gradcapture.ir.traversal import reachable
 
 
@@ -64,14 +66,14 @@ def training_work(graph: Graph) -> TrainingWork:
 def microbatch_count(graph: Graph) -> int:
     """The number of micro-batches, not counting a pipeline's trial pass before them."""
     called = {snapshot.microbatch for snapshot in graph.inputs.values()}
-    if len(called) > 1 and any(node.collective and node.collective.kind in ("send", "recv") for node in graph.nodes):
+    if len(called) > 1 and any(node.collective and is_point_to_point(node.collective) for node in graph.nodes):
         called &= training_work(graph).microbatches
     return max(len(called), 1)
 
 
-def losses_of(graph: Graph) -> list[Snapshot]:
-    """What each backward pass started from."""
-    losses = [snapshot for name, snapshot in graph.outputs.items() if name.partition("@")[0] == "loss"]
+def training_losses(graph: Graph) -> list[Snapshot]:
+    """The losses, without those of passes that do not train."""
+    losses = losses_of(graph)
     if not graph.gradients:
         return losses
     return [loss for loss in losses if not training_work(graph).is_idle(loss)]

@@ -38,7 +38,7 @@ class _Running:
     inputs: Sequence[Any]
     differentiable: bool
     ctx: Any
-    """Given where only `forward` could be wrapped, so that the outputs take no hook: see `torch_functions`."""
+    """Given where only `forward` could be wrapped, so that the outputs take no hook: see `torchapi.functions`."""
     on_outputs: list[Callable[[list[Any]], None]] = field(default_factory=list)
     on_gradients: list[Callable[[list[Any]], None]] = field(default_factory=list)
 

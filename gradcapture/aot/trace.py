@@ -109,7 +109,7 @@ def _bare(model: Any) -> Any:
     """The model inside `torch.compile`, and inside a wrapper that only reduces gradients. Neither can be traced."""
     if aot_autograd.is_compiled(model):
         return unwrapped(model)
-    if isinstance(model, torch.nn.Module) and registry.replication(model) is not None:
+    if isinstance(model, torch.nn.Module) and registry.only_reduces_gradients(model):
         return _bare(wrapped_by(model))
     return model
 

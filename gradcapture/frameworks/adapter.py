@@ -120,6 +120,10 @@ class Adapter:
         """What this module keeps equal over ranks, if it is a wrapper that does only that."""
         return None
 
+    def only_reduces_gradients(self, module: nn.Module) -> bool:
+        """Whether this wrapper can be left out of a trace. Its process group may be gone."""
+        return False
+
     def inner_optimizer(self, optimizer: Any) -> Any | None:
         """The optimizer that holds the state, if this one only wraps it."""
         return None

@@ -27,6 +27,9 @@ class DdpAdapter(Adapter):
         ranks = dist.get_process_group_ranks(module.process_group)
         return Replication(self.name, ranks, _reduced_parameters(module), waits_in_backward=True)
 
+    def only_reduces_gradients(self, module: nn.Module) -> bool:
+        return self.is_wrapper(module)
+
     def work_outside_compiled_code(self, module: nn.Module) -> str | None:
         return "DDP averages the gradients" if self.is_wrapper(module) else None
 

@@ -55,7 +55,11 @@ class Fsdp2Parameter(TensorSource):
 
     def gradient(self) -> LocalPart | None:
         gradient = self.holder.grad
-        return None if gradient is None else local_part(gradient)
+        if gradient is None:
+            return None
+        if type(gradient) is torch.Tensor:  # the job put it there itself
+            return gradient, None
+        return local_part(gradient)
 
     def leaf(self) -> torch.Tensor | None:
         return getattr(self._param, "_unsharded_param", None)

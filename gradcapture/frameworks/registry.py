@@ -37,6 +37,12 @@ LOCAL_ATTRIBUTES = frozenset([PENDING_RESULT, *(adapter.local_attribute for adap
 """Where tensor subclasses keep this rank's data."""
 
 
+@functools.cache
+def _answering(method: str) -> list[Adapter]:
+    """The adapters that override a method. For the questions that are asked of every module or parameter."""
+    return [adapter for adapter in ADAPTERS if getattr(type(adapter), method) is not getattr(Adapter, method)]
+
+
 def wraps(parent: nn.Module, child_name: str) -> bool:
     """Whether a module is only a wrapper around this child."""
     if child_name not in _WRAPPED_CHILDREN:
@@ -49,13 +55,13 @@ def is_thread_copy(module: nn.Module) -> bool:
 
 
 def managed_parameters(module: nn.Module) -> Iterator[ManagedParameter]:
-    for adapter in ADAPTERS:
+    for adapter in _answering("managed_parameters"):
         yield from adapter.managed_parameters(module)
 
 
 def parameter_attributes(parameter: torch.Tensor) -> dict[str, Any]:
     attributes: dict[str, Any] = {}
-    for adapter in ADAPTERS:
+    for adapter in _answering("parameter_attributes"):
         attributes.update(adapter.parameter_attributes(parameter))
     return attributes
 
@@ -74,11 +80,15 @@ def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
 
 
 def replication(module: nn.Module) -> Replication | None:
-    for adapter in ADAPTERS:
+    for adapter in _answering("replication"):
         found = adapter.replication(module)
         if found is not None:
             return found
     return None
+
+
+def only_reduces_gradients(module: nn.Module) -> bool:
+    return any(adapter.only_reduces_gradients(module) for adapter in ADAPTERS)
 
 
 def state_holder(optimizer: Any) -> Any:
@@ -161,5 +171,5 @@ def watch(patches: Patches, step: StepEvents) -> None:
 
 
 def process_groups(module: nn.Module) -> Iterator[Any]:
-    for adapter in ADAPTERS:
+    for adapter in _answering("process_groups"):
         yield from adapter.process_groups(module)

@@ -88,6 +88,11 @@ def switches(op: str) -> tuple[Parameter, ...] | None:
     return _OVERLOADS.get(op) or _SWITCHES.get(name)
 
 
+def hides_its_draws(op: str) -> bool:
+    """Attention and recurrent layers keep their dropout mask to themselves, so no result shows what they drew."""
+    return any(switch.name in ("dropout_p", "dropout") for switch in switches(op) or ())
+
+
 def may_draw(op: str, seeded: bool) -> bool:
     """Whether some call of an op draws. `seeded` is torch's tag, which answers for ops that the tables lack."""
     if switches(op) is not None:
@@ -103,5 +108,8 @@ def draws(op: str, args: Sequence[Any], kwargs: Mapping[str, Any], seeded: bool)
 
 
 def is_random(node: Node) -> bool:
-    """Whether a node's results depend on a generator. The recorder keeps its state for every op that torch tags."""
+    """Whether a node's results depend on a generator.
+
+    An op that the tables lack counts if the recorder saw it move one, which it notes unless `capture.stats=none`.
+    """
     return draws(node.op, node.args, node.kwargs, seeded=node.rng is not None)

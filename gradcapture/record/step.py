@@ -261,6 +261,7 @@ class Step:
                         return callback(done)
                 finally:
                     tape.guarded(tape.tracker.pop)
+                    self._waits.release_work()
 
             return original(future, callback if origin is None else recorded)
 

@@ -44,7 +44,7 @@ def write_files(graph: Graph, folder: Path, formats: Sequence[str]) -> None:
         return
     shown_graph = ShownGraph(graph)
     chosen = [Format(".py", Listing(shown_graph).render) if name == "code" else FORMATS[name] for name in formats]
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(exist_ok=True)  # but never a capture that has been deleted meanwhile
     phases = [JOINT] if graph.selection else ["forward", "backward", "optimizer", JOINT]
     for phase in phases:
         excerpt = Excerpt(graph, phase, shown_graph=shown_graph)

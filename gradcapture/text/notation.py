@@ -14,7 +14,7 @@ from gradcapture.ir.ops import stem
 
 _SHORT_DTYPES = {"bfloat": "bf", "float": "f", "int": "i", "uint": "u", "complex": "c"}
 _TO_OR_FROM = {"send": "to", "recv": "from", "broadcast": "from", "scatter": "from", "reduce": "to", "gather": "to"}
-_UNNAMED_AXES = ("", "default_pg", "undefined")
+UNNAMED_AXES = ("", "default_pg", "undefined")
 
 
 def printable(text: str) -> str:
@@ -182,7 +182,7 @@ def collective_text(collective: Collective) -> str:
         if collective.tag:
             text += f", tag {collective.tag}"
     text += f", {size_text(collective.bytes)}, ranks {numbers_text(collective.ranks)}"
-    if collective.axis not in _UNNAMED_AXES:
+    if collective.axis not in UNNAMED_AXES:
         text += f" ({collective.axis})"
     return text
 

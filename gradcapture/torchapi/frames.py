@@ -16,6 +16,7 @@ import torch
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 _OPS = f"{_TORCH}_ops.py"
+_C10D_FILES = ("distributed_c10d.py", "c10d_logger.py", "typing_extensions.py")
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _PLUMBING = tuple(f"-packages{os.sep}{name}{os.sep}" for name in ("accelerate", "triton"))
 _GENERATED = ("<frozen ", "<eval_with_key>", "<aot_", "<subclass_", "<runtime_", "<generated")
@@ -45,6 +46,14 @@ def caller_frame() -> FrameType | None:
 def caller_file() -> str:
     frame = caller_frame()
     return "" if frame is None else frame.f_code.co_filename
+
+
+def user_called_c10d() -> bool:
+    """Whether the user's code itself called the function of `torch.distributed` that is running."""
+    frame = caller_frame()
+    while frame is not None and frame.f_code.co_filename.endswith(_C10D_FILES):
+        frame = frame.f_back
+    return frame is not None and is_users(frame.f_code.co_filename)
 
 
 def user_frames() -> Iterator[FrameType]:

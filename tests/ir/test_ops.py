@@ -52,6 +52,11 @@ def test_each_switch_is_where_the_schema_has_it():
     assert checked > 40
 
 
+@torch.library.custom_op("test_ops::noisy", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded])
+def noisy(x: torch.Tensor, amount: float) -> torch.Tensor:
+    return x + amount * torch.randn_like(x) if amount else x.clone()
+
+
 functional = torch.nn.functional
 CALLS = {
     "cauchy_": lambda x: x.clone().cauchy_(),
@@ -62,6 +67,8 @@ CALLS = {
     "dropout in eval": lambda x: torch.native_dropout(x, 0.5, False),
     "attention": lambda x: functional.scaled_dot_product_attention(x, x, x, scale=0.5),
     "attention with dropout": lambda x: functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5),
+    "another library's": lambda x: noisy(x, 0.5),
+    "another library's, turned off": lambda x: noisy(x, 0.0),
     "cummax": lambda x: x.cummax(0),
 }
 

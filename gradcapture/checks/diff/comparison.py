@@ -10,7 +10,7 @@ from gradcapture.checks.diff.difference_list import DifferenceList
 from gradcapture.checks.diff.messages import notes
 from gradcapture.checks.diff.messages.gradients import gradient_differences, update_differences
 from gradcapture.checks.diff.messages.places import first_place
-from gradcapture.checks.diff.messages.wording import some, where
+from gradcapture.checks.diff.messages.wording import where
 from gradcapture.checks.diff.result import Diff, Difference, GraphNodes
 from gradcapture.checks.diff.sides import DiffPlan
 from gradcapture.checks.diff.structure.alignment import Alignment, align
@@ -26,6 +26,7 @@ from gradcapture.ir import Graph, Node, Run, Snapshot
 from gradcapture.ir.collector import collector_paused
 from gradcapture.ir.traversal import reachable
 from gradcapture.text.notation import op_text
+from gradcapture.text.wording import some
 
 _ROUNDING = 1e-6
 """Weights that are further apart than this after a difference are taken to be its consequence."""

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-from gradcapture.checks.diff.messages.wording import some, where
+from gradcapture.checks.diff.messages.wording import where
 from gradcapture.checks.diff.result import Difference, place
 from gradcapture.checks.diff.structure.edit import Edit
 from gradcapture.ir import Graph
 from gradcapture.text.notation import listed
+from gradcapture.text.wording import some
 
 _DURING = {"backward": " during backward", "optimizer": " during the update"}
 

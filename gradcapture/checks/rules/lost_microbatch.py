@@ -9,6 +9,7 @@ from gradcapture.analysis.flow import ITEM, UNSCALE, Flow
 from gradcapture.checks.rule import HERE, NAMES, Draft, Rule
 from gradcapture.ir import Node, Snapshot, Storage, Value
 from gradcapture.ir.location import Location, location_of
+from gradcapture.ir.matching import is_point_to_point
 from gradcapture.ir.memory import RangeMap, overlap, span, strided_parts
 from gradcapture.ir.node import UNINITIALISED
 from gradcapture.ir.ops import is_foreach, stem
@@ -73,7 +74,7 @@ def _probe_batches(flow: Flow) -> set[int]:
     items = [node for node in nodes if stem(node.op) == ITEM]
     measured = {node.microbatch for node in flow.upstream(items) if node.forward is not None}
     probes = measured - accumulated
-    is_pipeline = any(node.collective and node.collective.kind in ("send", "recv") for node in nodes)
+    is_pipeline = any(node.collective and is_point_to_point(node.collective) for node in nodes)
     if is_pipeline and (0 not in accumulated or any(node.op == UNINITIALISED for node in nodes)):
         probes.add(0)  # the dry run that finds the shapes
     return probes

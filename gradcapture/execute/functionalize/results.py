@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 
 from gradcapture.execute.functionalize.rewriter import is_view
 from gradcapture.ir import Graph, Node, Snapshot, Storage, Value
 from gradcapture.ir.ops import is_foreach, stem
 from gradcapture.passes.select import targets
 
-_SIDE_RESULT_WORDS = {
-    *("norm", "layernorm", "rmsnorm", "batchnorm", "groupnorm", "dropout", "attention"),
-    *("loss", "loss2d", "pool", "pool1d", "pool2d", "pool3d"),
-}
+_SIDE_RESULT_WORD = re.compile(r"\w*(norm|pool|loss|dropout|attention)([123]d)?")
 """Words in the names of kernels, torch's or the user's, whose further results are kept alive only by autograd."""
 
 
@@ -61,7 +59,7 @@ def _side_results(node: Node) -> list[Value]:
     """The results that a kernel returns for its backward alone, such as a norm's mean."""
     if not node.grad_enabled or is_foreach(node.op):
         return []
-    if _SIDE_RESULT_WORDS.isdisjoint(stem(node.op).split("_")):
+    if not any(map(_SIDE_RESULT_WORD.fullmatch, stem(node.op).split("_"))):
         return []
     return node.outputs[1:]
 

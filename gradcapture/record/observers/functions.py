@@ -35,7 +35,7 @@ class FunctionRun:
     on_gradients: list[Callable[[list[Any]], None]] = field(default_factory=list)
     """Called with what forward and backward return."""
     on_grad_outputs: dict[int, list[Callable[[Any], None]]] | None = None
-    """By position, where the outputs could take no hook because only `forward` was wrapped: see `torch_functions`."""
+    """By position, where the outputs could take no hook, as only `forward` was wrapped: see `torchapi.functions`."""
 
 
 def _as_list(result: Any) -> list[Any]:

@@ -21,6 +21,7 @@ from gradcapture.record.tape.mode import RecordingMode
 from gradcapture.record.tape.ops import Op
 from gradcapture.record.tape.tape import Tape
 from gradcapture.store.records import Detail
+from gradcapture.torchapi.frames import user_called_c10d
 from gradcapture.torchapi.patches import Patches
 from gradcapture.torchapi.private import is_coalescing, switched
 from gradcapture.torchapi.reduce_ops import watch_reduce_ops
@@ -54,8 +55,9 @@ class Waits:
             return
         self._by_work[work] = pending
         self._newest_work[get_ident()] = work
-        # A subclass's own `wait` is out of our sight, and coalesced collectives are waited for through another Work.
-        if type(work).wait is dist.Work.wait and not is_coalescing():
+        # A subclass's own `wait` is out of our sight, coalesced collectives are waited for through another Work, and
+        # what torch does with the handles of its own collectives is not the user's to change.
+        if type(work).wait is dist.Work.wait and not is_coalescing() and user_called_c10d():
             pending.handle = weakref.ref(work)
 
     def launcher_of(self, value: Value) -> int | None:
@@ -68,6 +70,12 @@ class Waits:
             if pending.functional:
                 self._in_flight.remove(pending, [value])
                 self._pending.pop(pending, None)
+            else:  # torch can be told to let `wait_tensor` wait for c10d's collectives too
+                pending.handle = None
+
+    def release_work(self) -> None:
+        """This thread has been handed the Work of its last collective."""
+        self._newest_work.pop(get_ident(), None)
 
     def record(
         self, pending: PendingCollective, observed: bool, where: Origin | None = None, id: int | None = None
@@ -85,7 +93,7 @@ class Waits:
 
     def before_op(self, op: Op) -> None:
         """An op that uses what a collective delivers shows that its unseen wait is over."""
-        self._newest_work.pop(get_ident(), None)
+        self.release_work()
         if not self._in_flight or op.effects.view:
             return
         here = None, op.where[1]
@@ -99,7 +107,7 @@ class Waits:
 
     def infer(self, since: int = 0) -> None:
         """The job is past the unseen waits of the collectives from node `since` on."""
-        self._newest_work.pop(get_ident(), None)
+        self.release_work()
         for pending in list(self._pending):
             if pending.unseen_wait and pending.node >= since:
                 self.record(pending, observed=False)
@@ -137,7 +145,7 @@ class Waits:
                 self._deferred.append((value, action))
 
     def _pending_for(self, work: Any) -> PendingCollective | None:
-        self._newest_work.pop(get_ident(), None)
+        self.release_work()
         pending = self._by_work.get(work)
         return pending if pending in self._pending else None
 

@@ -11,6 +11,7 @@ import torch
 from msgspec import Struct, structs
 
 from gradcapture.ir import Value
+from gradcapture.ir.randomness import switches
 from gradcapture.record.tape.context import Origin
 from gradcapture.record.tape.forms import completed
 from gradcapture.record.tape.tape import Tape
@@ -37,6 +38,8 @@ class Op(Struct, gc=False):
     draws: bool = False
     """This call draws random numbers."""
     rng: str | None = None
+    generator_moved: Callable[[], bool] | None = None
+    """For an op of which only torch's tag says that it may draw."""
 
     @property
     def reads(self) -> list[Value]:
@@ -97,19 +100,30 @@ class Ops:
         elif effects.name == "lift_fresh":
             self._keep_literal(op.values[0])
         if op.draws and tape.named_stats:
-            op.rng = self._generator_state(op, args, kwargs)
+            self._note_generator(op, args, kwargs)
         return op
 
-    def _generator_state(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    def _note_generator(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         generator = next((each for each in (*args, *kwargs.values()) if isinstance(each, torch.Generator)), None)
         device = torch.device(kwargs.get("device") or (op.values[0].device if op.values else "cpu"))
         if device.type == "meta" or is_tracing():
-            return None
+            return
+
+        def read_state() -> torch.Tensor:
+            return generator.get_state() if generator is not None else random_state(device)
+
+        def has_moved() -> bool:
+            with hidden():
+                return not torch.equal(state, read_state())
+
         with hidden():
-            state = generator.get_state() if generator is not None else random_state(device)
+            state = read_state()
             if self._tape.saver:
-                return self._tape.saver.generator(state)
-            return inline_key(hashlib.blake2b(state.numpy().data, digest_size=8).digest())
+                op.rng = self._tape.saver.generator(state)
+            else:
+                op.rng = inline_key(hashlib.blake2b(state.numpy().data, digest_size=8).digest())
+        if switches(op.effects.op) is None:
+            op.generator_moved = has_moved
 
     def _keep_literal(self, value: Value) -> None:
         """`torch.tensor(0.5)` is part of the program, like a number among an op's arguments."""
@@ -156,6 +170,8 @@ class Ops:
     def after(self, op: Op, result: Any) -> None:
         tape = self._tape
         self.take_result(op, result)
+        if op.generator_moved is not None and not op.generator_moved():
+            op.rng = None
         detail = self._detail(op) if tape.op_stats or op.draws else None
         id = tape.append(op.signature, op.values, op.where, detail)
         tape.tracker.thread.recorded(op.effects.func, id, op.where[1])

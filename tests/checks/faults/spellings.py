@@ -81,6 +81,19 @@ def polled(bad):
     return _logging(log)
 
 
+@case(source_text=False, healthy=True)
+def joined(bad):
+    """Torch drops the handles of the collectives by which it counts the ranks that are left."""
+    model = nn.parallel.DistributedDataParallel(Model())
+    step = train(model)
+
+    def joined_step(index):
+        with model.join():
+            step(index)
+
+    return joined_step
+
+
 def _two_conversions(convert):
     """The first conversion after the weight is sound, and says so. The second is the case's."""
     mesh = init_device_mesh("cpu", (2,))

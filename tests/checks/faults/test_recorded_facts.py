@@ -52,6 +52,10 @@ def test_a_dropped_handle_is_a_warning_however_it_is_spelled(spelled, name, mark
     assert not spelled.findings(name, bad=False)
 
 
+def test_a_handle_that_torch_drops_is_not_held_against_the_user(spelled):
+    assert {finding.severity for finding in spelled.findings("joined", bad=False)} == {"note"}
+
+
 def test_a_kept_handle_is_only_a_note(spelled):
     (finding,) = spelled.findings("kept_for_the_next_step", bad=False)
     assert (finding.rule, finding.severity) == ("missing-wait", "note")

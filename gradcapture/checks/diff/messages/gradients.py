@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from gradcapture.analysis.training import computing_node, losses_of, own_gradient, training_work
+from gradcapture.analysis.training import computing_node, own_gradient, training_losses, training_work
 from gradcapture.checks.diff.messages.places import function_hint
 from gradcapture.checks.diff.messages.ratios import explain
-from gradcapture.checks.diff.messages.wording import how_far, number, percent, rounded, some
+from gradcapture.checks.diff.messages.wording import how_far, number, percent, rounded
 from gradcapture.checks.diff.result import Difference, place
 from gradcapture.checks.diff.values.comparison import ValueComparison, on_wrong_rank
 from gradcapture.checks.diff.values.fit import LayoutFit
@@ -17,6 +17,7 @@ from gradcapture.checks.diff.values.pairing import GraphSnapshot, gradient
 from gradcapture.ir import Graph, Node
 from gradcapture.ir.ops import stem
 from gradcapture.text.notation import counted, listed
+from gradcapture.text.wording import some
 
 _MOST_RATIOS = 4
 
@@ -169,7 +170,7 @@ def _scaled_text(
 
 
 def _loss_node(graph: Graph) -> Node | None:
-    losses = losses_of(graph)
+    losses = training_losses(graph)
     return computing_node(graph, losses[-1]) if losses else None
 
 

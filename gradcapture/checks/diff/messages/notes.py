@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from gradcapture.checks.diff.messages.wording import percent, some
+from gradcapture.checks.diff.messages.wording import percent
 from gradcapture.checks.diff.result import Difference
 from gradcapture.checks.diff.sides import DiffPlan
 from gradcapture.checks.diff.values.comparison import ValueComparison
 from gradcapture.checks.diff.values.first_wrong_op import has_op_stats
 from gradcapture.ir import Graph
 from gradcapture.text.notation import counted, listed
+from gradcapture.text.wording import some
 
 
 def _merged(lists: Iterable[Iterable[str]]) -> list[str]:

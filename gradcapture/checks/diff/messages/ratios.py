@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gradcapture.analysis.training import microbatch_count
 from gradcapture.checks.diff.values.comparison import ValueComparison
 from gradcapture.ir import Graph
+from gradcapture.text.notation import UNNAMED_AXES
 
 _RANKS = "ranks"
 _MICROBATCHES = "micro-batches"
@@ -38,7 +39,7 @@ def _divisors(graph: Graph, microbatches: int) -> list[_Divisor]:
     names_by_size = {graph.world_size: "the world size"}
     for node in graph.nodes:
         if collective := node.collective:
-            unnamed = collective.axis in ("", "default_pg", "undefined")
+            unnamed = collective.axis in UNNAMED_AXES
             group = "a group" if unnamed else f"group {collective.axis}"
             names_by_size.setdefault(len(collective.ranks), f"the size of {group}")
     of_ranks = [_Divisor(size, name, _RANKS) for size, name in names_by_size.items() if size > 1]

@@ -3,17 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from gradcapture.checks.diff.values.fit import LayoutFit
 from gradcapture.ir import Node, Snapshot
-from gradcapture.text.notation import numbers_text
-
-
-def some(noun: str, numbers: Sequence[int]) -> str:
-    """Such as "rank 0" or "ranks 0-3"."""
-    plural = "s" if len(numbers) > 1 else ""
-    return f"{noun}{plural} {numbers_text(sorted(numbers))}"
 
 
 def where(item: Node | Snapshot, forward: bool = False) -> str:

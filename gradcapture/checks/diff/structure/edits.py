@@ -11,6 +11,7 @@ from gradcapture.checks.diff.structure.arguments import argument_edits, forward_
 from gradcapture.checks.diff.structure.edit import Edit, ops_text, parameter_edit, unpaired_edit
 from gradcapture.checks.diff.structure.expected import expected_nodes
 from gradcapture.ir import Graph, Node
+from gradcapture.ir.matching import is_point_to_point
 from gradcapture.text.notation import listed, size_text
 
 
@@ -148,7 +149,7 @@ def _reordered_collectives(alignment: Alignment, expected: set[Node]) -> Iterato
     last_in_group: dict[Hashable, Node] = {}
     for node in alignment.run.nodes:
         collective = node.collective
-        if collective is None or collective.kind in ("send", "recv"):
+        if collective is None or is_point_to_point(collective):
             continue
         counterpart = alignment.in_reference.get(node)
         if counterpart is None or node in expected:

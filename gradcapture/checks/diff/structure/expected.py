@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from gradcapture.analysis.training import training_work
 from gradcapture.ir import Graph, Node, Storage
+from gradcapture.ir.matching import is_point_to_point
 from gradcapture.ir.ops import stem
 from gradcapture.ir.randomness import is_random
 
@@ -78,7 +79,7 @@ def _fsdp_start_up(graph: Graph) -> set[Node]:
 
 def _passes_message(node: Node) -> bool:
     if node.collective is not None:
-        return node.collective.kind in ("send", "recv")
+        return is_point_to_point(node.collective)
     return node.wait is not None or not (node.reads or node.writes or node.module)
 
 

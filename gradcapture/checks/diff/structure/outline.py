@@ -16,6 +16,7 @@ from gradcapture.checks.diff.structure.sequences import common
 from gradcapture.checks.diff.values.comparison import ValueComparison
 from gradcapture.checks.diff.values.pairing import PairedTensors
 from gradcapture.ir import Graph, Node
+from gradcapture.ir.matching import is_point_to_point
 from gradcapture.ir.ops import out_of_place_stem
 from gradcapture.text.notation import listed
 
@@ -69,7 +70,7 @@ def _module_and_parents(module: str) -> list[str]:
 def _is_model_collective(node: Node) -> bool:
     """A collective of the model's own forward, and not FSDP's gather or a wrapper's broadcast of buffers."""
     collective = node.collective
-    if collective is None or node.phase != "forward" or collective.kind in ("send", "recv") or node.is_sharding:
+    if collective is None or node.phase != "forward" or is_point_to_point(collective) or node.is_sharding:
         return False
     in_wrapper = node.in_model_call
     return not in_wrapper or node.call is not None or collective.kind == "all_reduce"

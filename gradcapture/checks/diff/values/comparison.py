@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TypeVar
 
-from gradcapture.analysis.training import losses_of, own_gradient
+from gradcapture.analysis.training import own_gradient, training_losses
 from gradcapture.checks.diff.values.fit import LayoutFit
 from gradcapture.checks.diff.values.gradients import ReferenceGradients, compare_gradients, compare_updates
 from gradcapture.checks.diff.values.markers import MarkerComparison, compare_markers, is_batch_factor
@@ -156,6 +156,6 @@ def _mean_loss(graphs: Sequence[Graph]) -> float:
     """What backward started from, summed over micro-batches and averaged over the ranks that have a loss."""
     totals = []
     for graph in graphs:
-        if losses := [loss.stats.sum for loss in losses_of(graph) if loss.stats]:
+        if losses := [loss.stats.sum for loss in training_losses(graph) if loss.stats]:
             totals.append(sum(losses))
     return sum(totals) / len(totals) if totals else 0.0

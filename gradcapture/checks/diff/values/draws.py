@@ -12,22 +12,10 @@ from gradcapture.checks.diff.values.pairing import PairedTensors, whole_batch
 from gradcapture.checks.diff.values.tensors import TensorSummary, value_summary
 from gradcapture.checks.diff.values.tolerance import storage_rtol
 from gradcapture.ir import Graph, Node
-from gradcapture.ir.ops import stem
-from gradcapture.ir.randomness import is_random
+from gradcapture.ir.randomness import hides_its_draws, is_random
 from gradcapture.text.notation import op_word
 
 Draw = tuple[Graph, Node]
-
-_HIDDEN_DRAWS = {
-    *("scaled_dot_product_attention", "_scaled_dot_product_attention_math", "_triton_scaled_dot_attention"),
-    *("_scaled_dot_product_attention_math_for_mps", "_scaled_dot_product_fused_attention_overrideable"),
-    *("_scaled_dot_product_flash_attention", "_scaled_dot_product_flash_attention_for_cpu"),
-    *("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention"),
-    *("_flash_attention_forward", "_flash_attention_forward_no_dropout_inplace"),
-    *("_efficient_attention_forward", "_cudnn_attention_forward"),
-    *("_cudnn_rnn", "miopen_rnn", "_lstm_mps", "gru", "lstm", "rnn_relu", "rnn_tanh"),
-}
-"""Attention and recurrent layers keep their dropout mask to themselves, so no result shows what they drew."""
 
 
 def unequal_draws(pairing: PairedTensors) -> Iterator[str]:
@@ -80,7 +68,7 @@ def _drawn(pairing: PairedTensors, draws: list[Draw]) -> list[TensorSummary]:
     """What was drawn; empty if that has no fingerprint. Dropout's mask comes last among its results."""
     pieces = []
     for graph, node in draws:
-        if not node.stats or stem(node.op) in _HIDDEN_DRAWS:
+        if not node.stats or hides_its_draws(node.op):
             return []
         pieces.append(value_summary(graph, node.writes[-1], node.stats[-1], node.microbatch))
     return pairing.joined(pieces)

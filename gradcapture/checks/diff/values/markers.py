@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gradcapture.analysis.training import losses_of, training_work
+from gradcapture.analysis.training import training_losses, training_work
 from gradcapture.checks.diff.values.fit import LayoutFit, agrees, best_fit
 from gradcapture.checks.diff.values.inputs import given_inputs
 from gradcapture.checks.diff.values.layouts import COPY, arrangements, poolings
@@ -80,7 +80,7 @@ def _named_tensors(graph: Graph) -> Iterator[tuple[str, str, Snapshot]]:
             name = snapshot.name.partition("@")[0]
             yield "input", name, snapshot
             yield "input", f"{name}.grad", graph.input_gradients[snapshot.name]
-    for snapshot in losses_of(graph):
+    for snapshot in training_losses(graph):
         yield "loss", "loss", snapshot
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gradcapture.checks.diff.values.tensors import TensorSummary
 from gradcapture.ir import Graph, Node
-from gradcapture.ir.ops import stem
+from gradcapture.ir.ops import namespace, stem
 
 
 class _Precision(NamedTuple):
@@ -112,7 +112,14 @@ def _may_use_tf32(graph: Graph) -> bool:
     """cuDNN's convolutions and RNNs do by default, and matmuls do on request."""
     if graph.environment.get("matmul_precision", "none") not in ("none", "ieee"):
         return True
-    return any(stem(node.op) in _CUDNN_OPS and _writes_on_gpu(node) for node in graph.nodes)
+    return any(_may_run_in_cudnn(node.op) and _writes_on_gpu(node) for node in graph.nodes)
+
+
+def _may_run_in_cudnn(op: str) -> bool:
+    """Of another library's op, only its name can tell."""
+    if namespace(op) == "aten":
+        return stem(op) in _CUDNN_OPS
+    return not {"convolution", "cudnn"}.isdisjoint([namespace(op), *stem(op).split("_")])
 
 
 def _writes_on_gpu(node: Node) -> bool:
