@@ -29,7 +29,7 @@ class CollectiveCall(Struct, frozen=True):
     """The number of elements of each tensor."""
     types: str
     carries: tuple[str, ...]
-    """The parameters whose weights or gradients it sends."""
+    """The parameters whose weights or gradients it sends; for an all-gather into them, those that it assembles."""
     by: str
     """"DDP", or FSDP's name for the work, where they issue it. The module that was running then says little."""
     done: bool
@@ -116,7 +116,10 @@ def _carried(flow: Flow, node: Node) -> list[str]:
     # Under FSDP1, each rank's slice of a flat parameter has other names in it.
     weight_names = flow.weights.beside if node.is_sharding else flow.weights.names
     copied = [source for value in node.reads for _, source in flow.originals(node, value)]
-    for values in (node.reads or node.writes, copied):
+    candidates = [node.reads or node.writes, copied]
+    if node.collective and node.collective.kind == "all_gather" and not node.is_sharding:
+        candidates.insert(0, node.writes)  # each rank sends another shard, but all receive the same whole
+    for values in candidates:
         if names := flow.gradients.names(values) or weight_names(values):
             return names
     return []

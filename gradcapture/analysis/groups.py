@@ -1,17 +1,25 @@
-"""Sorts ranks into groups that ran the same ops, and says where the groups part."""
+"""Sorts ranks into groups that trained with the same ops, and says where the groups part."""
 
 from __future__ import annotations
 
 from array import array
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from gradcapture.ir import Graph, Node
+from gradcapture.ir import Graph, Node, Storage
 from gradcapture.ir.location import Location, location_of
+from gradcapture.ir.memory import strided_parts
 from gradcapture.text.notation import type_text
 from gradcapture.text.wording import op_at, ranks_do, some
 
 _SHOWN = 4
+_NO_WORK = 0
+"""In place of the hash of a node that computes nothing: a view, an allocation, a wait, an `.item()`."""
+_TRAINS = 1
+"""The bit that is set in the hash of an op that bears on training. The others serve logging and the like."""
+_HAS_WORK = 2
+"""The bit that keeps a hash from being `_NO_WORK`."""
 
 
 def _op_hash(node: Node) -> int:
@@ -19,22 +27,65 @@ def _op_hash(node: Node) -> int:
     source = node.source
     values = (node.reads or node.writes) if node.collective else (*node.reads, *node.writes)
     types = [(value.dtype, value.shape) for value in values]
-    return hash((node.op, node.module, node.phase, source and source.line, *types))
+    return hash((node.op, node.module, node.phase, source and source.line, *types)) & ~_TRAINS | _HAS_WORK
 
 
 def op_hashes(graph: Graph) -> bytes:
-    """One number for each op. Equal hashes mean the same ops, on the same shapes, from the same lines."""
-    return array("q", map(_op_hash, graph.nodes)).tobytes()
+    """One number for each node. Equal hashes mean the same ops, on the same shapes, from the same lines."""
+    needed = _result_storages(graph)
+    ended = graph.ended  # otherwise nobody knows what an op's result was for
+    hashes = array("q")
+    for node in reversed(graph.nodes):
+        if not _computes(node):
+            hashes.append(_NO_WORK)
+        elif not ended or node.collective or node.phase == "optimizer" or _writes_to(node, needed):
+            needed.update(value.storage for value in strided_parts(node.reads))
+            hashes.append(_op_hash(node) | _TRAINS)
+        else:
+            hashes.append(_op_hash(node))
+    hashes.reverse()
+    return hashes.tobytes()
 
 
-def _common_length(a: bytes, b: bytes) -> int:
-    """How many ops two results of `op_hashes` begin with alike."""
-    count = 0
-    for first, second in zip(memoryview(a).cast("q"), memoryview(b).cast("q"), strict=False):
-        if first != second:
-            break
-        count += 1
-    return count
+def _result_storages(graph: Graph) -> set[Storage]:
+    """Those of the model's state, its outputs and the gradients."""
+    values = []
+    for states in (graph.parameters, graph.buffers, graph.optimizer_state):
+        values += [(state.after or state).value for state in states.values()]
+    for table in (graph.outputs, graph.gradients, graph.local_gradients, graph.input_gradients):
+        values += [snapshot.value for snapshot in table.values()]
+    return {value.storage for value in strided_parts(values)}
+
+
+def _computes(node: Node) -> bool:
+    """An op that raised has no writes."""
+    return node.wait is None and bool(node.writes or node.collective or not node.finished)
+
+
+def _writes_to(node: Node, storages: set[Storage]) -> bool:
+    return any(value.storage in storages for value in strided_parts(node.writes))
+
+
+def _work(ops: bytes) -> list[tuple[int, int]]:
+    """The position and hash of each node that computes, from a result of `op_hashes`."""
+    return [(index, each) for index, each in enumerate(memoryview(ops).cast("q")) if each != _NO_WORK]
+
+
+def _training_ops(ops: bytes) -> bytes:
+    return array("q", (each for each in memoryview(ops).cast("q") if each & _TRAINS)).tobytes()
+
+
+def _parting(first_ops: bytes, ops: bytes) -> int | None:
+    """The position in `ops` at which two graphs' training parts. -1 if `ops` only ends sooner; None if they agree."""
+    first = deque(_work(first_ops))
+    for index, own in _work(ops):
+        while first and not first[0][1] & _TRAINS and first[0][1] | _TRAINS != own | _TRAINS:
+            first.popleft()
+        if first and first[0][1] | _TRAINS == own | _TRAINS:
+            first.popleft()
+        elif own & _TRAINS:
+            return index
+    return -1 if any(each & _TRAINS for _, each in first) else None
 
 
 @dataclass
@@ -46,26 +97,38 @@ class Group:
 
 
 class Groups:
-    """Takes the graphs one at a time, and keeps eight bytes an op for each group."""
+    """Takes the graphs one at a time, and keeps sixteen bytes an op for each kind of graph."""
 
     def __init__(self) -> None:
         self._steps: dict[int, dict[bytes, Group]] = {}
+        """By the ops that bear on training."""
+        self._by_all_ops: dict[int, dict[bytes, Group]] = {}
         self._of_rank: dict[tuple[int, int], Group] = {}
 
     def add(self, graph: Graph, ops: bytes | None = None) -> None:
         ops = op_hashes(graph) if ops is None else ops
+        known = self._by_all_ops.setdefault(graph.step, {})
+        if ops not in known:
+            known[ops] = self._find_group(graph, ops, first_ops=next(iter(known), None))
+        known[ops].ranks.append(graph.rank)
+        self._of_rank[graph.step, graph.rank] = known[ops]
+
+    def _find_group(self, graph: Graph, ops: bytes, first_ops: bytes | None) -> Group:
         groups = self._steps.setdefault(graph.step, {})
-        if ops not in groups:
-            group = Group([])
-            first_ops = next(iter(groups), ops)
-            index = _common_length(first_ops, ops)
-            if first_ops != ops and index < len(graph.nodes):
+        key = _training_ops(ops)
+        if key in groups:
+            return groups[key]
+        group = Group([])
+        if first_ops is not None:
+            index = _parting(first_ops, ops)
+            if index is None:
+                return next(iter(groups.values()))
+            if index >= 0:
                 node = graph.nodes[index]
                 group.parting = location_of(node)
                 group.types = ", ".join(map(type_text, (node.reads or node.outputs)[:3]))
-            groups[ops] = group
-        groups[ops].ranks.append(graph.rank)
-        self._of_rank[graph.step, graph.rank] = groups[ops]
+        groups[key] = group
+        return group
 
     def of_rank(self, step: int, rank: int) -> Group:
         return self._of_rank[step, rank]

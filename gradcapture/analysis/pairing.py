@@ -12,6 +12,8 @@ from gradcapture.analysis.groups import by_value
 from gradcapture.analysis.traffic import Channel, Traffic
 
 _SYMMETRIC = {"all_reduce", "all_gather", "reduce_scatter", "all_to_all"}
+_JOINS_PARTS = {"all_gather", "gather", "all_to_all"}
+"""These put the ranks' tensors side by side, and do not combine their elements."""
 
 
 class Mismatch(Struct):
@@ -91,9 +93,16 @@ def _crossed(traffic: Traffic, channel: Channel, calls: Mapping[int, RankCall], 
             continue
         if _makes(channel, b, first) or _makes(channel, a, second):
             return True
+        if calls[a].collective.kind in _JOINS_PARTS and _are_shards(first, second):
+            continue
         if _subject(first) != _subject(second) and _holds(traffic, b, first) and _holds(traffic, a, second):
             return True
     return False
+
+
+def _are_shards(first: CollectiveCall, second: CollectiveCall) -> bool:
+    """Whether two ranks' calls differ only in which parameters they send, as when each owns a part of the model."""
+    return first.place.source == second.place.source and first.place.module == second.place.module
 
 
 def _makes(channel: Channel, rank: int, call: CollectiveCall) -> bool:

@@ -22,10 +22,12 @@ class MissingWait(Rule):
     def structure(self, flow: Flow) -> Iterable[Draft]:
         scan = _WaitScan(flow.graph.nodes)
         for launch, use in scan.early_uses.items():
+            if launch.id in scan.waited_out_of_sight:
+                continue
             wait = scan.waits.get(launch)
             if wait is None:
                 yield _used_too_early(flow, launch, use, None)
-            elif _is_observed(wait) and not _is_pipeline_handshake(flow, launch, use.node):
+            elif not _is_pipeline_handshake(flow, launch, use.node):
                 yield _used_too_early(flow, launch, use, wait)
         if flow.graph.ended:
             for launch in scan.pending.values():
@@ -57,6 +59,8 @@ class _WaitScan:
         """By launch."""
         self.early_uses: dict[Node, _EarlyUse] = {}
         """The first of each launch."""
+        self.waited_out_of_sight: set[int | None] = set()
+        """The ids of the launches whose wait is inferred. It may really have come at any earlier point."""
         self._busy: dict[Storage, list[_BusyValue]] = defaultdict(list)
         for node in nodes:
             if node.wait:
@@ -77,7 +81,12 @@ class _WaitScan:
                 self._busy[value.storage].append(_BusyValue(launch, value, is_received=False))
 
     def _end(self, wait: Node) -> None:
-        for launch in self._ended_by(wait):
+        assert wait.wait is not None
+        ended = self._ended_by(wait)
+        if not wait.wait.observed:
+            self.waited_out_of_sight.add(wait.wait.collective)  # also if a barrier has ended it already
+            self.waited_out_of_sight.update(launch.id for launch in ended)
+        for launch in ended:
             del self.pending[launch.id]
             self.waits[launch] = wait
             for value in strided_parts((*launch.reads, *launch.writes)):
@@ -110,11 +119,6 @@ def _kind(node: Node) -> str | None:
 def _has_handle(launch: Node) -> bool:
     """A functional collective has none: its result is waited for when it is first used."""
     return namespace(launch.op) == "c10d"
-
-
-def _is_observed(wait: Node) -> bool:
-    """An inferred wait may really have come earlier."""
-    return wait.wait is not None and wait.wait.observed
 
 
 def _same_group(a: Node, b: Node) -> bool:

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from msgspec import structs
+
 from gradcapture.analysis.flow import ITEM, Flow, is_float, is_in_separate_model, losses_of, model_prefix
 from gradcapture.checks.finding import Severity
 from gradcapture.checks.rule import HERE, NAMES, Draft, Rule
@@ -28,6 +30,8 @@ _CAUSE_AND_FIX = {
 }
 _SURER_THAN_NO_GRAD = ("detach", "item", "collective")
 """Running with gradients off is weak evidence, so one of these earlier on the same path takes its place."""
+_NOT_TRAINED_HERE = "not trained here"
+"""The key of the drafts for parameters that the job keeps both from the gradient and from its optimizers."""
 
 
 class _Cut(NamedTuple):
@@ -44,6 +48,12 @@ class NoGradient(Rule):
     def __init__(self) -> None:
         self._trained_on: dict[str, set[int]] = defaultdict(set)
         """For each parameter, ranks on which it got a gradient in some step."""
+        self._written: set[str] = set()
+        """The parameters that a captured op changed."""
+        self._changing: set[str] = set()
+        """Those whose fingerprint differs from one captured step to another."""
+        self._first_seen: dict[str, tuple[int, int]] = {}
+        """For each parameter, the first rank with a fingerprint of it, and the hash that it began with there."""
 
     def structure(self, flow: Flow) -> Iterable[Draft]:
         graph = flow.graph
@@ -53,8 +63,12 @@ class NoGradient(Rule):
         cuts = _find_cuts(flow) if any(name in flow.uses for name in names) else {}
         optimizer_stepped = any(state.optimizers for state in graph.parameters.values())
         for name in names:
-            if cut := cuts.get(name):
-                yield _explain_cut(graph, name, cut, optimizer_stepped)
+            cut = cuts.get(name)
+            is_left_out = optimizer_stepped and not graph.parameters[name].optimizers
+            if is_left_out and (cut or _runs_without_gradients(flow, name)):
+                yield _not_trained_here(flow, name)
+            elif cut:
+                yield _explain_cut(graph, name, cut)
             else:
                 yield _explain_unused(flow, name)
 
@@ -66,15 +80,49 @@ class NoGradient(Rule):
             for name, info in structure.parameters.items():
                 if info.has_gradient and name not in lacking:
                     self._trained_on[name].update(ranks)
+                if info.written or info.optimized:
+                    self._written.add(name)
+            self._compare_hashes(step, ranks[0], lacking)
         return drafts
+
+    def _compare_hashes(self, step: StepSummary, rank: int, names: Iterable[str]) -> None:
+        for name in names:
+            before = step.summaries[rank].parameters[name].before
+            if before is None:
+                continue
+            first_rank, first_hash = self._first_seen.setdefault(name, (rank, before.hash))
+            if rank == first_rank and before.hash != first_hash:
+                self._changing.add(name)
 
     def finish(self, run: Run, drafts: Sequence[Draft]) -> Iterable[Draft]:
         """A parameter that is trained in some steps only is meant to be, and so is one that only some ranks use."""
         for draft in drafts:
-            trained_on = self._trained_on[draft.parameters[0]]
-            is_cut_on_these_ranks = draft.severity != "advice" and trained_on.isdisjoint(draft.ranks)
-            if not trained_on or is_cut_on_these_ranks:
+            name = draft.parameters[0]
+            trained_on = self._trained_on[name]
+            if draft.severity in ("error", "warning"):
+                if trained_on.isdisjoint(draft.ranks):
+                    yield draft
+            elif trained_on:
+                continue
+            elif name in self._changing and name not in self._written:
+                yield _updated_out_of_sight(draft)
+            elif draft.key != _NOT_TRAINED_HERE:
                 yield draft
+
+
+def _runs_without_gradients(flow: Flow, name: str) -> bool:
+    return name in flow.uses and not any(node.grad_enabled for node in flow.uses[name])
+
+
+def _not_trained_here(flow: Flow, name: str) -> Draft:
+    """A teacher, a reference model, or the other half of a GAN. `finish` drops the draft, or gives it a text."""
+    return Draft(severity="note", text="", key=_NOT_TRAINED_HERE, place=flow.use_of(name), parameters=(name,))
+
+
+def _updated_out_of_sight(draft: Draft) -> Draft:
+    text = f"no captured op updates {NAMES}, whose values change between the captured steps. That was not checked."
+    fix = "With capture.steps=all, the updates in between are captured too."
+    return structs.replace(draft, severity="note", text=text, fix=fix, key="updated out of sight")
 
 
 def _explain_unused(flow: Flow, name: str) -> Draft:
@@ -84,13 +132,18 @@ def _explain_unused(flow: Flow, name: str) -> Draft:
     return Draft(severity="advice", text=text, fix=fix, key=why, place=flow.use_of(name), parameters=(name,))
 
 
-def _explain_cut(graph: Graph, name: str, cut: _Cut, optimizer_stepped: bool) -> Draft:
+def _explain_cut(graph: Graph, name: str, cut: _Cut) -> Draft:
     cause, fix = _CAUSE_AND_FIX[cut.kind]
     cause = cause.format(op=op_text(cut.node.op), function=cut.node.function)
+    severity = _severity(graph, name, cut)
+    if severity == "note":
+        fix = "No optimizer stepped, so the capture does not show whether that model is meant to be trained."
+    else:
+        fix += ", or freeze what lies before it with requires_grad_(False)."
     return Draft(
-        severity=_severity(graph, name, cut, optimizer_stepped),
+        severity=severity,
         text=f"no gradient reaches {NAMES}: {cause} cuts the path to the loss {HERE}.",
-        fix=f"{fix}, or freeze what lies before it with requires_grad_(False).",
+        fix=fix,
         key=(cut.kind, cut.node.source),
         place=location_of(cut.node),
         parameters=(name,),
@@ -98,11 +151,11 @@ def _explain_cut(graph: Graph, name: str, cut: _Cut, optimizer_stepped: bool) ->
     )
 
 
-def _severity(graph: Graph, name: str, cut: _Cut, optimizer_stepped: bool) -> Severity:
+def _severity(graph: Graph, name: str, cut: _Cut) -> Severity:
     if graph.parameters[name].optimizers:
         return "warning" if cut.kind == "integer" else "error"
-    if optimizer_stepped or (cut.kind in ("no_grad", "detach") and _is_in_untrained_model(graph, name)):
-        return "advice"  # a teacher, or the other half of a GAN
+    if cut.kind in ("no_grad", "detach") and _is_in_untrained_model(graph, name):
+        return "note"
     return "warning"
 
 

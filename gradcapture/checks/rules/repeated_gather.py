@@ -1,4 +1,4 @@
-"""The same unchanged tensor is gathered twice."""
+"""The same unchanged tensor is gathered twice in one pass."""
 
 from __future__ import annotations
 
@@ -29,13 +29,28 @@ class RepeatedGather(Rule):
             # A group goes by its place in a list. Hashing it would read its members, which differ by rank.
             if node.collective.ranks not in groups:
                 groups.append(node.collective.ranks)
-            first = first_gathers.setdefault((groups.index(node.collective.ranks), contents), node)
-            if first is not node:
+            first = first_gathers.setdefault((groups.index(node.collective.ranks), node.microbatch, contents), node)
+            if first is not node and not _saves_memory(flow, first, node):
                 repeats_by_lines[first.source, node.source].append((first, node))
         for lines, pairs in repeats_by_lines.items():
             first = pairs[0][0]
             repeats = [repeat for _, repeat in pairs]
             yield _explain(flow, first, repeats, key=lines)
+
+
+def _saves_memory(flow: Flow, first: Node, repeat: Node) -> bool:
+    """Whether the job gathers again so that it need not keep the whole tensor.
+
+    When a result is freed would say more, but that depends on when the backend's thread lets go of it.
+    """
+    if repeat.phase != first.phase:
+        return True  # as sequence parallelism and ZeRO-3 do for backward
+    inputs = {snapshot.value.storage for snapshot in flow.graph.inputs.values()}
+    if not all(value.storage.external and value.storage not in inputs for value in repeat.reads):
+        return False
+    waits = [node for node in flow.readers[first] if node.wait]
+    uses = [node for each in (first, *waits) for node in flow.readers[each] if not node.wait]
+    return bool(uses) and all(node.id < repeat.id for node in uses)
 
 
 def _explain(flow: Flow, first: Node, repeats: list[Node], key: object) -> Draft:

@@ -171,7 +171,9 @@ class ContextTracker:
         if self.backwards:
             phase: Phase = "optimizer" if label.startswith("Optimizer.step") and not self.optimizing else "backward"
             backward = self.backwards[-1]
-            recompute = scope.forward or (grad_enabled and not backward.create_graph and scope.origin is None)
+            # Before its first node, the engine fits the seeds to the roots, still in its caller's grad mode.
+            builds_graph = grad_enabled and node is not None and not backward.create_graph
+            recompute = scope.forward or (builds_graph and scope.origin is None)
             if node is not None:
                 origin = origin or self._origin(number, thread)
                 autograd = None if recompute else node.removeprefix("torch::autograd::")

@@ -78,6 +78,14 @@ EXPECTED = {
     "weight_gathered_twice": ("repeated-gather", "gather_weight", set(), "wastes 512 B"),
     "gradient_for_data": ("unused-gradient", "for_input", set(), "input 0", "512 FLOPs"),
     "gradient_for_frozen_weight": ("unused-gradient", "for_weight", set(), "input 1", "512 FLOPs"),
+    "engine_called_directly": ("recompute-differs", "engine_dropout", set(), "preserve_rng_state"),
+    "buffers_then_barrier": ("missing-wait", "own_broadcast", set(), "reads"),
+    "rank_0_logs": ("uneven-update", "beside_logging", {"last.bias"}, "only rank 0 runs"),
+    "shards_gathered_in_place": ("skipped-collective", "gather_shards", ALL, "unrelated data is mixed"),
+    "teacher_inside_the_model": ("no-gradient", None, {"teacher.weight", "teacher.bias"}, "gradients off"),
+    "generator_steps_in_between": ("no-gradient", "fake_detached", None, "detach()"),
+    "gathered_again_for_backward": ("repeated-gather", "gathered", set(), "in 1 all_gather"),
+    "shard_gathered_for_each_use": ("repeated-gather", "gathered", set(), "in 1 all_gather"),
 }
 MILDER = {"clip_without_effect": "warning", "repeated-gather": "advice", "unused-gradient": "advice"}
 CASES = [
@@ -115,6 +123,13 @@ def test_the_healthy_twin_is_clean(faults, name):
 @pytest.mark.parametrize("name", MATRIX)
 def test_no_job_of_the_support_matrix_raises_an_alarm(matrix, name):
     assert not alarms(gradcapture.check(matrix[name].run))
+
+
+def test_a_generator_whose_update_is_not_captured_gets_a_note_and_a_teacher_nothing(faults):
+    (note,) = faults.findings("generator_steps_in_between", bad=False)
+    assert (note.severity, set(note.parameters)) == ("note", {f"generator.{name}" for name in ALL})
+    assert "capture.steps=all" in note.message
+    assert faults.findings("teacher_inside_the_model", bad=False) == []
 
 
 def test_consequences_fold_under_their_cause(faults):

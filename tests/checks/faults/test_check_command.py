@@ -101,6 +101,13 @@ def test_ranks_with_the_same_graph_are_grouped(faults, capsys):
     assert faults.line("scale") in line
 
 
+def test_waits_and_logging_do_not_set_a_rank_apart(faults, capsys):
+    for name in ("buffers_then_barrier", "rank_0_logs"):
+        for tool in ("info", "check"):
+            assert "steps 0, 2: ranks 0-1 agree" in command(capsys, tool, faults.path(name, bad=False))[1]
+    assert "rank 1 differs from rank 0" in command(capsys, "check", faults.path("rank_0_logs"))[1]
+
+
 def test_sharing_graphs_between_ranks_changes_no_finding(faults):
     for path in sorted(faults.folder.glob("*-*")):
         assert_sharing_changes_no_finding(gradcapture.load(path))

@@ -66,9 +66,9 @@ def test_the_cut_is_named(cut, severity, words):
     assert words in found[0].message
 
 
-def test_a_teacher_that_no_optimizer_holds_is_only_advice():
-    found = findings_of(step_with(detach, optimized=False))
-    assert verdicts(found) == [Verdict("no-gradient", "advice", [0], [WEIGHT], CUT_LINE)]
+@pytest.mark.parametrize("cut", [detach, no_grad, argmax, item])
+def test_a_teacher_that_no_optimizer_holds_is_silent(cut):
+    assert findings_of(step_with(cut, optimized=False)) == []
 
 
 @pytest.mark.parametrize("trainable", [True, False])

@@ -40,3 +40,8 @@ def test_a_changed_tensor_is_silent():
 
 def test_fsdp_gathers_again_on_purpose():
     assert findings_of(gathering_twice(role=Role("fsdp2", "sharding")), ranks=2) == []
+
+
+def test_backward_and_later_micro_batches_gather_again_on_purpose():
+    assert findings_of(gathering_twice(phase="backward"), ranks=2) == []
+    assert findings_of(gathering_twice(microbatch=1), ranks=2) == []
