@@ -10,3 +10,4 @@ wrt: [] # globs in quotes, such as ["*.attn.*"]
 formats: [code] # code, table, json, dot, svg
 source_text: true # false keeps file names and line numbers, but no code
 strict: false # true stops the job when the capture fails
+library: [] # more packages whose lines are never an op's source, such as [ourlib.comm]

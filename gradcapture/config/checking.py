@@ -104,6 +104,9 @@ def _check_capture(capture: CaptureConfig) -> None:
             raise ConfigError(f"capture.{name} must be a finite number above 0, not {value}.")
     if "" in capture.wrt:
         raise ConfigError("capture.wrt has an empty pattern. Name parameters, as in capture.wrt=[*.weight].")
+    for name in capture.library:
+        if not all(part.isidentifier() for part in name.split(".")):
+            raise ConfigError(f"capture.library cannot hold {name!r}. Name packages as `import` does: [ourlib.comm].")
     if capture.every != 1 and capture.steps != "all":
         raise ConfigError("capture.every has no effect on a list of steps. Add capture.steps=all, or leave it out.")
     if capture.max_tensor_gb != CaptureConfig.max_tensor_gb and not capture.tensors:

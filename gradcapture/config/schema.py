@@ -21,6 +21,7 @@ class CaptureConfig:
     formats: list[Literal["code", "table", "json", "dot", "svg"]] = field(default_factory=lambda: ["code"])
     source_text: bool = True
     strict: bool = False
+    library: list[str] = field(default_factory=list)
 
     def wants_rank(self, rank: int) -> bool:
         return self.ranks == "all" or rank in self.ranks

@@ -23,6 +23,11 @@ REGION_OUTPUT = "gradcapture.region_output"
 """`y = region_output(x)`: a compiled region hands over `x` as `y`, a copy in the layout that the compiler chose."""
 
 
+def is_installed(file: str) -> bool:
+    """Whether a source file lies in site-packages or dist-packages."""
+    return "-packages/" in file
+
+
 class Source(Struct, frozen=True):
     """A line of the user's code."""
 
@@ -32,7 +37,15 @@ class Source(Struct, frozen=True):
     text: str | None = None
     """None with `capture.source_text=false`."""
     caller: Source | None = None
-    """The user's frame above this one. Kept for collectives and waits, which often sit in helper functions."""
+    """A frame further up the stack. Collectives and waits, which often sit in helper functions, keep several.
+    Any other op keeps one if its own line is in an installed package: the nearest in the user's project."""
+
+    @property
+    def project(self) -> Source | None:
+        """The nearest line in the user's project, and not in an installed package: this one, or a caller."""
+        if not is_installed(self.file):
+            return self
+        return self.caller.project if self.caller else None
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"

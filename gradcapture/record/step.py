@@ -34,7 +34,7 @@ from gradcapture.record.tape.interest import Interest
 from gradcapture.record.tape.mode import RecordingMode
 from gradcapture.record.tape.ops import Ops
 from gradcapture.record.tape.saving import Saver
-from gradcapture.record.tape.sources import Sources
+from gradcapture.record.tape.sources import ModuleCall, Sources
 from gradcapture.record.tape.tape import Tape
 from gradcapture.record.tape.values import ValueTable
 from gradcapture.store import records
@@ -59,7 +59,7 @@ def build_tape(
     interest = Interest()
     values = ValueTable(writer, interest)
     saver = Saver(folder / "tensors", writer, values, may_save) if capture.tensors else None
-    tracker = ContextTracker(Sources(writer, capture.source_text), engine)
+    tracker = ContextTracker(Sources(writer, capture.source_text, capture.library), engine)
     return Tape(writer, values, interest, tracker, saver, capture, fail, warn)
 
 
@@ -135,10 +135,11 @@ class Step:
         if replication is not None and replication.waits_in_backward:
             self._waits_in_backward = True
         path = table.paths.get(id(module)) or table.paths.get(id(unwrapped(module)))
+        call = ModuleCall(tracker.thread.scopes[-1].module_call)
         if path is None:
-            tracker.push(forward=True)
+            tracker.push(forward=True, module_call=call)
         else:
-            tracker.push(forward=True, model=path[0], module=path[1])
+            tracker.push(forward=True, model=path[0], module=path[1], module_call=call)
         if is_root:
             tracker.phase = "forward"
             if torch.is_grad_enabled() or private.in_function_forward():
@@ -158,7 +159,8 @@ class Step:
         if path is None or id(module) in self._table.replicating or not self.tape.fast_path_ok:
             return None
         scopes = self.tape.tracker.thread.scopes
-        scopes.append(structs.replace(scopes[-1], forward=True, model=path[0], module=path[1]))
+        call = ModuleCall(scopes[-1].module_call)
+        scopes.append(structs.replace(scopes[-1], forward=True, model=path[0], module=path[1], module_call=call))
         return scopes
 
     def module_elsewhere(self, module: nn.Module) -> None:

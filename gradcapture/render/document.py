@@ -87,6 +87,7 @@ class _Document:
             "microbatch": node.microbatch,
             "module": node.module,
             "source": _source(node.source),
+            "project_source": _source(node.source and node.source.project),
             "function": node.function,
             "region": node.region.name if node.region else None,
             "recompute": node.recompute,

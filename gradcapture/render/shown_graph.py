@@ -28,7 +28,10 @@ class NodeGroup(NamedTuple):
     @classmethod
     def of(cls, nodes: list[Node]) -> NodeGroup:
         collectives = [node.collective for node in nodes if node.collective]
-        return cls(nodes, collectives, {node.source.file for node in nodes if node.source is not None})
+        sources = {id(node.source): node.source for node in nodes if node.source is not None}.values()
+        paths = {source.file for source in sources}
+        paths.update(source.project.file for source in sources if source.project is not None)
+        return cls(nodes, collectives, paths)
 
 
 class ShownGraph:

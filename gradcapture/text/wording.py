@@ -39,13 +39,18 @@ def line(source: Source) -> str:
 
 
 def where(module: str, source: Source | None) -> str:
-    """A place, as in "in blocks.0 at train.py:12". A line in a helper function comes with the line that called it."""
+    """A place, as in "in blocks.0 at train.py:12".
+
+    A line in an installed package comes with the nearest in the user's project, and one in a helper with its caller.
+    """
     parts = []
     if module:
         parts.append(f"in {module}")
     if source:
         parts.append(f"at {line(source)}")
-        if source.caller and source.caller.function != "<module>":
+        if source.project and source.project is not source:
+            parts.append(f"(from {line(source.project)})")
+        elif source.caller and source.caller.function != "<module>":
             parts.append(f"(from {line(source.caller)})")
     return " ".join(parts) or "outside your code"
 

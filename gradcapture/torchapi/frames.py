@@ -18,7 +18,18 @@ _TORCH = str(Path(torch.__file__).parent) + os.sep
 _OPS = f"{_TORCH}_ops.py"
 _C10D_FILES = ("distributed_c10d.py", "c10d_logger.py", "typing_extensions.py")
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
-_PLUMBING = tuple(f"-packages{os.sep}{name}{os.sep}" for name in ("accelerate", "triton"))
+_LAUNCHERS = sysconfig.get_path("scripts") + os.sep
+_PLUMBING = (
+    "-packages/accelerate/",
+    "-packages/triton/",
+    "/typing_extensions.py",  # torch wraps some collectives in its `deprecated`
+    "/deepspeed/comm/",
+    "/deepspeed/utils/nvtx.py",
+    "/lightning/fabric/utilities/distributed.py",
+    "/lightning_fabric/utilities/distributed.py",
+    "/torchmetrics/utilities/distributed.py",
+)
+"""Code that only passes a call on to torch, by a part of its path."""
 _GENERATED = ("<frozen ", "<eval_with_key>", "<aot_", "<subclass_", "<runtime_", "<generated")
 
 
@@ -29,10 +40,20 @@ def is_ours(file: str) -> bool:
 
 @functools.cache
 def is_users(file: str) -> bool:
-    """Model libraries count as the user's code; torch, the standard library and launch plumbing do not."""
-    if is_ours(file) or file.startswith((_TORCH, *_GENERATED)) or any(part in file for part in _PLUMBING):
+    """Model libraries count as the user's code; torch, the standard library, launchers and comm wrappers do not."""
+    if is_ours(file) or file.startswith((_TORCH, _LAUNCHERS, *_GENERATED)):
+        return False
+    if any(part in file for part in _PLUMBING):
         return False
     return not file.startswith(_STDLIB) or f"-packages{os.sep}" in file
+
+
+def is_in_package(file: str, name: str) -> bool:
+    """Whether a file is part of the package or module of this name. Nothing is imported for the answer."""
+    attributes = getattr(sys.modules.get(name), "__dict__", {})
+    if file == attributes.get("__file__"):
+        return True
+    return any(file.startswith(os.path.join(folder, "")) for folder in attributes.get("__path__", ()))
 
 
 def caller_frame() -> FrameType | None:

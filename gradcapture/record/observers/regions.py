@@ -27,7 +27,6 @@ from gradcapture.record.tape.ops import Op, Ops
 from gradcapture.record.tape.tape import Tape
 from gradcapture.store.records import Context, RegionRecord
 from gradcapture.torchapi.compiler import inductor
-from gradcapture.torchapi.frames import is_users
 from gradcapture.torchapi.private import hidden, never_compiled, passes_through, switched
 
 
@@ -169,14 +168,13 @@ class Regions:
             region = max((last for last in self._forwards if last <= (forward or 0)), default=None)
             known = {} if region is None else self._forwards[region]
             forward = None if recompute else known.get(number, forward)
-        lines = [line for line in inductor.source_lines(node) if is_users(line[0])]
         model, module = self._module(context, inductor.module_path(node))
         custom = node.meta.get("custom")
         context = structs.replace(
             context,
             model=model,
             module=module,
-            source=tracker.sources.number(*lines[-1]) if lines else context.source,
+            source=tracker.sources.innermost(inductor.source_lines(node), context.source),
             recompute=recompute,
             annotations=json.dumps(custom, default=str, skipkeys=True) if custom else context.annotations,
         )

@@ -15,7 +15,7 @@ from torch import is_grad_enabled
 from gradcapture.frameworks.registry import label_role
 from gradcapture.ir import Phase, Role
 from gradcapture.record.tape.deep_graphs import SAFE_DEPTH, maybe_break
-from gradcapture.record.tape.sources import SeenLine, Sources
+from gradcapture.record.tape.sources import ModuleCall, SeenLine, Sources
 from gradcapture.store.records import Context
 from gradcapture.torchapi.private import current_annotations, current_autograd_node, next_sequence_nr, sequence_nr
 
@@ -46,6 +46,7 @@ class Scope(Struct, frozen=True):
     """Inside the forward of a Function that an adapter knows."""
     fixed: Origin | None = None
     """The whole answer, for a compiled region's nodes, which carry their own provenance."""
+    module_call: ModuleCall | None = None
 
 
 class Backward(Struct):
@@ -152,7 +153,7 @@ class ContextTracker:
                 maybe_break(node, number)
         custom = current_annotations()
         annotations = json.dumps(custom, default=str, skipkeys=True) if custom else ""
-        line = self.sources.line(self._engine, ours)
+        line = self.sources.line(self._engine, ours, self.threads)
         stream = 0 if device == "cpu" else self.stream(device)
         return name, number, leaf, is_grad_enabled(), line, annotations, stream
 

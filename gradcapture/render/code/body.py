@@ -26,6 +26,7 @@ class FunctionBody:
         self._banner: str | None = None
         self._heading: tuple[str, object] | None = None
         self._quoted: object = None
+        self._project_line: object = None
         self._sources: dict[int, tuple[object, str, str]] = {id(None): (None, "", "")}
         """By the id of a Source, which is slow to hash: what `_source` gives."""
 
@@ -44,8 +45,8 @@ class FunctionBody:
                 if paragraph.title is None:
                     paragraph.title = self._title(first)
                 self._head(paragraph.title, first.source)
-                if first.collective and first.source and first.source.caller:
-                    self._add([f"# called from {printable(self._source(first.source.caller)[2])}"])
+                if first.source and first.source.caller:
+                    self._name_callers(first.source, first.collective is not None)
                 self._lines.append(paragraph.text or self._spell(paragraph))
             else:
                 self._mark(first)
@@ -58,6 +59,17 @@ class FunctionBody:
         phase = excerpt.phase
         own = paragraphs if phase == JOINT else [each for each in paragraphs if each.first.phase == phase]
         return own if excerpt.module is None else [each for each in own if excerpt.has(each.first)]
+
+    def _name_callers(self, source: Source, is_collective: bool) -> None:
+        """A collective's caller; and for an installed package's line, the project's, where that has changed."""
+        callers = [source.caller] if is_collective else []
+        project = source.project
+        if project is not None and project is not source:
+            line = self._source(project)[0]
+            if line != self._project_line and project not in callers:
+                callers.append(project)
+            self._project_line = line
+        self._add([f"# called from {printable(self._source(caller)[2])}" for caller in callers])
 
     def _spell(self, paragraph: Paragraph) -> str:
         lines, alike = self._statements.lines(paragraph.nodes, WIDTH - len(self._indent))
