@@ -14,8 +14,8 @@ _INTERRUPTED = 130
 
 def main(argv: list[str] | None = None) -> int:
     """Run one command and return its exit status."""
-    arguments = sys.argv[1:] if argv is None else argv
     try:
+        arguments = run.with_launcher_flag_moved(sys.argv[1:] if argv is None else argv)
         if arguments[:1] == ["run"]:
             # Not through typer, which would read the script's flags and catch its exceptions.
             if not run.asks_for_help(arguments[1:]):

@@ -38,6 +38,16 @@ def run(arguments: list[str]) -> int:
     return run_script(config, target, args, WandbDestination(), module=module)
 
 
+def with_launcher_flag_moved(arguments: list[str]) -> list[str]:
+    """DeepSpeed's launcher and `torch.distributed.launch` put `--local_rank=N` first. It is meant for the script."""
+    if arguments[1:2] != ["run"] or not re.fullmatch(r"--local[_-]rank=\d+", arguments[0]):
+        return arguments
+    settings, command = _split(arguments[2:])
+    _, script_arguments, _ = _target(command)
+    target = command[: len(command) - len(script_arguments)]
+    return ["run", *settings, *target, arguments[0], *script_arguments]
+
+
 def asks_for_help(arguments: list[str]) -> bool:
     """Whether there is a request for help before the script. One after it is the script's."""
     _, command = _split(arguments)

@@ -114,3 +114,10 @@ def test_a_hydra_app_keeps_its_overrides_and_an_earlier_capture_is_kept(tmp_path
     again = cli(*command, cwd=tmp_path, check=False)
     assert (again.returncode, again.stdout) == (2, "")
     assert "already holds another run" in again.stderr
+
+
+def test_a_launchers_local_rank_goes_to_the_script(tmp_path):
+    flag = "--local_rank=1"
+    (tmp_path / "echo.py").write_text(ECHO)
+    output = cli(flag, "run", "capture.steps=0", "echo.py", "--lr", "3", cwd=tmp_path).stdout
+    assert json.loads(output) == ["__main__", [flag, "--lr", "3"]]
