@@ -22,7 +22,8 @@ def shell(commands, cwd, env=None):
     """Run these in bash, with this environment's programs on the path and every rendezvous on loopback."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     settings = {"PATH": path, "MASTER_PORT": free_port(), "PET_LOCAL_ADDR": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
-    # accelerate takes its port from no variable, and tests run side by side.
+    # accelerate and DeepSpeed take their ports from no variable, and tests run side by side.
+    commands = commands.replace("deepspeed --", f"deepspeed --master_port {free_port()} --")
     commands = commands.replace("accelerate launch ", f"accelerate launch --main_process_port {free_port()} ")
     process = subprocess.Popen(
         ["bash", "-euc", commands],

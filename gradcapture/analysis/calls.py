@@ -31,7 +31,7 @@ class CollectiveCall(Struct, frozen=True):
     carries: tuple[str, ...]
     """The parameters whose weights or gradients it sends; for an all-gather into them, those that it assembles."""
     by: str
-    """"DDP", or FSDP's name for the work, where they issue it. The module that was running then says little."""
+    """"DDP", "DeepSpeed", or FSDP's name for the work, where they issue it. The running module then says little."""
     done: bool
     """False if the recording ends before the collective did."""
     late: bool
@@ -99,6 +99,8 @@ def find_calls(flow: Flow) -> list[CollectiveCall]:
 def _issuer(node: Node, has_ddp: bool) -> str:
     if node.is_sharding and node.scope:
         return node.scope
+    if node.is_sharding and node.role and node.role.framework == "deepspeed":
+        return "DeepSpeed"
     in_backward_hook = node.phase == "backward" and node.call is None and node.forward is None
     return "DDP" if has_ddp and in_backward_hook else ""
 
@@ -111,8 +113,8 @@ def _types_text(node: Node) -> str:
 
 
 def _carried(flow: Flow, node: Node) -> list[str]:
-    if node.is_sharding and node.role and node.role.framework == "fsdp2":
-        return []  # `by` names the module
+    if node.is_sharding and node.role and node.role.framework in ("fsdp2", "deepspeed"):
+        return []  # FSDP2's `by` names the module, and what DeepSpeed puts in a bucket differs by rank
     # Under FSDP1, each rank's slice of a flat parameter has other names in it.
     weight_names = flow.weights.beside if node.is_sharding else flow.weights.names
     copied = [source for value in node.reads for _, source in flow.originals(node, value)]
@@ -120,6 +122,6 @@ def _carried(flow: Flow, node: Node) -> list[str]:
     if node.collective and node.collective.kind == "all_gather" and not node.is_sharding:
         candidates.insert(0, node.writes)  # each rank sends another shard, but all receive the same whole
     for values in candidates:
-        if names := flow.gradients.names(values) or weight_names(values):
+        if names := flow.common_gradients.names(values) or weight_names(values):
             return names
     return []

@@ -39,6 +39,15 @@ def losses_of(graph: Graph) -> list[Snapshot]:
     return [output for name, output in graph.outputs.items() if name.partition("@")[0] == "loss"]
 
 
+def is_optimizer_slice(graph: Graph, name: str) -> bool:
+    """Whether this rank has only a slice of a gradient though it has more of the weight, as under ZeRO 1 and 2."""
+    gradient = graph.gradients[name].sharding
+    if gradient is None or not gradient.is_flat or name not in graph.parameters:
+        return False
+    weight = graph.parameters[name].sharding
+    return weight is None or not weight.is_flat
+
+
 def is_in_separate_model(graph: Graph, name: str) -> bool:
     """Whether a parameter belongs to one of several models that the step calls. Their outputs have its prefix."""
     prefix = model_prefix(name)
@@ -161,6 +170,13 @@ class Flow:
         """The parameters' gradients, before and after their sync."""
         named = [*self.graph.gradients.items(), *self.graph.local_gradients.items()]
         return Index((name, gradient.value) for name, gradient in named)
+
+    @cached_property
+    def common_gradients(self) -> Index:
+        """`gradients` without the slices that a sharded optimizer updates, since each rank has others."""
+        graph = self.graph
+        final = [(name, each) for name, each in graph.gradients.items() if not is_optimizer_slice(graph, name)]
+        return Index((name, gradient.value) for name, gradient in (*final, *graph.local_gradients.items()))
 
     @cached_property
     def uses(self) -> dict[str, list[Node]]:

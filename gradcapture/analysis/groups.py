@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from gradcapture.analysis.flow import is_optimizer_slice
 from gradcapture.ir import Graph, Node, Storage
 from gradcapture.ir.location import Location, location_of
 from gradcapture.ir.memory import strided_parts
@@ -17,7 +18,7 @@ _SHOWN = 4
 _NO_WORK = 0
 """In place of the hash of a node that computes nothing: a view, an allocation, a wait, an `.item()`."""
 _TRAINS = 1
-"""The bit that is set in the hash of an op that bears on training. The others serve logging and the like."""
+"""The bit that is set in the hash of an op that bears on training. The others serve logging, or a rank's own slice."""
 _HAS_WORK = 2
 """The bit that keeps a hash from being `_NO_WORK`."""
 
@@ -34,17 +35,30 @@ def op_hashes(graph: Graph) -> bytes:
     """One number for each node. Equal hashes mean the same ops, on the same shapes, from the same lines."""
     needed = _result_storages(graph)
     ended = graph.ended  # otherwise nobody knows what an op's result was for
+    updates_slices = any(is_optimizer_slice(graph, name) for name in graph.gradients)
     hashes = array("q")
     for node in reversed(graph.nodes):
         if not _computes(node):
             hashes.append(_NO_WORK)
         elif not ended or node.collective or node.phase == "optimizer" or _writes_to(node, needed):
             needed.update(value.storage for value in strided_parts(node.reads))
-            hashes.append(_op_hash(node) | _TRAINS)
+            if _is_for_own_slice(node, updates_slices):
+                hashes.append(_op_hash(node))
+            else:
+                hashes.append(_op_hash(node) | _TRAINS)
         else:
             hashes.append(_op_hash(node))
     hashes.reverse()
     return hashes.tobytes()
+
+
+def _is_for_own_slice(node: Node, updates_slices: bool) -> bool:
+    """Under ZeRO, each rank copies, measures and updates other parameters, by design."""
+    if node.collective:
+        return False
+    if node.is_sharding and node.role and node.role.framework == "deepspeed":
+        return True
+    return updates_slices and node.phase in ("other", "optimizer")
 
 
 def _result_storages(graph: Graph) -> set[Storage]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from gradcapture.analysis.calls import CollectiveCall, RankCall, find_calls
-from gradcapture.analysis.flow import UNSCALE, Flow, owner
+from gradcapture.analysis.flow import UNSCALE, Flow, is_optimizer_slice, owner
 from gradcapture.analysis.groups import op_hashes
 from gradcapture.analysis.hints import ParallelHints, feeding_call, find_hints
 from gradcapture.ir import Collective, Graph, Sharding, Snapshot
@@ -196,7 +196,7 @@ def _rank_parameters(graph: Graph, previous: dict[str, RankParameter]) -> dict[s
         earlier = previous.get(name, _NO_PARAMETER)
         parameter = RankParameter(
             _digest(state, earlier.before) if real else None,
-            _digest(graph.gradients.get(name), earlier.gradient) if real else None,
+            _digest(_comparable_gradient(graph, name), earlier.gradient) if real else None,
             _digest(state.after, earlier.after) if real else None,
             sharding and (sharding.offset, sharding.flat),
             ddp_groups[id(ddp)],
@@ -204,6 +204,13 @@ def _rank_parameters(graph: Graph, previous: dict[str, RankParameter]) -> dict[s
         )
         parameters[name] = earlier if earlier == parameter else parameter
     return parameters
+
+
+def _comparable_gradient(graph: Graph, name: str) -> Snapshot | None:
+    """A gradient that should agree wherever its weight does. Under ZeRO, each copy of a weight has another slice."""
+    if name not in graph.gradients or not graph.has_final_gradients or is_optimizer_slice(graph, name):
+        return None
+    return graph.gradients[name]
 
 
 def _digest(snapshot: Snapshot | None, earlier: Digest | None) -> Digest | None:

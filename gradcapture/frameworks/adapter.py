@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
@@ -48,6 +49,8 @@ class TensorSource:
     """Where the parameter lies in `leaf().grad` and `gathered()`. None if it is all of them."""
     shared_holder_name: ClassVar[str] = "shared"
     """What to call a `holder` that several parameters have in common."""
+    hook_takes_gradient: ClassVar[bool] = False
+    """The framework's hook on `leaf()` moves or frees `.grad`, so ours has to run before it."""
 
     @property
     def holder(self) -> Any:
@@ -111,6 +114,8 @@ class OptimizerShard(NamedTuple):
     """The contiguous tensor that the optimizer updates: a master weight, a view, or a flat partition of several."""
     start: int = 0
     """Where those elements begin in the flattened `master`, and in each state tensor of its shape."""
+    loss_scale: float = 1.0
+    """What `gradient` is still multiplied by."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -129,6 +134,12 @@ class StepEvents(Protocol):
 
     def begin_microbatch(self, number: int) -> None:
         """The next model calls belong to this micro-batch."""
+
+    def acting_as(self, role: Role) -> AbstractContextManager[None]:
+        """The ops in this block have that role."""
+
+    def note_gathered(self, parameters: Iterable[torch.Tensor]) -> None:
+        """These parameters may have a new `TensorSource.gathered`."""
 
 
 class Adapter:

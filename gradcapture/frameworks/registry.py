@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradcapture.frameworks import ddp, dtensor, fsdp1, fsdp2, megatron, pipelining, torch_wrappers
+from gradcapture.frameworks import ddp, deepspeed, dtensor, fsdp1, fsdp2, megatron, pipelining, torch_wrappers
 from gradcapture.frameworks.adapter import Adapter, LocalPart, ManagedParameter, Method, Replication, StepEvents
 from gradcapture.ir import Role
 from gradcapture.torchapi.patches import Patches
@@ -19,6 +19,7 @@ ADAPTERS: tuple[Adapter, ...] = (
     ddp.DdpAdapter(),
     ddp.DataParallelAdapter(),
     ddp.ZeroOptimizerAdapter(),
+    deepspeed.DeepSpeedAdapter(),
     dtensor.DTensorAdapter(),
     fsdp1.Fsdp1Adapter(),
     fsdp2.Fsdp2Adapter(),

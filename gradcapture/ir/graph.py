@@ -18,6 +18,8 @@ from gradcapture.ir.node import FunctionCall, Node, Region
 from gradcapture.ir.traversal import by_id, reachable
 
 T = TypeVar("T")
+UNKNOWN_GRADIENT = "unknown_gradient"
+"""The kind of gap which says that `gradients` are not, or not all, what the update used."""
 
 
 class Gap(Struct, frozen=True):
@@ -93,6 +95,11 @@ class Graph:
     def ended(self) -> bool:
         """The step ran to its end: the job did not raise, hang or die in it."""
         return not any(gap.kind in ("unfinished", "interrupted") for gap in self.gaps)
+
+    @property
+    def has_final_gradients(self) -> bool:
+        """Nothing shows that the update used gradients other than `gradients`."""
+        return not any(gap.kind == UNKNOWN_GRADIENT for gap in self.gaps)
 
     @property
     def tangents(self) -> dict[str, Snapshot]:

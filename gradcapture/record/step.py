@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -17,6 +18,7 @@ from gradcapture.config import CaptureConfig
 from gradcapture.frameworks import registry
 from gradcapture.frameworks.adapter import OptimizerShard
 from gradcapture.frameworks.modules import unwrapped
+from gradcapture.ir import Role
 from gradcapture.record.models import Models
 from gradcapture.record.observers.collectives import Collectives
 from gradcapture.record.observers.formulas import watch_formulas
@@ -205,6 +207,7 @@ class Step:
         self.tape.tracker.optimizing = not self.tape.tracker.backwards
         if not self._table.parameters:  # the forward pass was missed
             self._table.add_loose(list(optimizer_parameters(optimizer)))
+        self._gradients.update_began = True
         held = self._table.note_optimizer(optimizer, before=True)
         self._updated.update(held)
         # A fused optimizer under GradScaler unscales the gradients itself.
@@ -240,6 +243,24 @@ class Step:
 
     def begin_microbatch(self, number: int) -> None:
         self._given_microbatch = number
+
+    @contextlib.contextmanager
+    def acting_as(self, role: Role) -> Iterator[None]:
+        tape = self.tape
+
+        def enter() -> bool:
+            tape.tracker.push(role=role)
+            return True
+
+        entered = tape.guarded(enter)
+        try:
+            yield
+        finally:
+            if entered:
+                tape.guarded(tape.tracker.pop)
+
+    def note_gathered(self, parameters: Iterable[torch.Tensor]) -> None:
+        self.tape.guarded(self._table.note_gathered_parameters, parameters)
 
     def _watch_seed(self, original: Any) -> Any:
         def make_grads(*args: Any, **kwargs: Any) -> Any:
@@ -284,6 +305,7 @@ class Step:
         self._waits.finish()
         self._unseen.check_all(self._table.values())
         self._gradients.apply(self._table.parameters)
+        self._gradients.report_unknown()
         self._table.finish()
         tape.measurements.write_all()
         if tape.saver:

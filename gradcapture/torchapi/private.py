@@ -257,6 +257,14 @@ def accelerate_is_in_use() -> bool:
     return bool(getattr(loaded("accelerate.state", "AcceleratorState"), "_shared_state", None))
 
 
+def run_hook_first(handle: Any) -> None:
+    """Autograd reads its hooks as a plain dict, which `OrderedDict.move_to_end` does not reorder."""
+    hooks = handle.hooks_dict_ref()
+    for key in list(hooks):
+        if key != handle.id:
+            hooks[key] = hooks.pop(key)
+
+
 def loaded(module: str, name: str) -> Any:
     """A class from a module that the job may not have imported. If it has not, nothing is an instance of it."""
     return getattr(sys.modules.get(module), name, ())

@@ -198,6 +198,7 @@ class _RunComparison:
         found = step.value_differences(edited=bool(changes))
         self._note(step, *notes.about_values(step.values, agree=not found))
         self._compared_anything |= any(each.gradients.agreeing or each.markers for each in step.values)
+        self._compared_anything |= any(each.gradients.unchecked and each.updates is not None for each in step.values)
         if found or changes:
             self._mark_differing(step)
         else:

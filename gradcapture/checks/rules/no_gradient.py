@@ -28,8 +28,10 @@ _CAUSE_AND_FIX = {
     ),
     "integer": ("{op}, whose result is not floating point,", "Give the loss a differentiable path to it"),
 }
-_SURER_THAN_NO_GRAD = ("detach", "item", "collective")
-"""Running with gradients off is weak evidence, so one of these earlier on the same path takes its place."""
+_WEAK_CUTS = ("no_grad", "function")
+"""Running with gradients off is weak evidence, and a Function may return None only because its input needs none."""
+_SURER_CUTS = ("detach", "item", "collective")
+"""One of these earlier on the same path takes the place of a weak one."""
 _NOT_TRAINED_HERE = "not trained here"
 """The key of the drafts for parameters that the job keeps both from the gradient and from its optimizers."""
 
@@ -58,6 +60,8 @@ class NoGradient(Rule):
     def structure(self, flow: Flow) -> Iterable[Draft]:
         graph = flow.graph
         if not graph.ended or not any(node.phase == "backward" for node in graph.nodes):
+            return
+        if not graph.has_final_gradients:
             return
         names = [name for name, state in graph.parameters.items() if state.trainable and not _has_gradient(flow, name)]
         cuts = _find_cuts(flow) if any(name in flow.uses for name in names) else {}
@@ -215,7 +219,7 @@ def _cut_from(flow: Flow, node: Node, later_cut: _Cut | None) -> _Cut | None:
     kind = _kind_of_cut(flow, node)
     if kind is None:
         return later_cut
-    if later_cut is None or (later_cut.kind == "no_grad" and kind in _SURER_THAN_NO_GRAD):
+    if later_cut is None or (later_cut.kind in _WEAK_CUTS and kind in _SURER_CUTS):
         return _Cut(kind, node)
     return later_cut
 
@@ -223,7 +227,7 @@ def _cut_from(flow: Flow, node: Node, later_cut: _Cut | None) -> _Cut | None:
 def _kind_of_cut(flow: Flow, node: Node) -> str | None:
     if node.id in flow.differentiated or node.wait or node.is_sharding:
         return None
-    if out_of_place_stem(node.op) == "detach":
+    if out_of_place_stem(node.op) == "detach" and node.call is None:
         return "detach"
     if stem(node.op) == ITEM:
         return "item"

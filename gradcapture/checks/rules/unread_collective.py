@@ -39,6 +39,8 @@ class UnreadCollective(Rule):
             if snapshot.name not in graph.markers:
                 named_writers |= flow.writers(snapshot)
         for launch in launches:
+            if launch.is_sharding:
+                continue  # ZeRO reduces a bucket on all ranks, and only its owners read it
             if _is_unread(flow, launch, named_writers) and (draft := _explain(flow, launch)):
                 yield draft
 

@@ -265,7 +265,8 @@ class Events:
                 self.inside -= 1
             if step := self._step():
                 step.tape.guarded(step.exit_framework_update)
-            self._tell("after_update", not self.inside)
+            if not self.inside:
+                self._tell("after_update", True)
             return result
 
         return update

@@ -16,13 +16,16 @@ from msgspec import structs
 from gradcapture.frameworks import registry
 from gradcapture.frameworks.adapter import LocalPart
 from gradcapture.ir import Storage, Value
+from gradcapture.ir.graph import UNKNOWN_GRADIENT
 from gradcapture.record.observers.parameters import ParameterTable, TableEntry
+from gradcapture.record.observers.unknown_gradients import NamedGradient, SyncLog
 from gradcapture.record.tape.backlog import Backlog
 from gradcapture.record.tape.ops import Op
 from gradcapture.record.tape.tape import Tape
 from gradcapture.store.records import Context
+from gradcapture.text.notation import counted
 from gradcapture.torchapi.patches import Patches
-from gradcapture.torchapi.private import never_compiled
+from gradcapture.torchapi.private import never_compiled, run_hook_first
 
 _MEASURES = {"linalg_vector_norm", "norm", "_foreach_norm", "_foreach_powsum", "pow", "dot", "vdot"}
 _ENDS = {f"{each}{name}" for each in ("", "_foreach_") for name in ("clamp_", "clamp_min_", "clamp_max_", "zero_")}
@@ -36,7 +39,7 @@ class GradientObserver:
         self._backlog = backlog
         self._table = table
         self._patches = patches
-        self._named: dict[TableEntry, tuple[Value, int | None, bool]] = {}
+        self._named: dict[TableEntry, NamedGradient] = {}
         self._held: set[TableEntry] = set()
         """Those that have been measured or clipped."""
         self._applied: set[TableEntry] = set()
@@ -46,6 +49,8 @@ class GradientObserver:
         patches.on_restore(self._hooked.clear)
         self.received: set[TableEntry] = set()
         """The parameters that got a gradient in this step."""
+        self._syncs = SyncLog()
+        self.update_began = False
 
     def before_backward(self) -> None:
         sharing: dict[int, list[TableEntry]] = {}
@@ -74,12 +79,17 @@ class GradientObserver:
         @never_compiled
         def hook(param: torch.Tensor) -> None:
             grad = param.grad
-            if grad is not None and not self._backlog.later(name_local, grad):
+            if grad is None:  # an earlier hook has taken it
+                self.received.update(entries)
+            elif not self._backlog.later(name_local, grad):
                 tape.guarded(lambda: name_local(tape.value_of(grad), tape.tracker.now()[1]))
 
         self._hooked[id(leaf)] = leaf
         tape.tracker.owners[id(leaf)] = entries[0].context.model, entries[0].context.module
-        self._patches.on_restore(leaf.register_post_accumulate_grad_hook(hook).remove)
+        handle = leaf.register_post_accumulate_grad_hook(hook)
+        self._patches.on_restore(handle.remove)
+        if entries[0].source.hook_takes_gradient:
+            run_hook_first(handle)
 
     def after_backward(self, inputs: Sequence[Any], returned: Sequence[Any] | None) -> None:
         """`returned` is what `autograd.grad` gave for `inputs`."""
@@ -101,7 +111,7 @@ class GradientObserver:
         for part in value.parts or (value,):
             writer = max(writer, tape.written.get(part.storage, -1))
             self._carriers.add(part.storage)
-        state = value, writer, save
+        state = NamedGradient(value, writer, save)
         if self._named.get(entry) != state:
             self._named[entry] = state
             context = structs.replace(entry.context, phase="backward", microbatch=tape.tracker.microbatch)
@@ -119,18 +129,39 @@ class GradientObserver:
         self._refresh(entries, final=True)
         self._applied.update(entries)
 
-    def apply_part(self, entry: TableEntry, gradient: LocalPart) -> None:
+    def apply_part(self, entry: TableEntry, gradient: LocalPart, loss_scale: float) -> None:
         """An update is about to use this gradient, whatever the parameter itself holds."""
         value = self._table.value(gradient)
         assert value is not None
         self._name(entry, value, final=True)
         self._applied.add(entry)
+        if loss_scale != 1:
+            self._tape.gap(UNKNOWN_GRADIENT, f"the gradients are still multiplied by the loss scale, {loss_scale:g}")
+
+    def report_unknown(self) -> None:
+        """Record a gap if the update used gradients other than the named ones."""
+        if not self.update_began:
+            return
+        missing = [entry for entry in self._table.parameters if entry in self.received and entry not in self._named]
+        if missing:
+            whose = f"{counted(len(missing), 'parameter')}, such as {missing[0].traits.name}"
+            self._tape.gap(UNKNOWN_GRADIENT, f"the job moved the gradients of {whose}, to a place that is not known")
+            return
+        unheld = []
+        for entry, gradient in self._named.items():
+            if not entry.traits.optimizers and gradient.value.sharding is None:
+                unheld.append(gradient)
+        if doubt := self._syncs.doubt(list(self._named.values()), unheld):
+            self._tape.gap(UNKNOWN_GRADIENT, f"the update did not use the parameters' own gradients: {doubt}")
 
     def before_op(self, op: Op) -> None:
+        if op.effects.communicates:
+            self._syncs.note(op, self._tape.writer.next_node)
         if not self._carriers or op.where[1].phase != "other":
             return
         everything = self._table.parameters
         if any(value.storage in self._table.parameter_storages for value in op.writes) and not op.effects.communicates:
+            self.update_began = True
             self.apply(everything)  # an update written by hand
             op.where = op.where[0], structs.replace(op.where[1], phase="optimizer")
         elif self._touches(op):

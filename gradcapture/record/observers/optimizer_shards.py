@@ -34,13 +34,14 @@ class OptimizerShards:
         """Returns the entries of the parameters that the update is for."""
         with hidden():
             shards = list(find_shards())
+        self._gradients.update_began = True
         entries = []
         for shard in shards:
             for entry in self._table.entries_of(shard.parameter):
                 entries.append(entry)
                 self._table.note_holder(entry, shard.optimizer)
                 if shard.gradient is not None:
-                    self._gradients.apply_part(entry, (shard.gradient, shard.sharding))
+                    self._gradients.apply_part(entry, (shard.gradient, shard.sharding), shard.loss_scale)
                 held = _Held(entry, shard._replace(gradient=None))
                 self._held.append(held)
                 self._name_master(held)

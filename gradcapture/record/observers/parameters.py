@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -143,6 +143,11 @@ class ParameterTable:
             entry.gathered += (value,)
             self._tape.note_named(value.storage)
             self._change(entry, gathered=(*entry.traits.gathered, self.part(entry, value).id))
+
+    def note_gathered_parameters(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            for entry in self.entries_of(tensor):
+                self.note_gathered(entry)
 
     def note_replicas(self, module: nn.Module) -> Replication | None:
         """If the module keeps parameters equal over ranks, store those ranks under its framework's name."""

@@ -41,7 +41,7 @@ class UnseenWrites:
         self._mode = mode
         self._blank: dict[Storage, bool] = {}
         """From `empty`, or copies of such. If an op computes with one that no op wrote, something else did,
-        unless torch itself made it (True)."""
+        unless torch or a framework's sharding code made it (True)."""
         self._watched: dict[Storage, tuple[int | None, int | None]] = {}
         """Memory that numpy or a raw pointer can reach: its last writer and its checksum, when last looked at."""
         tape.interest.reasons += self._blank, self._watched
@@ -105,7 +105,7 @@ class UnseenWrites:
 
     def _after_op(self, op: Op) -> None:
         if op.effects.uninitialised:
-            self._note_blank(op.values[-1].storage, not is_users(caller_file()))
+            self._note_blank(op.values[-1].storage, _is_sharding(op) or not is_users(caller_file()))
         elif op.effects.name == "lift_fresh" and op.values[0].layout == "strided":
             memory = self._tape.values.memory(op.values[0].storage)
             if memory is not None and not memory.resizable():  # `torch.from_numpy`
@@ -204,10 +204,17 @@ class UnseenWrites:
         return method
 
 
+def _is_sharding(op: Op) -> bool:
+    role = op.where[1].role
+    return role is not None and role.work == "sharding"
+
+
 def _computes_with(op: Op, value: Value, made_by_torch: bool) -> bool:
     name = op.effects.name
     if op.effects.communicates or name == "copy_":
         return made_by_torch or value.numel > 1  # a job may send one element only to synchronise
+    if name == "cat" and _is_sharding(op):
+        return made_by_torch  # padding, which goes into a collective with the rest
     if op.effects.opaque or value in op.writes or name in _COPIES:
         return False
     unused_addend = op.signature.kwargs.get("beta") == 0 and value is op.values[0]

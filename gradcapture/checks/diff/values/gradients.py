@@ -92,6 +92,9 @@ def compare_gradients(
     _excuse_late_sync(pairing, found)
     if all(graph.ended for graph in pairing.reference):
         found.extra = [name for name in pairing.holders if _only_run_has_gradient(pairing, name)]
+    if not all(graph.has_final_gradients for graph in (*pairing.reference, *pairing.run)):
+        unchecked = [*found.unchecked, *found.differing, *found.unreduced, *found.missing, *found.extra]
+        return GradientComparison(found.agreeing, unchecked=unchecked, before_sync=found.before_sync, bit_for_bit=False)
     return found
 
 

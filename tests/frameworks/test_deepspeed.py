@@ -1,0 +1,173 @@
+"""Real DeepSpeed jobs on two ranks, against one process that trains the same model on the whole batch."""
+
+import importlib.util
+import json
+from pathlib import Path
+
+import deepspeed_job as job
+import pytest
+import torch
+from doc_examples import run_page
+from launching import torchrun
+from slices import replay, select
+
+import gradcapture
+
+pytestmark = pytest.mark.skipif(importlib.util.find_spec("deepspeed") is None, reason="DeepSpeed is not installed")
+
+SHARDED = [case for case in job.HEALTHY if not case.startswith("zero0")]
+
+
+class Reference:
+    """The one-process capture, and what eager autograd and AdamW gave in its step 0."""
+
+    def __init__(self, folder):
+        model = job.Model()
+        optimizer = job.optimizer_for(model)
+        named = dict(model.named_parameters())
+        self.weights = {name: parameter.detach().clone() for name, parameter in named.items()}
+        self.gradients = []
+        self.averages = []
+        hook = job.attach(model, optimizer, folder)
+        for tokens, labels in job.batches():
+            optimizer.zero_grad()
+            model(tokens, labels).backward()
+            self.gradients.append({name: parameter.grad.tolist() for name, parameter in named.items()})
+            torch.nn.utils.clip_grad_norm_(model.parameters(), job.CLIP)
+            optimizer.step()
+            self.averages.append({name: optimizer.state[each]["exp_avg"].tolist() for name, each in named.items()})
+        hook.close()
+        self.run = gradcapture.load(folder)
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    return Reference(tmp_path_factory.mktemp("one_process") / "capture")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("deepspeed")
+    torchrun(job.__file__, folder, *job.CASES, cwd=folder, env={"DS_ACCELERATOR": "cpu"}, timeout=550)
+    return folder
+
+
+def test_training_is_bit_equal(folder):
+    for rank in (0, 1):
+        assert json.loads((folder / f"unchanged{rank}.json").read_text()) == dict.fromkeys(job.CASES, True)
+
+
+@pytest.mark.parametrize("case", job.HEALTHY)
+def test_a_healthy_job_has_no_gap_finding_or_difference(folder, reference, case):
+    run = gradcapture.load(folder / case)
+    assert run.steps == job.CAPTURED
+    assert all(graph.complete for step in run.steps for graph in run.graphs(step))
+    assert [str(finding) for finding in gradcapture.check(run)] == []
+    differences = gradcapture.diff(reference.run, run)
+    assert [difference.message for difference in differences] == []
+    assert differences.notes[0].startswith("7 gradients and 0 markers agree")
+
+
+def _norm_of_part(whole, snapshot):
+    start, stop = snapshot.sharding.flat
+    return torch.as_tensor(whole).flatten()[start:stop].norm().item()
+
+
+@pytest.mark.parametrize("case", SHARDED)
+def test_the_ranks_parts_make_up_each_gradient(folder, reference, case):
+    graphs = gradcapture.load(folder / case).graphs(0)
+    tolerance = 0.02 if "bf16" in case else 1e-6
+    for name, listed in reference.gradients[0].items():
+        expected = torch.tensor(listed)
+        joined = torch.full((expected.numel(),), torch.nan)
+        for graph in graphs:
+            gradient = graph.gradients[name]
+            assert gradient.sharding.shape == expected.shape
+            start, stop = gradient.sharding.flat
+            if start < stop:
+                data = bytearray(graph.saved[gradient.saved])
+                joined[start:stop] = torch.frombuffer(data, dtype=getattr(torch, gradient.dtype))
+        torch.testing.assert_close(joined, expected.flatten(), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("case", SHARDED)
+def test_weights_masters_and_state_are_named_by_parameter(folder, reference, case):
+    tolerance = 0.05 if "bf16" in case else 1e-4
+    for graph in gradcapture.load(folder / case).graphs(0):
+        assert set(graph.parameters) == set(reference.weights)
+        assert graph.parameters["embed.weight"].aliases == ("head.weight",)
+        for name, whole in reference.weights.items():
+            weight = graph.parameters[name]
+            assert weight.optimizers == ("AdamW",)
+            assert (weight.sharding.shape, weight.sharding.groups) == (whole.shape, ((0, 1),))
+            if case.startswith("zero3"):
+                assert weight.stats.norm == pytest.approx(_norm_of_part(whole, weight), rel=tolerance)
+            else:
+                assert weight.sharding.placements == ("Replicate",)
+            if not graph.gradients[name].value.numel:
+                assert f"{name}.exp_avg" not in graph.optimizer_state
+                continue
+            average = graph.optimizer_state[f"{name}.exp_avg"].after
+            assert average.sharding == graph.gradients[name].sharding
+            assert average.stats.norm == pytest.approx(
+                _norm_of_part(reference.averages[0][name], average), rel=tolerance
+            )
+            if case != "zero3":  # there the weight is its own master
+                master = graph.optimizer_state[f"{name}.master"]
+                assert master.dtype == "float32"
+                assert master.stats.norm == pytest.approx(_norm_of_part(whole, master), rel=tolerance)
+
+
+@pytest.mark.parametrize("case", ["zero1", "zero2", "zero3"])
+def test_the_step_holds_every_group_and_deepspeeds_own_gathers(folder, case):
+    graph = gradcapture.load(folder / case).graph(0, 1)
+    gathers = [node for node in graph.nodes if node.collective and node.collective.kind == "all_gather"]
+    assert all(node.is_sharding and node.role.framework == "deepspeed" for node in gathers)
+    last_update = max(node.id for node in graph.nodes if "addcdiv" in node.op)
+    assert gathers[-1].id > last_update
+    assert sum("addcdiv" in node.op for node in graph.nodes) == 2
+    assert {node.microbatch for node in graph.nodes if node.phase == "backward"} == {0, 1}
+
+
+@pytest.mark.parametrize("case", job.HEALTHY)
+def test_the_step_and_one_parameters_slice_replay(folder, case):
+    run = gradcapture.load(folder / case)
+    replay(run.graph(0, 1))
+    selected = select(run, "up.weight")
+    assert len(selected.graph(0, 1).nodes) < len(run.graph(0, 1).nodes) / 2
+    replay(selected)
+
+
+@pytest.mark.parametrize("case", ["zero2", "zero3"])
+def test_both_ranks_replay_together(folder, case):
+    replay(gradcapture.load(folder / case))
+
+
+def test_diff_names_the_missing_division_by_accumulation_steps(folder, reference):
+    (difference,) = gradcapture.diff(reference.run, gradcapture.load(folder / "undivided"))
+    assert difference.ratio == pytest.approx(job.ACCUMULATION)
+    assert "accumulation steps" in difference.message
+
+
+def test_a_detach_under_zero_3_is_blamed_on_the_users_line(folder):
+    (finding,) = gradcapture.check(gradcapture.load(folder / "detached"))
+    assert (finding.rule, finding.severity) == ("no-gradient", "error")
+    assert set(finding.parameters) == {"norm.weight", "norm.bias", "up.weight", "up.bias"}
+    lines = Path(job.__file__).read_text().splitlines()
+    assert lines[finding.source.line - 1].strip() == "wide = wide.detach()"
+
+
+def test_gradients_that_carry_a_loss_scale_are_a_gap_and_no_difference(folder, reference):
+    run = gradcapture.load(folder / "loss_scale")
+    (gap,) = run.graph(0, 0).gaps
+    assert (gap.kind, gap.message) == ("unknown_gradient", "the gradients are still multiplied by the loss scale, 8")
+    assert {finding.severity for finding in gradcapture.check(run)} == {"note"}
+    assert [difference.message for difference in gradcapture.diff(reference.run, run)] == []
+
+
+def test_the_commands_of_the_page_run(tmp_path_factory):
+    folder, (checked, compared) = run_page("deepspeed", tmp_path_factory)
+    run = gradcapture.load(folder / "zero")
+    assert (run.ranks, gradcapture.check(run)) == ([0, 1], [])
+    assert checked.endswith("steps 0, 2: ranks 0-1 agree\nChecked ranks 0-1, steps 0, 2: no fault found.\n")
+    assert "4 gradients and 0 markers agree" in compared
