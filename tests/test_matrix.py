@@ -121,6 +121,17 @@ def test_ranks_agree_on_a_gradient_because_of_a_collective(matrix, name):
         assert any(node.collective for node in first.ancestors([gradient]))
 
 
+@pytest.mark.parametrize("name", ["ddp_bucket_views", "ddp_fp16_hook", "ddp_powersgd_hook"])
+def test_a_bucket_is_not_charged_to_the_module_that_finished_last(matrix, name):
+    assert {node.module for node in collectives(matrix[name].run.graph(0, 2))} == {""}
+
+
+@pytest.mark.parametrize("name", ["zero", "zero_by_hand"])
+def test_the_broadcast_of_updated_weights_is_sync_on_every_rank(matrix, name):
+    for graph in matrix[name].run.graphs(2):
+        assert {graph.purposes.get(node.id) for node in collectives(graph) if node.phase == "other"} <= {"sync"}
+
+
 def test_accumulation_is_one_step_with_numbered_micro_batches(matrix):
     graph = matrix["ddp_no_sync"].run.graph(0, 2)
     for phase in ("forward", "backward"):

@@ -15,6 +15,7 @@ from gradcapture.ir.dataflow import Dataflow
 from gradcapture.ir.descriptors import TANGENT, Descriptors, describe
 from gradcapture.ir.named import Snapshot, State
 from gradcapture.ir.node import FunctionCall, Node, Region
+from gradcapture.ir.purposes import Purpose, find_purposes
 from gradcapture.ir.traversal import by_id, reachable
 
 T = TypeVar("T")
@@ -172,6 +173,11 @@ class Graph:
     @cached_property
     def dataflow(self) -> Dataflow:
         return Dataflow(self.nodes, self.snapshots())
+
+    @cached_property
+    def purposes(self) -> dict[int, Purpose]:
+        """By node id, the ops of the phase "other" that sync gradients or weights, and those that clip."""
+        return find_purposes(self)
 
     @cached_property
     def _by_id(self) -> dict[int, Node]:

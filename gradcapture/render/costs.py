@@ -26,6 +26,7 @@ def cost_data(graph: Graph) -> dict[str, Any]:
     return {
         **structs.asdict(parts.total),
         "phases": {phase: structs.asdict(each) for phase, each in parts.phases.items()},
+        "purposes": {purpose: structs.asdict(each) for purpose, each in parts.purposes.items()},
         "modules": {module: structs.asdict(each) for module, each in parts.modules.items()},
         "groups": groups,
     }
@@ -50,7 +51,11 @@ def _cost(data: dict[str, Any]) -> Cost:
 
 
 def _table(data: dict[str, Any]) -> Iterator[str]:
-    named = [("total", _cost(data)), *((f"phase {phase}", _cost(each)) for phase, each in data["phases"].items())]
+    named = [("total", _cost(data))]
+    for phase, each in data["phases"].items():
+        named.append((f"phase {phase}", _cost(each)))
+        if phase == "other":
+            named += [(f"  of which {purpose}", _cost(part)) for purpose, part in data["purposes"].items()]
     named += [(f"module {name}", each) for name, each in _folded(data["modules"])]
     for group in data["groups"]:
         if group["axis"]:

@@ -84,6 +84,7 @@ class _Document:
             "writes": [self._name(value) for value in node.writes],
             "producers": [producer.id for producer in self._excerpt.graph.producers(node)],
             "phase": node.phase,
+            "purpose": self._excerpt.graph.purposes.get(node.id),
             "microbatch": node.microbatch,
             "module": node.module,
             "source": _source(node.source),

@@ -47,7 +47,8 @@ def _row(item: Node | Snapshot, inside: list[str], excerpt: Excerpt) -> tuple[st
     results = [f"{names[value]}: {type_text(value)}" for value in item.outputs or item.writes]
     parts = [_short(part, names) for part in item.args]
     parts += [f"{key}={_short(part, names)}" for key, part in worth_showing(item.kwargs).items()]
-    notes = _joined([*inside, excerpt.differentiates(item), *excerpt.remarks(item)])
+    purpose = excerpt.graph.purposes.get(item.id, "")
+    notes = _joined([*inside, purpose, excerpt.differentiates(item), *excerpt.remarks(item)])
     return str(item.id), *where, op_text(item.op), listed(results, 3), ", ".join(parts), notes
 
 

@@ -9,9 +9,11 @@ import torch
 import torch.distributed as dist
 from msgspec import structs
 
+from gradcapture.frameworks.registry import local_part
 from gradcapture.ir import Value, Wait
 from gradcapture.ir.ops import family, namespace
 from gradcapture.record.observers.waits import Waits
+from gradcapture.record.tape.context import hooked_parameter, in_gradient_hook
 from gradcapture.record.tape.in_flight import PendingCollective
 from gradcapture.record.tape.ops import Op, Ops
 from gradcapture.record.tape.tape import Tape
@@ -20,6 +22,7 @@ from gradcapture.store.writer import positions
 from gradcapture.torchapi.collectives import FORMS, WAITS, CollectiveDescriber, CollectiveForm
 from gradcapture.torchapi.effects import Effects
 from gradcapture.torchapi.frames import caller_file
+from gradcapture.torchapi.private import hidden
 from gradcapture.torchapi.tensors import tensors_in
 
 _BLOCKING = {"monitored_barrier_", "shard_dim_alltoall"}
@@ -37,6 +40,15 @@ class CommunicationOp(Op):
     @property
     def is_functional(self) -> bool:
         return namespace(self.effects.op) != "c10d"
+
+
+def _is_one_gradient(values: list[Value]) -> bool:
+    """Whether these are just the size of the parameter whose hook is running."""
+    parameter = hooked_parameter()
+    if parameter is None:
+        return False
+    with hidden():
+        return local_part(parameter)[0].numel() == sum(value.numel for value in values)
 
 
 class Collectives:
@@ -74,6 +86,8 @@ class Collectives:
     def _before_launch(self, op: CommunicationOp, form: CollectiveForm, named: dict[str, Any]) -> Detail:
         sends = self._values_of(named, form.sends)
         receives = self._values_of(named, form.receives)
+        if in_gradient_hook(op.where) and not _is_one_gradient(sends or receives):
+            op.where = None, structs.replace(op.where[1], module="")  # a bucket belongs to the whole model
         collective = self._describer.describe(form, op.effects, named, sends or receives)
         is_root = collective.peer == self._rank
         if form.kind == "broadcast" and not op.is_functional:

@@ -15,7 +15,7 @@ from msgspec import structs
 
 from gradcapture.ir import Value, Wait
 from gradcapture.ir.node import WAIT
-from gradcapture.record.tape.context import Origin
+from gradcapture.record.tape.context import Origin, in_gradient_hook
 from gradcapture.record.tape.in_flight import PendingCollective
 from gradcapture.record.tape.mode import RecordingMode
 from gradcapture.record.tape.ops import Op
@@ -28,6 +28,14 @@ from gradcapture.torchapi.reduce_ops import watch_reduce_ops
 
 _STREAM_WAITS = ("synchronize", "block_current_stream")
 """Methods of a Work that make an accelerator's stream wait, and so may take the place of `wait`."""
+
+
+def _place_of_wait(pending: PendingCollective, where: Origin) -> Origin:
+    """In a gradient's hook, a wait belongs to its collective's module, and not to that of the hook's parameter."""
+    if not where[1].module or not in_gradient_hook(where):
+        return where
+    launch = pending.where[1]
+    return None, structs.replace(where[1], model=launch.model, module=launch.module)
 
 
 class Waits:
@@ -88,7 +96,8 @@ class Waits:
         writes = pending.receives if sparse is None else [tape.value_of(sparse)]
         detail = tape.results(writes, save=True)
         detail.wait = Wait(pending.node, observed)
-        tape.append_plain(WAIT, [pending.receives], pending.receives, writes, where or pending.where, detail, id=id)
+        where = pending.where if where is None else _place_of_wait(pending, where)
+        tape.append_plain(WAIT, [pending.receives], pending.receives, writes, where, detail, id=id)
         self.run_deferred()
 
     def before_op(self, op: Op) -> None:
@@ -156,7 +165,7 @@ class Waits:
             return None
         pending.unseen_wait = False
         pending.handle = None
-        where = self._tape.tracker.now(with_callers=True)
+        where = _place_of_wait(pending, self._tape.tracker.now(with_callers=True))
         detail = Detail(wait=Wait(pending.node, observed=True), finished=False)
         id = self._tape.append_plain(WAIT, [pending.receives], pending.receives, pending.receives, where, detail)
         self._tape.flush()

@@ -91,6 +91,23 @@ class ThreadState:
                 self.origins.setdefault(number, self.last)
 
 
+def in_gradient_hook(where: Origin) -> bool:
+    """Whether an op runs in a hook on a parameter's gradient, or in a callback of one.
+
+    Its module is then that of whichever parameter's gradient has just arrived.
+    """
+    forward, context = where
+    if context.phase != "backward" or context.recompute or context.autograd not in (None, "AccumulateGrad"):
+        return False
+    return forward is None and context.call is None and context.region is None and context.role is None
+
+
+def hooked_parameter() -> torch.Tensor | None:
+    """The parameter whose gradient's hooks are running on this thread."""
+    node = current_autograd_node()
+    return node.variable if node is not None and node.name() == _ACCUMULATE else None
+
+
 def _role_inside(label: Role | None, function: Role) -> Role:
     """An op's role where its Function has one. Sharding code calls such Functions too, and stays sharding."""
     if label is None:
