@@ -124,6 +124,44 @@ def several_models():
 
 
 @case
+def gan():
+    """Each update is a step, so the captured ones are the critic's."""
+    generator, critic = Block().to(DEVICE), Net()
+    for_generator = torch.optim.Adam(generator.parameters())
+    for_critic = torch.optim.Adam(critic.parameters())
+    softplus = nn.functional.softplus
+
+    def step(index):
+        fake = generator(torch.randn_like(batch(index)))
+        for_critic.zero_grad()
+        (softplus(-critic(batch(index))) + softplus(critic(fake.detach()))).mean().backward()
+        for_critic.step()
+        softplus(-critic(fake)).mean().backward()
+        for_generator.step()
+        for_generator.zero_grad()
+
+    return step, lambda: [*generator.parameters(), *critic.parameters()]
+
+
+@case
+def ema_teacher():
+    """The teacher is not frozen: only `no_grad` and the optimizer keep it from training."""
+    student, teacher = Net(dropout=0.1), Net()
+    optimizer = torch.optim.AdamW(student.parameters(), lr=0.01)
+
+    def step(index):
+        with torch.no_grad():
+            target = teacher(batch(index))
+        loss_of(student(batch(index)) - target).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        with torch.no_grad():
+            torch._foreach_lerp_(list(teacher.parameters()), list(student.parameters()), 0.1)
+
+    return step, lambda: [*student.parameters(), *teacher.parameters()]
+
+
+@case
 def autograd_grad():
     model = Net()
     params = list(model.parameters())

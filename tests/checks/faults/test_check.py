@@ -125,6 +125,13 @@ def test_no_job_of_the_support_matrix_raises_an_alarm(matrix, name):
     assert not alarms(gradcapture.check(matrix[name].run))
 
 
+@pytest.mark.parametrize(("name", "model"), [("gan", "generator"), ("ema_teacher", "teacher")])
+def test_a_model_that_is_updated_between_the_captured_steps_gets_only_a_note(matrix, name, model):
+    (note,) = gradcapture.check(matrix[name].run)
+    assert note.severity == "note"
+    assert {parameter.partition(".")[0] for parameter in note.parameters} == {model}
+
+
 def test_a_generator_whose_update_is_not_captured_gets_a_note_and_a_teacher_nothing(faults):
     (note,) = faults.findings("generator_steps_in_between", bad=False)
     assert (note.severity, set(note.parameters)) == ("note", {f"generator.{name}" for name in ALL})
