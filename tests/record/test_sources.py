@@ -128,3 +128,21 @@ def test_a_collective_has_the_users_line_however_deep_it_lies(load_library, one_
     assert direct.file == __file__
     assert deep.text.startswith("dist.all_gather_into_tensor(")
     assert deep.project.text == "library.gather(torch.ones(2), depth=20)"
+
+
+def test_under_the_trainer_the_models_ops_have_the_line_of_compute_loss():
+    transformers = pytest.importorskip("transformers")
+
+    class OwnLoss(transformers.Trainer):
+        def compute_loss(self, model, inputs, **options):
+            return model(inputs["input_ids"]).logits.square().mean()
+
+    config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+    arguments = transformers.TrainingArguments(use_cpu=True, max_steps=1, report_to="none", save_strategy="no")
+    trainer = OwnLoss(transformers.GPT2LMHeadModel(config), arguments, train_dataset=[{"input_ids": [1, 2, 3]}])
+    with gradcapture.attach(config={"dir": "out", "steps": [0], "formats": [], "strict": True}):
+        trainer.train()
+    inside = [node for node in gradcapture.load("out").graph().nodes if node.module and "mm" in node.op]
+    assert {node.phase for node in inside} == {"forward", "backward"}
+    assert all("/transformers/" in node.source.file for node in inside)
+    assert {node.source.project.function for node in inside} == {"compute_loss"}
