@@ -69,6 +69,14 @@ class DeepSpeedAdapter(Adapter):
     def managed_parameters(self, module: nn.Module) -> Iterable[ManagedParameter]:
         return _zero_parameters(module) if "deepspeed" in sys.modules else ()
 
+    def stepping_optimizer(self, wrapper: Any) -> Any | None:
+        """accelerate wraps DeepSpeed's optimizer, which wraps torch's."""
+        inner = getattr(wrapper, "__dict__", {}).get("optimizer")
+        base_class = loaded("deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer")
+        if isinstance(inner, base_class) or isinstance(wrapper, base_class):
+            return inner
+        return None
+
     def optimizer_shards(self, owner: Any, method: Method) -> Iterable[OptimizerShard]:
         find = _SHARDS.get(method) or _OFFLOADED_SHARDS[method]
         return find(owner)

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -36,11 +37,14 @@ HEALTHY = {
     "zero3": zero(3),
     "zero3_bf16": zero(3, sub_group_size=40) | BF16,
     "zero3_offload": zero(3, **OFFLOAD),
+    "zero2_accelerate": zero(2),
+    "zero3_trainer": zero(3),
 }
-CASES = HEALTHY | {
+CASES = {
     "undivided": zero(2),
     "detached": zero(3),
     "loss_scale": zero(2) | {"fp16": {"enabled": True, "loss_scale": 8}},
+    **HEALTHY,
 }
 
 
@@ -78,15 +82,94 @@ def batches():
     return torch.randint(11, (STEPS, 2, 16), generator=torch.Generator().manual_seed(1))
 
 
+def own_microbatches():
+    for batch in batches():
+        own = batch.chunk(dist.get_world_size(), dim=1)[dist.get_rank()]
+        yield from own.chunk(ACCUMULATION, dim=1)
+
+
+def settings(folder):
+    return {"dir": str(folder), "steps": CAPTURED, "tensors": True, "formats": [], "strict": True}
+
+
 def attach(model, optimizer, folder):
-    settings = {"dir": str(folder), "steps": CAPTURED, "tensors": True, "formats": [], "strict": True}
-    return gradcapture.attach(model, optimizer, settings)
+    return gradcapture.attach(model, optimizer, settings(folder))
+
+
+def with_engine(model, config, folder, divides):
+    import deepspeed
+
+    engine, optimizer, _, _ = deepspeed.initialize(model=model, optimizer=optimizer_for(model), config=config)
+    hook = folder and attach(engine, optimizer, folder)
+    for tokens, labels in own_microbatches():
+        engine.backward(engine(tokens, labels), scale_wrt_gas=divides)
+        engine.step()
+    if hook:
+        hook.close()
+    return engine
+
+
+def forget_accelerates_state():
+    from accelerate.state import AcceleratorState, GradientState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+
+
+def with_accelerate(model, config, folder):
+    from accelerate import Accelerator, DeepSpeedPlugin
+
+    forget_accelerates_state()
+    accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config))
+    engine, optimizer = accelerator.prepare(model, optimizer_for(model))
+    hook = folder and attach(engine, optimizer, folder)
+    for tokens, labels in own_microbatches():
+        with accelerator.accumulate(engine):
+            accelerator.backward(engine(tokens, labels))
+            optimizer.step()
+            optimizer.zero_grad()
+    if hook:
+        hook.close()
+    return engine
+
+
+def with_trainer(model, config, folder):
+    import transformers
+
+    from gradcapture.integrations.transformers import CaptureCallback
+
+    class Trainer(transformers.Trainer):
+        def get_train_dataloader(self):
+            microbatches = [{"tokens": tokens, "labels": labels} for tokens, labels in own_microbatches()]
+            return torch.utils.data.DataLoader(microbatches, batch_size=None)
+
+        def create_optimizer(self, *args):
+            self.optimizer = optimizer_for(self.model)
+            return self.optimizer
+
+        def compute_loss(self, model, inputs, **options):
+            return model(**inputs)
+
+    forget_accelerates_state()
+    arguments = transformers.TrainingArguments(
+        deepspeed=config,
+        max_steps=STEPS,
+        per_device_train_batch_size=config["train_micro_batch_size_per_gpu"],
+        gradient_accumulation_steps=ACCUMULATION,
+        max_grad_norm=CLIP,
+        lr_scheduler_type="constant",
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    trainer = Trainer(model, arguments, callbacks=[CaptureCallback(settings(folder))] if folder else [])
+    trainer.train()
+    return trainer.model_wrapped
 
 
 def train(case, folder=None):
     """Returns the bytes of all that this rank has trained, and of its random state."""
-    import deepspeed
-
     model = Model(detaches=case == "detached")
     config = {
         "train_micro_batch_size_per_gpu": 4,
@@ -95,17 +178,14 @@ def train(case, folder=None):
         "zero_force_ds_cpu_optimizer": False,
         **CASES[case],
     }
-    engine, optimizer, _, _ = deepspeed.initialize(model=model, optimizer=optimizer_for(model), config=config)
-    hook = folder and attach(engine, optimizer, folder)
-    for batch in batches():
-        own = batch.chunk(dist.get_world_size(), dim=1)[dist.get_rank()]
-        for tokens, labels in own.chunk(ACCUMULATION, dim=1):
-            engine.backward(engine(tokens, labels), scale_wrt_gas=case != "undivided")
-            engine.step()
-    if hook:
-        hook.close()
+    if case.endswith("accelerate"):
+        engine = with_accelerate(model, config, folder)
+    elif case.endswith("trainer"):
+        engine = with_trainer(model, config, folder)
+    else:
+        engine = with_engine(model, config, folder, divides=case != "undivided")
     tensors = [getattr(parameter, "ds_tensor", parameter) for parameter in model.parameters()]
-    for state in optimizer.optimizer.state.values():
+    for state in engine.optimizer.optimizer.state.values():
         tensors += state.values()
     engine.destroy()
     return [tensor.detach().float().numpy().tobytes() for tensor in (*tensors, torch.get_rng_state())]

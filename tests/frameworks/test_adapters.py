@@ -84,8 +84,13 @@ class ToyAdapter(Adapter):
         step.begin_microbatch(7)
 
 
+def register(monkeypatch, adapter):
+    monkeypatch.setattr(registry, "ADAPTERS", (*registry.ADAPTERS, adapter))
+    monkeypatch.setattr(registry, "_answering", registry._answering.__wrapped__)  # it remembers the old list
+
+
 def test_a_new_adapter_needs_only_its_place_in_the_list(monkeypatch):
-    monkeypatch.setattr(registry, "ADAPTERS", (*registry.ADAPTERS, ToyAdapter()))
+    register(monkeypatch, ToyAdapter())
     model = nn.Sequential(ToyUnit())
     with gradcapture.capture(model, formats=[], strict=True) as cap:
         model(torch.ones(2)).sum().backward()
@@ -140,7 +145,7 @@ class HalfAdapter(Adapter):
 
 
 def test_an_adapter_says_which_elements_a_sharded_optimizer_updates(monkeypatch):
-    monkeypatch.setattr(registry, "ADAPTERS", (*registry.ADAPTERS, HalfAdapter()))
+    register(monkeypatch, HalfAdapter())
     model = nn.Linear(3, 2)
     optimizer = HalfOptimizer(model)
     hook = gradcapture.attach(model, None, {"steps": [0], "formats": [], "strict": True, "stats": "ops"})

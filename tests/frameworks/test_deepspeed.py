@@ -112,7 +112,7 @@ def test_weights_masters_and_state_are_named_by_parameter(folder, reference, cas
             assert average.stats.norm == pytest.approx(
                 _norm_of_part(reference.averages[0][name], average), rel=tolerance
             )
-            if case != "zero3":  # there the weight is its own master
+            if case not in ("zero3", "zero3_trainer"):  # there the weight is its own master
                 master = graph.optimizer_state[f"{name}.master"]
                 assert master.dtype == "float32"
                 assert master.stats.norm == pytest.approx(_norm_of_part(whole, master), rel=tolerance)

@@ -48,7 +48,7 @@ def _count_updates(optimizers: Iterable[Any]) -> int | None:
     """How often they have stepped, by their own state. None if they keep no count."""
     counts = []
     for optimizer in optimizers:
-        optimizer = registry.state_holder(optimizer)
+        optimizer = registry.state_holder(registry.stepping_optimizer(optimizer))
         steps = [state["step"] for state in optimizer.state.values() if "step" in state]
         if steps and all(type(step) in (int, float, torch.Tensor) for step in steps):
             with hidden():
