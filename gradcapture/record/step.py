@@ -107,8 +107,8 @@ class Step:
         if module is not None:
             self._models.adopt(module)
         self._models.adopt_owners(held)
-        self._table.update()
         self._table.held.update(map(id, held))
+        self._table.update()
         self.tape.flush()
         private.set_mode(self.mode, on=True)
 
@@ -220,6 +220,10 @@ class Step:
         if not tracker.backwards:
             tracker.phase = "other"
         self._gradients.apply(self._table.note_optimizer(optimizer, before=False))
+
+    def inner_optimizer(self, optimizer: Any, before: bool) -> None:
+        """Another optimizer's `step` has called this one's, which may be the one that has the state."""
+        self._table.note_state(optimizer, before)
 
     def enter_framework_update(self, shards: Callable[[], Iterable[OptimizerShard]]) -> None:
         self._updated.update(self._shards.before_update(shards))

@@ -226,7 +226,9 @@ class Events:
 
     @never_compiled
     def _enter_optimizer(self, optimizer: Any) -> None:
-        if private.optimizers_running() > 1:  # ZeRO, or a subclass that calls `super().step()`
+        if private.optimizers_running() > 1:  # ZeRO, a container, or a subclass that calls `super().step()`
+            if step := self._step():
+                step.tape.guarded(step.inner_optimizer, optimizer, True)
             return
         private.keep_last(self._post_hook)
         if self.is_training_thread():
@@ -238,6 +240,8 @@ class Events:
     @never_compiled
     def _exit_optimizer(self, optimizer: Any) -> None:
         if private.optimizers_running() > 1:
+            if step := self._step():
+                step.tape.guarded(step.inner_optimizer, optimizer, False)
             return
         if step := self._step():
             step.tape.guarded(step.exit_optimizer, optimizer)

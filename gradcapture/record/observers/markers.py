@@ -38,6 +38,8 @@ class Markers:
         self._spans: dict[Storage, list[Range]] = {}
         """The parts of each storage that have been named as externals."""
         tape.interest.reasons.append(self._spans)
+        self._received: set[Storage] = set()
+        """The storages that a point-to-point receive has filled."""
 
     def _count(self, table: Table, model: int | None, name: str) -> int:
         self._uses[table, model, name] += 1
@@ -115,6 +117,20 @@ class Markers:
     def inputs(self, model: int | None, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for path, tensor in _tensors("", {**dict(zip(_argument_names(module), args, strict=False)), **kwargs}):
             self._input(model, self._numbered("inputs", model, path), tensor)
+        if self._received:
+            given = {id(tensor) for _, tensor in _tensors("", [args, kwargs])}
+            for name, tensor in self._received_attributes(module):
+                if id(tensor) not in given:
+                    given.add(id(tensor))
+                    self._input(model, self._numbered("inputs", model, name), tensor)
+
+    def _received_attributes(self, module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+        """A pipeline may hand a stage its activation through an attribute, as Megatron's `set_input_tensor` does."""
+        for each in module.modules():
+            for name, item in vars(each).items():
+                is_trainable_leaf = type(item) is torch.Tensor and item.requires_grad and item.is_leaf
+                if is_trainable_leaf and self._tape.value_of(item).storage in self._received:
+                    yield name, item
 
     def _input(self, model: int | None, name: str, tensor: torch.Tensor) -> None:
         tape = self._tape
@@ -140,6 +156,8 @@ class Markers:
         """Name what the forward pass takes from outside the step, if nothing else has."""
         context = op.where[1]
         tape = self._tape
+        if op.effects.communicates and op.effects.name.startswith("recv"):
+            self._received.update(value.storage for value in op.writes)
         if context.phase != "forward":
             return
         for position, value in enumerate(op.values):

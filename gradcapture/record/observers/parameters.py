@@ -18,13 +18,15 @@ from gradcapture.record.models import Models, variable_names
 from gradcapture.record.tape.ops import Op
 from gradcapture.record.tape.tape import Tape
 from gradcapture.store.records import Context, ModelRecord, Table, TraitsRecord
-from gradcapture.torchapi.private import own_state
+from gradcapture.torchapi.private import is_transformed, own_state
 
 
 class TableEntry(Struct, eq=False):
     traits: TraitsRecord
     context: Context
     source: TensorSource
+    first_holder: int = 0
+    """The id of the tensor that `source` held when it was named."""
     after: tuple[Value, int | None] | None = None
     """Its value and that value's last writer, when it was last named as finished."""
     gathered: tuple[Value, ...] = ()
@@ -71,13 +73,20 @@ class ParameterTable:
         for path, module in modules:
             params, buffers, _ = own_state(module)
             if params or managed:
-                plain = {name: PlainSource(params, name) for name in params if name not in registry.INTERNAL_PARAMETERS}
+                own = (name for name in params if name not in registry.INTERNAL_PARAMETERS)
+                plain = {name: self._plain_source(params, name) for name in own}
                 for name, source in {**plain, **managed.get(id(module), {})}.items():
                     self._add("parameters", number, path, name, source)
             for name in buffers:
                 self._add("buffers", number, path, name, PlainSource(buffers, name))
         for _, module in modules:
             self.note_replicas(module)
+
+    def _plain_source(self, params: dict[str, Any], name: str) -> PlainSource:
+        """`functional_call` lends a module its tensors only for one call, so those are not looked up there again."""
+        tensor = params.get(name)
+        may_be_lent = tensor is not None and (id(tensor) in self.held or _is_trainable_plain_tensor(tensor))
+        return PlainSource({name: tensor} if may_be_lent else params, name)
 
     def _add(
         self, table: Table, model: int | None, module: str, name: str, source: TensorSource, before: bool = True
@@ -96,7 +105,7 @@ class ParameterTable:
         if table == "parameters":
             traits.trainable = holder.requires_grad
             traits.attributes = registry.parameter_attributes(holder)
-        entry = TableEntry(traits, Context(model=model, module=module), source)
+        entry = TableEntry(traits, Context(model=model, module=module), source, id(holder))
         self._entries[table, model, name] = entry
         twins.append(entry)
         value = self.value(source.shard())
@@ -174,7 +183,12 @@ class ParameterTable:
         for tensor, value in zip(op.tensors, op.values, strict=False):
             storage = value.storage
             is_unknown = storage.external and storage not in self._tape.named and storage not in self._considered
-            if is_unknown and tensor.requires_grad and tensor.is_leaf:
+            if not (is_unknown and tensor.requires_grad and tensor.is_leaf):
+                continue
+            is_received = op.effects.communicates and value in op.writes
+            if is_received and id(tensor) not in self.held:
+                self._considered.add(storage)  # a pipeline stage's input
+            else:
                 loose.append(tensor)
         self.add_loose(loose)
 
@@ -184,25 +198,45 @@ class ParameterTable:
         for tensor in tensors:
             self._considered.add(self._tape.value_of(tensor).storage)
             name = names.get(id(tensor))
+            if not self.entries_of(tensor):
+                self._take_lent(tensor)
             if not self.entries_of(tensor) and (name is not None or id(tensor) in self.held):
                 if name is None or ("parameters", None, name) in self._entries:
                     name = f"param{len(self.parameters)}"
                 self._add("parameters", None, "", name, PlainSource({0: tensor}, 0))
 
+    def _take_lent(self, tensor: torch.Tensor) -> None:
+        """If `functional_call` has put it in the place of a parameter that nothing trains, it takes over that name."""
+        entry = next((entry for entry in self.parameters if entry.source.holder is tensor), None)
+        if entry is None or entry.first_holder in self.held:
+            return
+        entry.source = PlainSource({0: tensor}, 0)
+        self._by_holder.setdefault(id(tensor), []).append(entry)
+        value = self._tape.value_of(tensor)
+        self.parameter_storages.add(value.storage)
+        self._tape.name("parameters", entry.traits.model, entry.traits.name, value, entry.context)
+        self._change(entry, trainable=True)
+
     def note_optimizer(self, optimizer: torch.optim.Optimizer, before: bool) -> list[TableEntry]:
         """Name an optimizer's state. Returns the entries of its parameters."""
         self._optimizer_name(optimizer)
-        states = registry.optimizer_state(optimizer)
         held = []
         for param in optimizer_parameters(optimizer):
             entries = self.entries_of(param)
             held += entries
             for entry in entries:
                 self.note_holder(entry, optimizer)
-            state = states.get(param) if entries else None
-            if state:
-                self._name_state(entries, state, before)
+        self.note_state(optimizer, before)
         return held
+
+    def note_state(self, optimizer: torch.optim.Optimizer, before: bool) -> None:
+        states = registry.optimizer_state(optimizer)
+        if not states:
+            return
+        for param in optimizer_parameters(optimizer):
+            state = states.get(param)
+            if state and (entries := self.entries_of(param)):
+                self._name_state(entries, state, before)
 
     def note_holder(self, entry: TableEntry, optimizer: torch.optim.Optimizer) -> None:
         name = self._optimizers.get(id(optimizer)) or self._optimizer_name(optimizer)
@@ -257,6 +291,10 @@ class ParameterTable:
                 traits = entry.traits
                 stats = traits.table != "optimizer_state"
                 tape.name(traits.table, traits.model, traits.name, value, entry.context, stats=stats, after=True)
+
+
+def _is_trainable_plain_tensor(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and tensor.requires_grad and tensor.is_leaf and not is_transformed(tensor)
 
 
 def _holder_name(entries: list[TableEntry]) -> str:
