@@ -257,6 +257,10 @@ def accelerate_is_in_use() -> bool:
     return bool(getattr(loaded("accelerate.state", "AcceleratorState"), "_shared_state", None))
 
 
+def has_accumulation_hooks(leaf: torch.Tensor) -> bool:
+    return bool(leaf._post_accumulate_grad_hooks)
+
+
 def run_hook_first(handle: Any) -> None:
     """Autograd reads its hooks as a plain dict, which `OrderedDict.move_to_end` does not reorder."""
     hooks = handle.hooks_dict_ref()

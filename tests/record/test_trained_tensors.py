@@ -119,3 +119,28 @@ def test_a_received_activation_is_an_input_and_no_parameter(tmp_path):
     activation, gradient = torch.load("last.pt")
     assert holds(graph.inputs["handed"], activation)
     assert holds(graph.input_gradients["handed"], gradient)
+
+
+class ForgetsItsWeight(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        return x + weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
+
+
+@pytest.mark.parametrize("has_own_hook", [False, True])
+def test_a_gradient_that_was_never_computed_is_a_fault_and_no_gap(has_own_hook):
+    model = nn.Linear(2, 2)
+    model.shift = nn.Parameter(torch.ones(2))
+    if has_own_hook:
+        model.shift.register_post_accumulate_grad_hook(lambda parameter: None)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with gradcapture.capture(model, dir="out", formats=[], strict=True) as capture:
+        ForgetsItsWeight.apply(model(torch.ones(2)), model.shift).sum().backward()
+        optimizer.step()
+    assert capture.graph.complete
+    (finding,) = gradcapture.check(gradcapture.load("out"))
+    assert (finding.rule, finding.parameters) == ("no-gradient", ["shift"])

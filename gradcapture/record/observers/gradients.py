@@ -7,7 +7,7 @@ touches them later shows that they were not final after all.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from gradcapture.record.tape.tape import Tape
 from gradcapture.store.records import Context
 from gradcapture.text.notation import counted
 from gradcapture.torchapi.patches import Patches
-from gradcapture.torchapi.private import never_compiled, run_hook_first
+from gradcapture.torchapi.private import has_accumulation_hooks, never_compiled, run_hook_first
 
 _MEASURES = {"linalg_vector_norm", "norm", "_foreach_norm", "_foreach_powsum", "pow", "dot", "vdot"}
 _ENDS = {f"{each}{name}" for each in ("", "_foreach_") for name in ("clamp_", "clamp_min_", "clamp_max_", "zero_")}
@@ -79,17 +79,28 @@ class GradientObserver:
         @never_compiled
         def hook(param: torch.Tensor) -> None:
             grad = param.grad
-            if grad is None:  # an earlier hook has taken it
-                self.received.update(entries)
-            elif not self._backlog.later(name_local, grad):
+            if grad is not None and not self._backlog.later(name_local, grad):
                 tape.guarded(lambda: name_local(tape.value_of(grad), tape.tracker.now()[1]))
+
+        @never_compiled
+        def note_received(param: torch.Tensor) -> None:
+            """The job's own hooks may take the gradient away. All hooks also run when a Function has returned None."""
+            if param.grad is not None:
+                self.received.update(entries)
 
         self._hooked[id(leaf)] = leaf
         tape.tracker.owners[id(leaf)] = entries[0].context.model, entries[0].context.module
+        if entries[0].source.hook_takes_gradient:
+            run_hook_first(self._register(leaf, hook))
+            return
+        if has_accumulation_hooks(leaf):
+            run_hook_first(self._register(leaf, note_received))
+        self._register(leaf, hook)
+
+    def _register(self, leaf: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> Any:
         handle = leaf.register_post_accumulate_grad_hook(hook)
         self._patches.on_restore(handle.remove)
-        if entries[0].source.hook_takes_gradient:
-            run_hook_first(handle)
+        return handle
 
     def after_backward(self, inputs: Sequence[Any], returned: Sequence[Any] | None) -> None:
         """`returned` is what `autograd.grad` gave for `inputs`."""
