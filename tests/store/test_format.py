@@ -39,6 +39,8 @@ from gradcapture.store.splitting import Splitter
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "format1"
 """Two ranks of DDP, step 2, with tensors: an nn.Linear beside a custom Function. Never regenerate it."""
+VERSION_2 = VERSION_1.with_name("format2")
+"""Two ranks of FSDP2, step 2, with tensors: two nn.Linear around an RReLU, and a dropped handle. Likewise."""
 GRAPH = "rank0/step2/graph.gcap"
 
 
@@ -73,6 +75,24 @@ def test_version_1_opens_whole():
     for each in (graph, run.graph(1, 2, selected=True)):
         result = gradcapture.replay(each)
         assert result.ok and result.gradients["b"].tolist() == [7, 7, 7]
+
+
+def test_version_2_opens_whole():
+    run = gradcapture.load(VERSION_2)
+    assert (run.ranks, run.steps, run.config["capture"]["wrt"]) == ([0, 1], [2], ["2.bias"])
+    graph = run.graph(1, 2)
+    assert graph.complete and set(graph.gradients) == {"0.weight", "0.bias", "2.weight", "2.bias"}
+    assert set(graph.markers) == {"logits", "logits.grad"}
+    sharding = graph.parameters["0.weight"].sharding
+    assert (sharding.placements, sharding.groups, sharding.offset) == (("Shard(0)",), ((0, 1),), (2, 0))
+    gather, scatter, broadcast = (node for node in graph.nodes if node.collective)
+    assert gather.role == scatter.role == Role("fsdp2", "sharding")
+    assert (broadcast.collective.peer, broadcast.collective.handle_dropped) == (1, True)
+    assert [node.op for node in graph.nodes if node.rng] == ["aten.rrelu_with_noise.default"]
+    assert [sorted(match.nodes) for match in run.collectives(2)] == [[0, 1]] * 3
+    for each in (graph, run.graph(1, 2, selected=True)):
+        result = gradcapture.replay(each)
+        assert result.ok and result.gradients["2.bias"].tolist() == [3]  # three rows on each rank, averaged
 
 
 def test_version_1_gets_roles_from_its_profiler_labels(tmp_path):
