@@ -62,6 +62,19 @@ def test_what_fake_tensors_cannot_run_names_the_line_and_the_setting(tmp_path):
     assert "gradcapture.capture()" not in done.stderr
 
 
+def test_fake_parameters_move_into_flat_buffers_and_keep_their_references(tmp_path):
+    simulate = "simulate.world_size=8", "simulate.ranks=[1]", "simulate.tensors=fake"
+    cli("run", "capture.dir=out", "capture.steps=[1]", *SETTINGS, *simulate, JOBS / "flat_buffers.py", cwd=tmp_path)
+    graph = gradcapture.load("out").graph()
+    assert len(graph.gradients) == 6 and graph.gradients["2.weight"].shape == (65_536, 65_536)
+    buffers = [node.writes[0] for node in graph.nodes if node.collective]
+    assert len(buffers) == 3
+    for layer, buffer in enumerate(buffers):
+        weight = graph.parameters[f"{layer}.weight"].value
+        bias = graph.parameters[f"{layer}.bias"].value
+        assert weight.storage is bias.storage is buffer.storage and bias.offset == weight.numel
+
+
 def test_launch_takes_the_same_keys(tmp_path):
     cli("launch", "capture.dir=out", "wandb.mode=disabled", "simulate.world_size=4", "parallel=fsdp_tp", cwd=tmp_path)
     graph = gradcapture.load("out").graph(0, 2)

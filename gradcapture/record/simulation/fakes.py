@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from gradcapture.errors import GradcaptureError
+from gradcapture.record.simulation.fake_parameters import MovableParameters
 from gradcapture.record.simulation.world import finished_work
 from gradcapture.torchapi.collectives import WAITS
 from gradcapture.torchapi.compiler.inductor import fake_like
@@ -52,6 +53,7 @@ class FakeTensors(TorchDispatchMode):
         self._mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._meaningless: weakref.WeakSet[Any] = weakref.WeakSet()
         """The storages of real tensors whose contents depend on fake ones."""
+        self._parameter_elements = 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -62,10 +64,11 @@ class FakeTensors(TorchDispatchMode):
 
         def new(cls: type, data: Any = None, requires_grad: bool = True) -> Any:
             plain = cls is nn.Parameter and type(data) in (torch.Tensor, nn.Parameter)
+            self._parameter_elements += data.numel() if plain else 0
             return create(cls, self._stand_in(data) if plain else data, requires_grad)
 
         patches.set(nn.Parameter, "__new__", staticmethod(new))
-        patches.wrap(torch.utils, "swap_tensors", self._allow_swap)
+        MovableParameters(self._mode, self._stand_in).install(patches)
         patches.wrap(nn.parallel.DistributedDataParallel, "__init__", _refuse_ddp)
 
         def chunk_lazily(module: Any) -> None:
@@ -81,15 +84,6 @@ class FakeTensors(TorchDispatchMode):
             return real
         with hidden():
             return fake_like(real, self._mode, torch.UntypedStorage(real.untyped_storage().nbytes(), device="meta"))
-
-    def _allow_swap(self, original: Any) -> Any:
-        """`Module.to` swaps fake parameters, which torch refuses while its own memo has weak references to them."""
-
-        def swap_tensors(first: torch.Tensor, second: torch.Tensor) -> None:
-            self._mode.fake_tensor_converter.meta_converter.tensor_memo.clear()
-            original(first, second)
-
-        return swap_tensors
 
     def _is_meaningless(self, tensor: torch.Tensor) -> bool:
         if isinstance(tensor, FakeTensor):
@@ -107,7 +101,8 @@ class FakeTensors(TorchDispatchMode):
         effects = effects_of(func)
         tensors = tensors_in((args, kwargs))
         if not any(map(self._is_meaningless, tensors)):
-            if not tensors and self._is_large(args) and self._in_step():
+            is_new_and_large = not tensors and self._is_large(args)
+            if is_new_and_large and (self._in_step() or self._is_flat_buffer(effects.name, args, kwargs)):
                 with self._mode:
                     return func(*args, **kwargs)
             return func(*args, **kwargs)
@@ -128,6 +123,13 @@ class FakeTensors(TorchDispatchMode):
     @staticmethod
     def _is_large(args: tuple[Any, ...]) -> bool:
         return any(isinstance(size, list) and math.prod(size) >= _LARGE for size in args)
+
+    def _is_flat_buffer(self, op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether a new tensor looks like a framework's room for the parameters so far, or for their gradients."""
+        dtype = kwargs.get("dtype") or torch.get_default_dtype()
+        if op not in ("zeros", "empty") or len(args[0]) != 1 or not dtype.is_floating_point:
+            return False
+        return args[0][0] <= 2 * self._parameter_elements  # it may be padded
 
     def _run_fake(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         effects = effects_of(func)
