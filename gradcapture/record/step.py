@@ -183,13 +183,16 @@ class Step:
             self._gradients.before_backward()
             self._first_of_backward = self.tape.writer.next_node
             for root in roots:
-                if isinstance(root, torch.Tensor) and root.numel() == 1:
+                if isinstance(root, torch.Tensor) and root.numel() == 1 and not private.was_emptied(root):
                     self._markers.outputs(None, "loss", root)
             self.tape.flush()
         tracker.claim_nodes(None, False)
         tracker.backwards.append(Backward(create_graph, tracker.sources.number_of(tracker.sources.line())))
         tracker.push_fresh()
         return True
+
+    def backward_given(self, roots: Sequence[Any], gradients: Sequence[Any]) -> None:
+        self.collectives.receives.given_to_backward(roots, gradients)
 
     def exit_backward(self, inputs: Sequence[Any], returned: Sequence[Any] | None, raised: bool) -> None:
         tracker = self.tape.tracker

@@ -211,6 +211,14 @@ def only_picks_a_call(call: Any) -> bool:
     return getattr(getattr(call, "__code__", None), "co_names", ()) == ("_compiled_call_impl", "_call_impl")
 
 
+def was_emptied(result: torch.Tensor) -> bool:
+    """Whether `.data` no longer has the shape that autograd saw. A pipeline frees an output so, and keeps its graph."""
+    metadata = getattr(result.grad_fn, "_input_metadata", None)
+    if not metadata or result.is_nested:
+        return False
+    return tuple(metadata[result.output_nr].shape) != tuple(result.shape)
+
+
 def own_state(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """A module's parameters, buffers and children, with duplicates, and past any override of `named_parameters`."""
     return module._parameters, module._buffers, module._modules

@@ -166,6 +166,8 @@ class Events:
                 step = events._step()
                 if step and not step.tape.guarded(step.enter_backward, named["tensors"], named["create_graph"]):
                     step = None
+                if step:
+                    step.tape.guarded(step.backward_given, named["tensors"], named["grad_tensors"])
                 events.inside += counted
                 result = None
                 raised = True

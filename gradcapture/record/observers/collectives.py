@@ -12,6 +12,7 @@ from msgspec import structs
 from gradcapture.frameworks.registry import local_part
 from gradcapture.ir import Value, Wait
 from gradcapture.ir.ops import family, namespace
+from gradcapture.record.observers.gradient_receives import GradientReceives
 from gradcapture.record.observers.waits import Waits
 from gradcapture.record.tape.context import hooked_parameter, in_gradient_hook
 from gradcapture.record.tape.in_flight import PendingCollective
@@ -58,6 +59,7 @@ class Collectives:
         self._waits = waits
         self._rank = rank
         self._describer = CollectiveDescriber()
+        self.receives = GradientReceives(tape)
 
     def before(self, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
         tape = self._tape
@@ -139,6 +141,7 @@ class Collectives:
         pending = PendingCollective(op.id, op.signature, op.values, op.where, detail, receives=op.writes)
         pending.functional = op.is_functional
         pending.sparse = op.sparse
+        self.receives.launched(pending)
         boxed = result[-1] if isinstance(result, tuple) else result
         work = dist.Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else None
         if op.effects.name in _BLOCKING or (op.blocking and work is None):

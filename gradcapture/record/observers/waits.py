@@ -97,7 +97,8 @@ class Waits:
         detail = tape.results(writes, save=True)
         detail.wait = Wait(pending.node, observed)
         where = pending.where if where is None else _place_of_wait(pending, where)
-        tape.append_plain(WAIT, [pending.receives], pending.receives, writes, where, detail, id=id)
+        id = tape.append_plain(WAIT, [pending.receives], pending.receives, writes, where, detail, id=id)
+        pending.wait = id, where, detail
         self.run_deferred()
 
     def before_op(self, op: Op) -> None:

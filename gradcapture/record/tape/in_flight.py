@@ -32,6 +32,8 @@ class PendingCollective:
     """A sparse tensor that it reduces. The backend gives it new index and value tensors, out of sight."""
     handle: weakref.ref[Any] | None = None
     """Its Work, as long as a call of that object's `wait` is the only way in which the job could wait for it."""
+    wait: tuple[int, Origin, Detail] | None = None
+    """The id of its wait node, and what that was written from."""
 
 
 class InFlight:
