@@ -71,7 +71,16 @@ class Sharding(Struct, frozen=True):
     offset: tuple[int, ...] | None = None
     """The index of this rank's first element in the whole tensor, when its part is one block."""
     flat: tuple[int, int] | None = None
-    """Under FSDP1: this rank holds elements [start, stop) of the flattened tensor."""
+    """With a FlatShard: this rank holds elements [start, stop) of the flattened tensor, or block: see `flattened`."""
+
+    @property
+    def flattened(self) -> tuple[int, ...]:
+        """The shape in which `flat` counts: the whole's, or where other axes cut it evenly, this rank's block's."""
+        shape = list(self.shape)
+        for axis in self.mesh_axes:
+            if axis.placement.dim is not None and axis.ranks and abs(axis.placement.dim) < len(shape):
+                shape[axis.placement.dim] //= len(axis.ranks)
+        return tuple(shape)
 
     @property
     def mesh_axes(self) -> list[MeshAxis]:

@@ -144,7 +144,7 @@ class Replayer:
         replayed = fingerprint(tensor)
         difference = None if replayed is None else self.criterion.difference(recorded, replayed, scale)
         if difference and sharding and sharding.flat:  # once named, an FSDP1 shard is measured in its parameter's shape
-            replayed = fingerprint(tensor, (sharding.shape, sharding.flat[0]))
+            replayed = fingerprint(tensor, (sharding.flattened, sharding.flat[0]))
             difference = None if replayed is None else self.criterion.difference(recorded, replayed, scale)
         return difference
 

@@ -51,7 +51,7 @@ class Measurements:
         """Fingerprint what a value holds now, if it can be read. Returns the slot that the result will have."""
         slot = self._slots + 1
         sharding = value.sharding
-        flat = (sharding.shape, sharding.flat[0]) if sharding and sharding.flat else None
+        flat = (sharding.flattened, sharding.flat[0]) if sharding and sharding.flat else None
         on_host = value.storage.device == "cpu"
         if on_host and value.dtype in DTYPES and value.layout == "strided" and not (flat or value.neg):
             memory = self._values.memory(value.storage)

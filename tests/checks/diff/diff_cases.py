@@ -217,11 +217,22 @@ def megatron(variant):
     train(model.parameters(), backward, before_update=sync)
 
 
+class OwnStage(nn.Sequential):
+    """Each rank keeps all the layers, and runs its own half."""
+
+    def forward(self, x):
+        for layer in list(self)[dist.get_rank() * 6 :][:6]:
+            x = layer(x)
+        return x
+
+
 def stages(variant):
     """A pipeline by hand, whose stages both number their layers from 0."""
     rank, world = place()
     layers = [layer for _ in range(4) for layer in (nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH), nn.Tanh())]
     model = nn.Sequential(*layers[rank * 6 : rank * 6 + 12 // world])
+    if variant == "whole_copies":
+        model = OwnStage(*layers)
 
     def backward(step):
         for x in features(step).chunk(world):

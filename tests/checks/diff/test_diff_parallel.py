@@ -16,7 +16,7 @@ LANGUAGE = {
 HEALTHY = [
     *("plain:ddp_micro", "plain:ddp_micro_interleaved", "plain:ddp_strided", "plain:ddp_uneven_tokens"),
     *("plain:manual", "plain:fsdp1", "plain:four", "padded:ddp_tokens", "padded:fsdp1_orig_tokens+tensors", "bf16:ddp"),
-    *("megatron:healthy", "megatron:healthy_marked", "stages:healthy"),
+    *("megatron:healthy", "megatron:healthy_marked", "stages:healthy", "stages:whole_copies"),
     *("demo:ddp", "demo:fsdp", "demo:tp", "demo:pp", "demo:fsdp_tp", "experts:moe"),
 ]
 SCALED = {
@@ -125,6 +125,12 @@ def test_a_wrong_layout_in_a_backward_is_traced_to_its_function(against_referenc
     first, _ = against_reference(f"megatron:{fault}+ops")
     assert first.kind == "op"
     assert line in first.source.text and f"the backward of {function}" in first.message
+
+
+def test_a_gradient_is_received_in_the_backward_pass_of_its_microbatch(folder):
+    graph = gradcapture.load(folder / "stages:healthy").graph(0)
+    receives = [node for node in graph.nodes if node.collective and node.collective.kind == "recv"]
+    assert [(node.phase, node.microbatch) for node in receives] == [("backward", 0), ("backward", 1)]
 
 
 def test_stages_that_reuse_names_are_matched_by_their_weights(against_reference):

@@ -133,7 +133,7 @@ def _excuse_late_sync(pairing: PairedTensors, found: GradientComparison) -> None
         new = _hashes(pairing.pieces(after, name))
         if new and old != new:
             # Adam's first step depends only on signs, so equal weights alone do not show that the ranks spoke.
-            replicas_are_equal = len(set(new)) <= len(new) // fit.layout.count(SUM)
+            replicas_are_equal = len(set(new)) <= fit.layout.parts // fit.layout.count(SUM)
             harmless = replicas_are_equal and _communicates_later(pairing, name)
         else:
             harmless = not some_synced and not _promises_sync(pairing, name)

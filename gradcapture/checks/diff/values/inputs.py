@@ -150,12 +150,19 @@ def _external_data(graph: Graph) -> Iterator[Snapshot]:
     for node in graph.nodes:
         if stem(node.op) in ("lift_fresh", "lift_fresh_copy"):
             literals.update(node.inputs)
-    read = {value.storage for node in training_work(graph).nodes for value in node.reads}
+    read = {value.storage for node in training_work(graph).nodes for value in _operands(node)}
     read -= {snapshot.value.storage for snapshot in graph.inputs.values()}
     for snapshot in graph.externals.values():
         is_literal_number = snapshot.value in literals and snapshot.value.numel == 1
         if snapshot.stats and snapshot.value.storage in read and not is_literal_number:
             yield snapshot
+
+
+def _operands(node: Node) -> Sequence[Value]:
+    """With `beta=0` a product ignores its first argument, which may be scratch memory."""
+    if node.kwargs.get("beta") == 0:
+        return [value for value in node.reads if value is not node.args[0]]
+    return node.reads
 
 
 def _all_contents(graphs: Sequence[Graph]) -> set[Contents]:

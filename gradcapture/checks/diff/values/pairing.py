@@ -6,12 +6,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
+from gradcapture.analysis.flow import Flow
 from gradcapture.checks.diff.sides import GraphGroup
 from gradcapture.checks.diff.values.renaming import Renaming, module_renaming, renamings
 from gradcapture.checks.diff.values.shards import by_placements
 from gradcapture.checks.diff.values.tensors import TensorSummary, distance, snapshot_summary, stacked
 from gradcapture.checks.diff.values.tolerance import Tolerance, storage_rtol
 from gradcapture.ir import Graph, Snapshot, State
+from gradcapture.ir.matching import is_point_to_point
 
 GraphSnapshot = tuple[Graph, Snapshot]
 SnapshotLookup = Callable[[Graph, str], Snapshot | None]
@@ -38,6 +40,7 @@ class PairedTensors:
         self.reference = group.reference
         self.run = group.run
         self.same_plan = group.same_plan
+        self._reference_flow = Flow(self.reference[0])
         self.states: dict[str, State] = {}
         """The reference's parameters, each from the first rank that has it."""
         for graph in self.reference:
@@ -53,10 +56,13 @@ class PairedTensors:
         """The same by graph: for each of the reference's parameters that it holds, its names for it."""
         self._modules: dict[Graph, dict[str, str]] = {}
         unmatched = []
+        idle_copies = {} if self.same_plan else _idle_copies(self.run, renamed)
         for graph in self.run:
             renaming = {} if self.same_plan else renamed[graph.rank]
-            self._modules[graph] = module_renaming(self.states, graph, renaming)
+            self._modules[graph] = module_renaming(self.states, graph, renaming, self._users)
             for own_name in graph.parameters:
+                if own_name in idle_copies.get(graph, ()):
+                    continue
                 reference_name = own_name if self.same_plan else renaming.get(own_name)
                 if reference_name is not None and reference_name in self.states:
                     self.holders[reference_name].append((graph, own_name))
@@ -65,6 +71,9 @@ class PairedTensors:
                     unmatched.append(own_name)
         self.unmatched = list(dict.fromkeys(unmatched))
         """The parameters that the run trains and the reference lacks."""
+
+    def _users(self, name: str) -> list[str]:
+        return [node.module for node in self._reference_flow.uses.get(name, ())]
 
     def module(self, graph: Graph, module: str) -> str:
         """The reference's name for a module of either side."""
@@ -119,6 +128,20 @@ class PairedTensors:
         if not copies or copies[0].summed:
             return None
         return copies[0]
+
+
+def _idle_copies(graphs: Sequence[Graph], renamed: dict[int, Renaming]) -> dict[Graph, set[str]]:
+    """For each pipeline stage, the parameters that it holds and never uses, and that another rank trains."""
+    trained = {renamed[graph.rank].get(name) for graph in graphs for name in graph.gradients} - {None}
+    idle = {}
+    for graph in graphs:
+        names = [name for name in graph.parameters if name not in graph.gradients]
+        names = [name for name in names if renamed[graph.rank].get(name) in trained]
+        if not names or not any(node.collective and is_point_to_point(node.collective) for node in graph.nodes):
+            continue
+        used = {value.storage for node in graph.nodes if node.phase == "forward" for value in node.reads}
+        idle[graph] = {name for name in names if graph.parameters[name].value.storage not in used}
+    return idle
 
 
 def _equal(a: TensorSummary, b: TensorSummary) -> bool:

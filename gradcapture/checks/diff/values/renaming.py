@@ -7,9 +7,13 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from difflib import SequenceMatcher
 
+from msgspec import structs
+
+from gradcapture.checks.diff.values.shards import wholes_by_rank
+from gradcapture.checks.diff.values.tensors import TensorSummary, snapshot_summary
 from gradcapture.ir import Graph, State
 
 Renaming = dict[str, str]
@@ -21,11 +25,33 @@ def renamings(reference: dict[str, State], graphs: Sequence[Graph]) -> dict[int,
     names_by_alias = {alias: name for name, state in reference.items() for alias in state.aliases}
     names_by_alias.update({name: name for name in reference})
     found = {}
-    for graph in graphs:
-        by_name = _by_name(names_by_alias, graph.parameters)
-        found[graph.rank] = _corrected_by_value(by_name, reference, graph.parameters)
+    for rank, held in _with_shards_joined(graphs).items():
+        by_name = _by_name(names_by_alias, held)
+        found[rank] = _corrected_by_value(by_name, reference, held)
     _add_matches_by_shards(reference, graphs, found)
     return found
+
+
+def _with_shards_joined(graphs: Sequence[Graph]) -> dict[int, dict[str, State]]:
+    """Each rank's parameters, with the whole's shape and fingerprint where a part of the job shares out a tensor.
+
+    One that all the ranks share out has the same meaning on each, and is left as it is.
+    """
+    held = {graph.rank: dict(graph.parameters) for graph in graphs}
+    pieces: dict[str, list[TensorSummary]] = defaultdict(list)
+    for graph in graphs:
+        for name, state in graph.parameters.items():
+            sharding = state.sharding
+            if sharding is None or math.prod(map(len, sharding.groups)) == graph.world_size:
+                continue
+            if piece := snapshot_summary(graph, state):
+                pieces[name].append(piece)
+    for name, shards in pieces.items():
+        for rank, whole in wholes_by_rank(shards).items():
+            state = held[rank][name]
+            value = structs.replace(state.value, shape=whole.shape, sharding=None)
+            held[rank][name] = structs.replace(state, value=value, stats=whole.stats)
+    return held
 
 
 def _by_name(names_by_alias: dict[str, str], held: dict[str, State]) -> Renaming:
@@ -148,8 +174,14 @@ def _mean_square(states: Sequence[State]) -> str:
     return f"{total / max(numel, 1):.4e}"
 
 
-def module_renaming(reference: dict[str, State], graph: Graph, renaming: Renaming) -> dict[str, str]:
-    """The reference's names for the modules that hold renamed parameters, and for those around them."""
+def module_renaming(
+    reference: dict[str, State], graph: Graph, renaming: Renaming, users: Callable[[str], Collection[str]]
+) -> dict[str, str]:
+    """The reference's names for the modules that hold renamed parameters, and for those around them.
+
+    `users` gives the reference's modules that compute with a parameter. A last stage's head has its own copy of a
+    weight that the reference keeps in its embedding, and is not for that reason the embedding.
+    """
     modules: dict[str, str] = {}
     for name, match in renaming.items():
         if name not in graph.parameters or match not in reference:
@@ -158,6 +190,9 @@ def module_renaming(reference: dict[str, State], graph: Graph, renaming: Renamin
             continue
         own_path = graph.parameters[name].module.split(".")
         reference_path = reference[match].module.split(".")
+        if own_path[-1] != reference_path[-1]:
+            namesakes = (user.split(".") for user in users(match) if user.rpartition(".")[2] == own_path[-1])
+            reference_path = next(namesakes, reference_path)
         modules.setdefault(".".join(own_path), ".".join(reference_path))
         while own_path and reference_path and own_path[-1] == reference_path[-1]:
             own_path.pop()

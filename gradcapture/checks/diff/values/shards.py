@@ -1,4 +1,4 @@
-"""Puts together the pieces of a tensor that carry placements: those of DTensor, FSDP1 and FSDP2."""
+"""Puts together the pieces of a tensor that carry placements: those of DTensor, FSDP and other frameworks."""
 
 from __future__ import annotations
 
@@ -33,6 +33,13 @@ def by_placements(pieces: Sequence[TensorSummary]) -> list[TensorSummary]:
         if whole := _join_terms(list(terms.values())):
             wholes.append(whole)
     return sorted(wholes, key=lambda whole: (whole.rank, whole.microbatch))
+
+
+def wholes_by_rank(pieces: Sequence[TensorSummary]) -> dict[int, TensorSummary]:
+    """For each rank, the whole that its own mesh holds. Pipeline stages hold different tensors under one name."""
+    meshes = _mesh_numbers(pieces)
+    wholes = {meshes[whole.rank]: whole for whole in by_placements(pieces)}
+    return {rank: wholes[mesh] for rank, mesh in meshes.items() if mesh in wholes}
 
 
 def _mesh_numbers(pieces: Sequence[TensorSummary]) -> dict[int, int]:
@@ -85,10 +92,17 @@ def _join_shards(shards: list[TensorSummary], whole: Sharding) -> TensorSummary 
     if not filled or sum(shard.numel for shard in filled) != math.prod(whole.shape):
         return None
     blocks = []
+    slices_by_block = defaultdict(list)
     for shard in filled:
-        assert shard.sharding is not None
-        offset = shard.sharding.flat[:1] if shard.sharding.flat else shard.sharding.offset
+        own = shard.sharding
+        assert own is not None
+        offset = (0,) * len(own.shape) if own.flat and own.flattened == own.shape else own.offset
         if offset is None:  # It is not one block of the whole.
             return replace(pooled(shards), shape=whole.shape)
-        blocks.append((shard, offset))
-    return placed(blocks, whole.shape, flat=whole.flat is not None)
+        if own.flat:
+            slices_by_block[offset].append((shard, own.flat[:1]))
+        else:
+            blocks.append((shard, offset))
+    for offset, slices in slices_by_block.items():
+        blocks.append((placed(slices, whole.flattened, flat=True), offset))
+    return placed(blocks, whole.shape)
