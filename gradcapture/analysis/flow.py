@@ -44,8 +44,10 @@ def is_optimizer_slice(graph: Graph, name: str) -> bool:
     gradient = graph.gradients[name].sharding
     if gradient is None or not gradient.is_flat or name not in graph.parameters:
         return False
-    weight = graph.parameters[name].sharding
-    return weight is None or not weight.is_flat
+    weight = graph.parameters[name]
+    if weight.sharding is None or not weight.sharding.is_flat:
+        return True
+    return any(whole.storage is weight.value.storage for whole in weight.gathered)  # it is gathered in place
 
 
 def is_in_separate_model(graph: Graph, name: str) -> bool:

@@ -111,8 +111,9 @@ class Replicas:
         # By identity: equal groups are one object, and hashing a large one for each rank would be quadratic.
         for group in {id(each.ddp): each.ddp for each in held.values()}.values():
             yield Copies(group, "ddp")
+        under_megatron = any(info.flags.get("megatron_ddp") for info in infos.values())
         for group in {id(axis): axis for each in held.values() for axis in each.copies}.values():
-            yield Copies(group, "dtensor")
+            yield Copies(group, "megatron" if under_megatron else "dtensor")
         slots = {rank: (facts.stage(rank), infos[rank].shape, held[rank].part) for rank in held}
         flagged = {rank: slots[rank] for rank in held if _megatron_replicates(infos[rank].flags)}
         for ranks in by_value(flagged):
@@ -247,7 +248,10 @@ def _compare(
     info = structures[0].parameters[name]
     updated = any(structure.updated for structure in structures)
     before = {rank: held[rank].before for rank in ranks}
-    gradient = {rank: held[rank].gradient for rank in ranks}
+    slices = {held[rank].gradient_slice for rank in ranks}
+    if slices == {(0, 0)}:
+        return None  # these ranks only receive the new weight, and the copies that update it are compared too
+    gradient = {rank: held[rank].gradient if len(slices) == 1 else None for rank in ranks}
     after = {rank: held[rank].after for rank in ranks}
     if updated and not _apart(after) and (after != before or any(each.skipped for each in structures)):
         return None  # however the gradients differ, as under ZeRO, the update brings all copies to the same place

@@ -49,6 +49,8 @@ class RankParameter(Struct, frozen=True, gc=False):
     """The ranks along each mesh axis on which it is a Replicate DTensor."""
     shards: tuple[tuple[int, ...], ...]
     """The same for the other axes."""
+    gradient_slice: tuple[int, int] | None = None
+    """Under a sharded optimizer, the elements that `gradient` is of. Copies of a weight may have different ones."""
 
 
 _NO_PARAMETER = RankParameter(None, None, None, None, (), (), ())
@@ -183,6 +185,7 @@ def _collective(graph: Graph, node: int | None) -> Collective:
 def _rank_parameters(graph: Graph, previous: dict[str, RankParameter]) -> dict[str, RankParameter]:
     parameters = {}
     real = graph.origin == "recorded"
+    has_final_gradients = graph.has_final_gradients
     # Groups are looked up by identity, because hashing a large one for each parameter would be slow.
     ddp_groups: dict[int, tuple[int, ...]] = {}
     meshes: dict[int, _MeshGroups] = {}
@@ -196,21 +199,22 @@ def _rank_parameters(graph: Graph, previous: dict[str, RankParameter]) -> dict[s
         earlier = previous.get(name, _NO_PARAMETER)
         parameter = RankParameter(
             _digest(state, earlier.before) if real else None,
-            _digest(_comparable_gradient(graph, name), earlier.gradient) if real else None,
+            _digest(graph.gradients.get(name), earlier.gradient) if real and has_final_gradients else None,
             _digest(state.after, earlier.after) if real else None,
             sharding and (sharding.offset, sharding.flat),
             ddp_groups[id(ddp)],
             *meshes[id(sharding)],
+            _gradient_slice(graph, name),
         )
         parameters[name] = earlier if earlier == parameter else parameter
     return parameters
 
 
-def _comparable_gradient(graph: Graph, name: str) -> Snapshot | None:
-    """A gradient that should agree wherever its weight does. Under ZeRO, each copy of a weight has another slice."""
-    if name not in graph.gradients or not graph.has_final_gradients or is_optimizer_slice(graph, name):
+def _gradient_slice(graph: Graph, name: str) -> tuple[int, int] | None:
+    gradient = graph.gradients.get(name)
+    if gradient is None or gradient.sharding is None or not is_optimizer_slice(graph, name):
         return None
-    return graph.gradients[name]
+    return gradient.sharding.flat
 
 
 def _digest(snapshot: Snapshot | None, earlier: Digest | None) -> Digest | None:

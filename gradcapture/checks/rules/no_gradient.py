@@ -179,7 +179,10 @@ def _has_gradient(flow: Flow, name: str) -> bool:
         return False
     if "ddp" in graph.parameters[name].attributes and name not in flow.uses:
         return False
-    return any(node.phase != "forward" and stem(node.op) != "zero_" for node in flow.writers(graph.gradients[name]))
+    gradient = graph.gradients[name]
+    if gradient.sharding and gradient.sharding.is_flat and not gradient.value.numel:
+        return True  # the ranks that hold its elements can tell
+    return any(node.phase != "forward" and stem(node.op) != "zero_" for node in flow.writers(gradient))
 
 
 def _find_cuts(flow: Flow) -> dict[str, _Cut | None]:
