@@ -179,8 +179,6 @@ class ParameterTable:
         """A trainable tensor that the forward pass uses is a parameter, even if it belongs to no module."""
         if op.where[1].phase != "forward":
             return
-        if op.effects.communicates and op.effects.name.startswith("recv"):  # an activation from another stage
-            self._considered.update(value.storage for value in op.writes)
         loose = []
         for tensor, value in zip(op.tensors, op.values, strict=False):
             storage = value.storage
