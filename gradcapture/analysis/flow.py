@@ -52,13 +52,18 @@ def is_optimizer_slice(graph: Graph, name: str) -> bool:
 
 def is_in_separate_model(graph: Graph, name: str) -> bool:
     """Whether a parameter belongs to one of several models that the step calls. Their outputs have its prefix."""
-    prefix = model_prefix(name)
+    prefix = model_prefix(graph, name)
     return any(output.startswith(prefix) for output in graph.outputs)
 
 
-def model_prefix(name: str) -> str:
-    """The first part of a name, with its dot. Where a step has several models, it says which."""
-    return name.partition(".")[0] + "."
+def model_prefix(graph: Graph, name: str) -> str:
+    """The start of a name that says which model it is in, where a step has several: "teacher." or "models.1."."""
+    first, _, rest = name.partition(".")
+    second = rest.partition(".")[0]
+    member = f"{first}.{second}."
+    if second.isdigit() and any(output.startswith(member) for output in graph.outputs):
+        return member
+    return f"{first}."
 
 
 def numbers_in(node: Node) -> tuple[str, ...]:

@@ -106,7 +106,7 @@ def _masters(optimizer: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor | None
                 yield parameter, None if place is None else groups[place[0]]["params"][place[1]]
         return
     halves = [parameter for group in getattr(optimizer, "float16_groups", ()) for parameter in group]
-    parameter_of = {id(parameter.main_param): parameter for parameter in halves}
+    parameter_of = {id(parameter.main_param): parameter for parameter in halves if source_of(parameter)}
     for group in groups:
         for master in group["params"]:
             yield parameter_of.get(id(master), master), master

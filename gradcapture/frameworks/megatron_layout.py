@@ -85,7 +85,13 @@ _SOURCES: weakref.WeakValueDictionary[int, MegatronParameter] = weakref.WeakValu
 """By the parameter's id, for as long as a step holds them. Not every optimizer refers to its model's wrapper."""
 
 
+_WRAPPER_ATTRIBUTES = ("buffers", "expert_parallel_buffers", "dp_cp_group", "expt_dp_group", "tp_group")
+
+
 def parameters_of(wrapper: Any) -> Iterator[ManagedParameter]:
+    """Nothing under a release whose wrapper does not keep its groups. Its parameters then count as plain ones."""
+    if not all(hasattr(wrapper, name) for name in _WRAPPER_ATTRIBUTES):
+        return
     buffers: dict[int, tuple[Any, tuple[int, ...]]] = {}
     kinds = (wrapper.buffers, wrapper.dp_cp_group), (wrapper.expert_parallel_buffers, wrapper.expt_dp_group)
     for kind, group in kinds:

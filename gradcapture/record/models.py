@@ -114,22 +114,27 @@ def _named_modules() -> list[tuple[str, nn.Module]]:
     labels: dict[int, set[str]] = defaultdict(set)
     loop_variables: set[str] = set()
     codes = []
+    lists = []
     for code, frame_variables in variables_by_frame():
         codes.append(code)
-        lists = []
         for label, item in _with_attributes_of_self(frame_variables):
             if _is_module(item):
                 found.setdefault(id(item), (label, item))
                 labels[id(unwrapped(item))].add(label)
             elif members := _modules_in_list(item):
                 lists.append((label, members))
-        while lists and codes:
-            loop_variables |= _loop_variables(codes.pop())
-        for label, members in lists:
-            if not all(labels[id(unwrapped(member))] - loop_variables for member in members):
-                for index, member in enumerate(members):
-                    listed.setdefault(id(member), (f"{label}.{index}", member))
+    if lists:
+        for code in codes:
+            loop_variables |= _loop_variables(code)
+    for label, members in lists:
+        if not _have_own_variables(members, labels, loop_variables):
+            for index, member in enumerate(members):
+                listed.setdefault(id(member), (f"{label}.{index}", member))
     return [*listed.values(), *found.values()]
+
+
+def _have_own_variables(members: list[nn.Module], labels: dict[int, set[str]], loop_variables: set[str]) -> bool:
+    return all(labels[id(unwrapped(member))] - loop_variables for member in members)
 
 
 def _with_attributes_of_self(frame_variables: list[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:

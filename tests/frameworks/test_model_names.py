@@ -9,6 +9,7 @@ from torch import nn
 
 import gradcapture
 from gradcapture.frameworks import modules
+from gradcapture.frameworks.megatron_layout import parameters_of
 from gradcapture.ir.names import current_pattern
 
 
@@ -120,3 +121,27 @@ def test_models_in_a_list_keep_their_own_variables():
             x = part(x)
         x.sum().backward()
     assert list(capture.graph.parameters) == ["encoder.weight", "decoder.weight"]
+
+
+def test_models_in_a_list_keep_the_variables_of_a_function_that_is_given_them():
+    def distil(student, teacher):
+        with gradcapture.capture(formats=[], strict=True) as capture:
+            (student(torch.ones(2)) - teacher(torch.ones(2))).sum().backward()
+        return capture.graph
+
+    pair = (nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
+    assert list(distil(*pair).parameters) == ["student.weight", "teacher.weight"]
+
+
+def test_a_teacher_in_a_list_is_a_model_of_its_own():
+    models = [nn.Linear(2, 2), nn.Linear(2, 2)]
+    with gradcapture.capture(formats=[], strict=True) as capture:
+        with torch.no_grad():
+            target = models[1](torch.ones(2))
+        (models[0](torch.ones(2)) - target).square().sum().backward()
+    assert "models.1.weight" in capture.graph.parameters
+    assert {finding.severity for finding in gradcapture.check(capture.dir)} == {"note"}
+
+
+def test_a_megatron_wrapper_that_keeps_no_groups_leaves_its_parameters_plain():
+    assert list(parameters_of(Wrapper(network()))) == []

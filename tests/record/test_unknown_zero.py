@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 import unknown_zero_job as job
 from launching import torchrun
 
@@ -20,6 +21,23 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unknown_zero")
     torchrun(job.__file__, folder, cwd=folder)
     return folder
+
+
+def test_a_logged_loss_is_not_taken_for_a_copy_of_the_gradients():
+    model = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.Linear(4, 1))
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with gradcapture.capture(model, formats=[], strict=True) as capture:
+            loss = model(torch.ones(2, 8)).sum()
+            loss.backward()
+            dist.all_reduce(torch.tensor([loss.item(), 2.0] * 4))
+            with torch.no_grad():
+                for parameter in model.parameters():
+                    parameter -= 0.1 * parameter.grad
+            dist.all_reduce(torch.ones(30))
+    finally:
+        dist.destroy_process_group()
+    assert capture.graph.gaps == []
 
 
 def one_process(folder, learning_rate):

@@ -164,7 +164,7 @@ def _severity(graph: Graph, name: str, cut: _Cut) -> Severity:
 
 
 def _is_in_untrained_model(graph: Graph, name: str) -> bool:
-    prefix = model_prefix(name)
+    prefix = model_prefix(graph, name)
     if any(other.startswith(prefix) for other in graph.gradients):
         return False
     return is_in_separate_model(graph, name)

@@ -167,7 +167,7 @@ class GradientObserver:
 
     def before_op(self, op: Op) -> None:
         if op.effects.communicates:
-            self._syncs.note(op, self._tape.writer.next_node)
+            self._syncs.note(op, self._tape.writer.next_node, self._carriers)
         if not self._carriers or op.where[1].phase != "other":
             return
         everything = self._table.parameters

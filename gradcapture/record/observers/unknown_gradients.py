@@ -29,6 +29,8 @@ class _Sync(NamedTuple):
     kind: str
     storages: frozenset[Storage]
     numel: int
+    may_be_bucket: bool
+    """It ran within backward, or was seen to read a copy of gradients. Otherwise it may well be logging."""
 
 
 class SyncLog:
@@ -37,14 +39,16 @@ class SyncLog:
     def __init__(self) -> None:
         self._syncs: list[_Sync] = []
 
-    def note(self, op: Op, node: int) -> None:
+    def note(self, op: Op, node: int, carriers: set[Storage]) -> None:
+        """`carriers` are the storages known to hold gradients, or copies of them."""
         origin, context = op.where
         form = FORMS.get(family(op.effects.op))
         if form is None or origin is not None or context.phase == "forward" or context.recompute:
             return
         storages = frozenset(value.storage for value in op.values)
         numel = sum(value.numel for value in op.reads if "float" in value.dtype and value.shape)
-        self._syncs.append(_Sync(node, form.kind, storages, numel))
+        may_be_bucket = context.phase == "backward" or not storages.isdisjoint(carriers)
+        self._syncs.append(_Sync(node, form.kind, storages, numel, may_be_bucket))
 
     def doubt(self, named: list[NamedGradient], unheld: list[NamedGradient]) -> str | None:
         """Why the gradients of parameters that no optimizer holds may not be the final ones."""
@@ -55,7 +59,10 @@ class SyncLog:
         last = max(named, key=lambda gradient: gradient.writer)
         storages = {gradient.value.storage for gradient in named}
         reduced_elsewhere = 0
+        largest = max(gradient.value.numel for gradient in unheld)
         for sync in self._syncs:
+            if not sync.may_be_bucket and sync.numel < largest:
+                continue
             reduces = sync.kind == "all_reduce" or sync.kind in _SCATTERING
             if reduces and sync.node > last.writer and sync.storages.isdisjoint(storages):
                 reduced_elsewhere += sync.numel
