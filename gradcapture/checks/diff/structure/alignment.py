@@ -172,6 +172,7 @@ def align(reference: Graph, run: Graph) -> Alignment:
     matcher.pair_within_groups(*alignment.unpaired(), lambda node: (_place(node), node.autograd))
     _pair_moved(alignment, *alignment.unpaired())
     _exchange_by_dataflow(alignment)
+    _pair_moved(alignment, *alignment.unpaired())  # those that the exchange has set free
     return alignment
 
 
@@ -258,6 +259,10 @@ def _exchange_by_dataflow(alignment: Alignment) -> None:
         while candidates:
             other = candidates.popleft()
             partner = alignment.in_reference.get(other)
+            if partner is None and other.source == counterpart.source:  # on another line, it is an inserted op
+                del alignment.in_reference[counterpart]
+                alignment.pair(node, other)
+                break
             if partner is not None and partner.id > node.id:
                 alignment.pair(node, other)
                 alignment.pair(partner, counterpart)
