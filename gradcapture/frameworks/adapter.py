@@ -138,6 +138,12 @@ class StepEvents(Protocol):
     def acting_as(self, role: Role) -> AbstractContextManager[None]:
         """The ops in this block have that role."""
 
+    def begin_bucket(self) -> None:
+        """The rest of the gradient's hook that is running works on a bucket of several modules' gradients."""
+
+    def waits_out_of_sight(self, work: Any) -> None:
+        """C++ code has been handed this collective's Work, and will wait for it."""
+
     def note_gathered(self, parameters: Iterable[torch.Tensor]) -> None:
         """These parameters may have a new `TensorSource.gathered`."""
 

@@ -10,7 +10,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gradcapture.frameworks.adapter import Adapter, Replication
+from gradcapture.frameworks.adapter import Adapter, Replication, StepEvents
+from gradcapture.torchapi.patches import Patches
+from gradcapture.torchapi.private import JOIN_COUNT
 
 
 class DdpAdapter(Adapter):
@@ -32,6 +34,34 @@ class DdpAdapter(Adapter):
 
     def work_outside_compiled_code(self, module: nn.Module) -> str | None:
         return "DDP averages the gradients" if self.is_wrapper(module) else None
+
+    def watch(self, patches: Patches, step: StepEvents) -> None:
+        if not dist.is_available():
+            return
+
+        def watch_bucket(original: Any) -> Any:
+            """A comm hook runs inside the hook of whichever gradient came last, and first asks for its tensors."""
+
+            def contents(bucket: Any) -> Any:
+                if len(bucket.parameters()) > 1:
+                    step.begin_bucket()
+                return original(bucket)
+
+            return contents
+
+        def watch_count(original: Any) -> Any:
+            """Under `join`, the reducer waits for the count of the ranks that are left only if it divides by it."""
+
+            def hand_over(reducer: Any, work: Any, divide_by_initial_world_size: bool) -> Any:
+                if not divide_by_initial_world_size:
+                    step.waits_out_of_sight(work)
+                return original(reducer, work, divide_by_initial_world_size)
+
+            return hand_over
+
+        for name in ("buffer", "gradients"):
+            patches.wrap(dist.GradBucket, name, watch_bucket)
+        patches.wrap(dist.Reducer, JOIN_COUNT, watch_count)
 
     def process_groups(self, module: nn.Module) -> Iterable[Any]:
         """The reducer would free the group with the GIL held, and wait for gloo's threads, which may need the GIL.

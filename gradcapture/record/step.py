@@ -183,7 +183,7 @@ class Step:
             self._gradients.before_backward()
             self._first_of_backward = self.tape.writer.next_node
             for root in roots:
-                if isinstance(root, torch.Tensor) and root.numel() == 1 and not private.was_emptied(root):
+                if isinstance(root, torch.Tensor) and root.numel() == 1 and not self._unseen.is_placeholder(root):
                     self._markers.outputs(None, "loss", root)
             self.tape.flush()
         tracker.claim_nodes(None, False)
@@ -265,6 +265,12 @@ class Step:
         finally:
             if entered:
                 tape.guarded(tape.tracker.pop)
+
+    def begin_bucket(self) -> None:
+        self.tape.guarded(self.tape.tracker.begin_bucket)
+
+    def waits_out_of_sight(self, work: Any) -> None:
+        self.tape.guarded(self._waits.expect_no_wait, work)
 
     def note_gathered(self, parameters: Iterable[torch.Tensor]) -> None:
         self.tape.guarded(self._table.note_gathered_parameters, parameters)

@@ -25,6 +25,8 @@ _PLUMBING = (
     "/typing_extensions.py",  # torch wraps some collectives in its `deprecated`
     "/deepspeed/comm/",
     "/deepspeed/utils/nvtx.py",
+    "/megatron/core/tensor_parallel/mappings.py",
+    "/megatron/core/pipeline_parallel/p2p_communication.py",
     "/lightning/fabric/utilities/distributed.py",
     "/lightning_fabric/utilities/distributed.py",
     "/torchmetrics/utilities/distributed.py",

@@ -44,6 +44,9 @@ _STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 # Where a functional collective's result keeps its plain tensor.
 PENDING_RESULT = "elem"
 
+# The method by which DDP's reducer is handed the all-reduce that counts the ranks, and may then wait for it in C++.
+JOIN_COUNT = "_set_forward_pass_work_handle"
+
 PIPELINE_STAGES = "torch.distributed.pipelining.stage"
 
 HigherOrderOperator: Any = torch._ops.HigherOrderOperator

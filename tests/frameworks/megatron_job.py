@@ -116,7 +116,7 @@ def build(plan):
         **precision(plan),
     )
     optimizer = get_megatron_optimizer(settings, chunks)
-    if config.fp16:
+    if config.fp16 or "pp" in plan:
         config.grad_scale_func = optimizer.scale_loss
     if "overlap" in plan:
         config.no_sync_func = [chunk.no_sync for chunk in chunks] if len(chunks) > 1 else chunks[0].no_sync

@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -147,6 +148,22 @@ def test_a_gradient_is_received_in_the_backward_pass_of_its_microbatch(folder, p
     receives = [node for node in graph.nodes if node.collective and node.collective.kind == "recv"]
     assert [node.microbatch for node in receives if node.phase == "backward"] == microbatches
     assert "loss" not in graph.outputs  # backward starts from an output that was freed down to one element
+
+
+def test_the_scaled_stand_in_for_a_freed_loss_is_no_loss(folder):
+    graph = gradcapture.load(folder / "pp-distopt-overlap").graph(3, 1)
+    assert graph.complete and "loss" not in graph.outputs
+    assert sum(node.op == "gradcapture.unseen_write" for node in graph.nodes) == 2
+
+
+def test_a_collective_has_the_line_that_asked_for_it(folder):
+    graph = gradcapture.load(folder / "tp-pp-interleaved-deep").graph(0, 1)
+    files = defaultdict(set)
+    for node in graph.nodes:
+        if node.collective and node.phase in ("forward", "backward"):
+            files[node.function or node.collective.kind].add(Path(node.source.file).name)
+    assert files["_ReduceFromModelParallelRegion"] == {"layers.py"}
+    assert files["send"] == files["recv"] == {"schedules.py"}
 
 
 def test_a_norm_without_its_all_reduce_is_the_first_finding(folder):

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
 import gradcapture
 from gradcapture.cli import main
@@ -121,6 +122,22 @@ def collective_modules(model, call):
 def test_a_buckets_all_reduce_belongs_to_the_whole_model():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
     assert collective_modules(model, nn.parallel.DistributedDataParallel(model)) == ["", ""]
+
+
+@pytest.mark.parametrize("stats", ["none", "ops"])
+def test_a_comm_hooks_ops_belong_to_the_whole_model(stats):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+    wrapped = nn.parallel.DistributedDataParallel(model)
+    wrapped.register_comm_hook(None, fp16_compress_hook)
+    with gradcapture.capture(model, dir="out", strict=True, formats=[], stats=stats) as cap:
+        for _ in range(2):
+            wrapped(torch.ones(2, 4)).sum().backward()
+    on_halves = [
+        node for node in cap.graph.nodes if any(value.dtype == "float16" for value in node.reads + node.writes)
+    ]
+    assert {"aten._to_copy.default", "aten.copy_.default"} <= {node.op for node in on_halves}
+    assert {node.module for node in on_halves} == {""}
+    assert [node.module for node in cap.graph.nodes if node.op == "aten.add_.Tensor"] == ["1", "1", "0", "0"]
 
 
 def test_the_all_reduce_of_one_gradient_belongs_to_its_module():

@@ -21,7 +21,7 @@ from gradcapture.record.tape.ops import Op, Ops
 from gradcapture.record.tape.tape import Tape
 from gradcapture.torchapi.frames import caller_file, is_users
 from gradcapture.torchapi.patches import Patches
-from gradcapture.torchapi.private import has_own_dispatch, hidden, is_tracing, mode_is_on, switched
+from gradcapture.torchapi.private import has_own_dispatch, hidden, is_tracing, mode_is_on, switched, was_emptied
 
 _MAX_WATCHED = 64 << 20
 """Watched memory is checksummed at each use, so larger storages are left alone."""
@@ -44,7 +44,9 @@ class UnseenWrites:
         unless torch or a framework's sharding code made it (True)."""
         self._watched: dict[Storage, tuple[int | None, int | None]] = {}
         """Memory that numpy or a raw pointer can reach: its last writer and its checksum, when last looked at."""
-        tape.interest.reasons += self._blank, self._watched
+        self._placeholders: set[Storage] = set()
+        """What a pipeline put in the place of an output that it freed, and whatever is computed from that."""
+        tape.interest.reasons += self._blank, self._watched, self._placeholders
         ops.observers.append(self._before_op)
         ops.followers.append(self._after_op)
         for name in ("numpy", "data_ptr", "__dlpack__"):
@@ -86,7 +88,7 @@ class UnseenWrites:
         where = None, tape.tracker.now()[1]
         detail = tape.results([whole], save=True)
         id = tape.append_plain(op, [whole], [], [whole], where, detail, opaque=True)
-        if op == UNSEEN_WRITE:
+        if op == UNSEEN_WRITE and storage not in self._placeholders:
             tape.gap("unseen_write", f"something other than a torch op wrote to a tensor, {how}", id)
         if storage in self._watched:
             self._watch(value)
@@ -98,12 +100,21 @@ class UnseenWrites:
             self.check_all((*op.reads, *op.writes))
         for value in op.reads:
             if self._is_blank(value) and _computes_with(op, value, self._blank[value.storage]):
+                if _was_freed(op, value):
+                    self._placeholders.add(value.storage)
                 self._report(value, "such as a C++ or CUDA extension, or else the job read uninitialised memory")
+
+    def is_placeholder(self, tensor: torch.Tensor) -> bool:
+        return was_emptied(tensor) or self._tape.value_of(tensor).storage in self._placeholders
 
     def _is_blank(self, value: Value) -> bool:
         return value.storage in self._blank and value.storage not in self._tape.written and value.numel > 0
 
     def _after_op(self, op: Op) -> None:
+        if self._placeholders and any(value.storage in self._placeholders for value in op.reads):
+            results = [value.storage for value in op.writes if value.numel == 1]
+            self._placeholders.update(results)
+            self._tape.interest.storages.update(results)
         if op.effects.uninitialised:
             self._note_blank(op.values[-1].storage, _is_sharding(op) or not is_users(caller_file()))
         elif op.effects.name == "lift_fresh" and op.values[0].layout == "strided":
@@ -207,6 +218,10 @@ class UnseenWrites:
 def _is_sharding(op: Op) -> bool:
     role = op.where[1].role
     return role is not None and role.work == "sharding"
+
+
+def _was_freed(op: Op, value: Value) -> bool:
+    return any(given is value and was_emptied(tensor) for given, tensor in zip(op.values, op.tensors, strict=False))
 
 
 def _computes_with(op: Op, value: Value, made_by_torch: bool) -> bool:

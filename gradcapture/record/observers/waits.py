@@ -184,7 +184,7 @@ class Waits:
 
         return wait
 
-    def _expect_no_wait(self, work: Any) -> None:
+    def expect_no_wait(self, work: Any) -> None:
         if pending := self._pending_for(work):
             pending.unseen_wait = True
 
@@ -192,14 +192,14 @@ class Waits:
         def is_completed(work: Any) -> bool:
             done = original(work)
             if done:
-                self._tape.guarded(self._expect_no_wait, work)
+                self._tape.guarded(self.expect_no_wait, work)
             return done
 
         return is_completed
 
     def _watch_future(self, original: Any) -> Any:
         def get_future(work: Any) -> Any:
-            self._tape.guarded(self._expect_no_wait, work)
+            self._tape.guarded(self.expect_no_wait, work)
             return original(work)
 
         return get_future

@@ -54,6 +54,8 @@ class Backward(Struct):
 
     create_graph: bool
     source: int | None
+    bucket_leaves: set[int] = set()
+    """The ids of the leaves whose hooks have gone on from their own gradient to a whole bucket."""
 
 
 class ThreadState:
@@ -149,6 +151,11 @@ class ContextTracker:
     def pop(self) -> None:
         self.thread.scopes.pop()
 
+    def begin_bucket(self) -> None:
+        parameter = hooked_parameter()
+        if parameter is not None and self.backwards:
+            self.backwards[-1].bucket_leaves.add(id(parameter))
+
     def now(self, with_callers: bool = False, device: str = "cpu") -> Origin:
         """The context of an op that runs now, and the forward node that it differentiates."""
         thread = self.thread
@@ -197,6 +204,8 @@ class ContextTracker:
                 autograd = None if recompute else node.removeprefix("torch::autograd::")
                 if origin is None and not scope.forward:
                     model, module = self.owners.get(leaf, (model, module))
+                    if leaf in backward.bucket_leaves:
+                        module = ""
             if source is None and (origin is None or origin[1].source is None):
                 source = backward.source
         elif scope.phase or scope.forward:

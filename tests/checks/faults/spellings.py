@@ -81,17 +81,27 @@ def polled(bad):
     return _logging(log)
 
 
-@case(source_text=False, healthy=True)
-def joined(bad):
-    """Torch drops the handles of the collectives by which it counts the ranks that are left."""
+def _joining(**options):
     model = nn.parallel.DistributedDataParallel(Model())
     step = train(model)
 
     def joined_step(index):
-        with model.join():
+        with model.join(**options):
             step(index)
 
     return joined_step
+
+
+@case(source_text=False, healthy=True)
+def joined(bad):
+    """Torch drops the handles of the collectives by which it counts the ranks that are left."""
+    return _joining()
+
+
+@case(source_text=False, healthy=True)
+def joined_and_divided_by_the_count(bad):
+    """The reducer waits for that count in C++, and reads it."""
+    return _joining(divide_by_initial_world_size=False)
 
 
 def _two_conversions(convert):

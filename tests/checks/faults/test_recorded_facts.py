@@ -52,8 +52,9 @@ def test_a_dropped_handle_is_a_warning_however_it_is_spelled(spelled, name, mark
     assert not spelled.findings(name, bad=False)
 
 
-def test_a_handle_that_torch_drops_is_not_held_against_the_user(spelled):
-    assert {finding.severity for finding in spelled.findings("joined", bad=False)} == {"note"}
+@pytest.mark.parametrize("name", ["joined", "joined_and_divided_by_the_count"])
+def test_a_handle_that_torch_drops_is_not_held_against_the_user(spelled, name):
+    assert {finding.severity for finding in spelled.findings(name, bad=False)} == {"note"}
 
 
 def test_a_kept_handle_is_only_a_note(spelled):
