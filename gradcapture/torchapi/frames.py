@@ -21,6 +21,7 @@ _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _LAUNCHERS = sysconfig.get_path("scripts") + os.sep
 _PLUMBING = (
     "-packages/accelerate/",
+    "-packages/safetensors/",
     "-packages/triton/",
     "/typing_extensions.py",  # torch wraps some collectives in its `deprecated`
     "/deepspeed/comm/",

@@ -2,6 +2,7 @@
 
 import pytest
 from launching import JOBS, cli, torchrun
+from wandb_logs import offline_runs, wandb_env
 
 import gradcapture
 
@@ -73,6 +74,42 @@ def test_fake_parameters_move_into_flat_buffers_and_keep_their_references(tmp_pa
         weight = graph.parameters[f"{layer}.weight"].value
         bias = graph.parameters[f"{layer}.bias"].value
         assert weight.storage is bias.storage is buffer.storage and bias.offset == weight.numel
+
+
+def simulate_saving(folder, *arguments, settings=()):
+    command = "run", "capture.dir=out", "simulate.world_size=8", *SETTINGS, *settings, JOBS / "saving.py", *arguments
+    done = cli(*command, cwd=folder, env=wandb_env(folder), check=False, timeout=120)
+    assert not (folder / "checkpoint").exists()
+    return done, gradcapture.load(folder / "out")
+
+
+def test_no_code_of_the_script_runs_after_the_last_chosen_step(tmp_path):
+    done, run = simulate_saving(tmp_path, 100, "by_hand")
+    assert done.returncode == 0 and "Traceback" not in done.stderr and "gradcapture info out" in done.stderr
+    assert done.stdout.startswith("step 0\nstep 1\nstep 2\n") and "step 4" not in done.stdout
+    assert (run.steps, run.info[0].outcome, run.info[0].sealed, run.info[0].notes) == ([0, 2], "finished", True, [])
+    assert run.graph(0, 2).complete
+
+
+@pytest.mark.parametrize("arguments", [(2, "torch"), (2, "safetensors"), (100, "distributed", "each_step")])
+def test_a_script_that_saves_before_the_last_chosen_step_is_stopped_there(tmp_path, arguments):
+    done, run = simulate_saving(tmp_path, *arguments)
+    assert (done.returncode, run.steps) == (0, [0]) and run.graph().complete
+    assert "before it could save simulated weights" in done.stderr and "before capture.steps [2]" in done.stderr
+    assert f"stopped at {JOBS / 'saving.py'}:" in done.stderr
+
+
+def test_a_failure_is_told_though_the_script_answers_it_by_saving(tmp_path):
+    done, run = simulate_saving(tmp_path, 100, "torch", "fails")
+    assert (done.returncode, run.info[0].error) == (1, "ValueError: no shape came from the next stage")
+
+
+@pytest.mark.parametrize("arguments", [(100, "by_hand", "wandb"), (3, "by_hand", "wandb", "finish")])
+def test_the_stopped_scripts_wandb_run_gets_the_capture_and_is_finished(tmp_path, arguments):
+    done, _ = simulate_saving(tmp_path, *arguments, settings=["wandb.mode=offline", "simulate.tensors=fake"])
+    (run,) = offline_runs(tmp_path)
+    assert done.returncode == 0 and "rank0/step2/graph.gcap" in run.files()
+    assert [record.exit_code for record in run.of_type("exit")] == [0]
 
 
 def test_launch_takes_the_same_keys(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,3 +29,9 @@ class WandbDestination:
     def for_worker(self) -> WandbDestination:
         """The run of this process is not the worker's."""
         return WandbDestination()
+
+    def before_sudden_exit(self) -> None:
+        """The job's own run, which may hold the capture, is finished and not left as crashed."""
+        wandb = sys.modules.get("wandb")
+        if wandb is not None and getattr(wandb, "run", None) is not None:
+            wandb.teardown()

@@ -31,3 +31,6 @@ class Destination(Protocol):
 
     def for_worker(self) -> Destination:
         """The same, for a process that the job starts. It is pickled."""
+
+    def before_sudden_exit(self) -> None:
+        """The process will end without its exit handlers. Send what they would have sent."""

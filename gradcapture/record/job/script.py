@@ -14,7 +14,7 @@ from gradcapture.record.job.destination import Destination
 from gradcapture.record.job.follower import Follower
 from gradcapture.record.job.watcher import LoopOptions
 from gradcapture.record.models import Models
-from gradcapture.record.simulation import rank
+from gradcapture.record.simulation.rank import SimulatedRank
 from gradcapture.torchapi.frames import is_ours
 
 
@@ -41,13 +41,11 @@ def run_script(config: Config, target: str, args: list[str], destination: Destin
     return 0 if error is None else 1
 
 
-def _start_capture(config: Config, destination: Destination) -> tuple[Follower, rank.SimulatedRank | None]:
+def _start_capture(config: Config, destination: Destination) -> tuple[Follower, SimulatedRank | None]:
     if config.simulate.world_size is None:
         return Follower(config, Models(None), None, LoopOptions(whole_job=True), destination), None
-    follower = Follower(rank.settings(config), Models(None), None, rank.loop_options(config), destination)
-    if follower.session is None or follower.watcher is None:
-        return follower, None
-    return follower, rank.SimulatedRank(follower.session, follower.watcher)
+    simulation = SimulatedRank(config, destination)
+    return simulation.follower, simulation
 
 
 def _prepare(target: str, args: list[str], module: bool) -> None:

@@ -63,6 +63,10 @@ class Watcher:
         """The job is in its model, a backward pass or an update, and not, say, loading data."""
         return self._events.is_computing
 
+    @property
+    def has_trained(self) -> bool:
+        return self.index > 0 or (self._open is not None and self._open.stage.has_trained)
+
     # Beginning and ending steps
 
     def _begin(self, module: nn.Module | None, stage: StepStage = StepStage.BEGUN) -> OpenStep:
@@ -259,8 +263,7 @@ class Watcher:
 
     def withdraw(self) -> bool:
         """Take back a capture that has seen no training. False if it has."""
-        has_trained = self.index > 0 or (self._open is not None and self._open.stage.has_trained)
-        if has_trained or self._session.closed:
+        if self.has_trained or self._session.closed:
             return False
         self._open = None
         self._session.withdraw()
