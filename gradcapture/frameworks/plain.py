@@ -38,6 +38,22 @@ class PlainSource(TensorSource):
         return holder if holder is not None and holder.is_leaf else None
 
 
+class SideSource(TensorSource):
+    """One of the `side_tensors` of a wrapper subclass, such as the scale of a quantized weight."""
+
+    def __init__(self, wrapper: TensorSource, attribute: str) -> None:
+        self._wrapper = wrapper
+        self._attribute = attribute
+
+    @property
+    def holder(self) -> Any:
+        return registry.side_tensors(self._wrapper.holder).get(self._attribute)
+
+    def shard(self) -> LocalPart | None:
+        holder = self.holder
+        return None if holder is None else registry.local_part(holder)
+
+
 class SliceSource(PlainSource):
     """One parameter's elements in a contiguous tensor that may hold those of others too."""
 

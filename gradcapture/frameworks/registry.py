@@ -13,7 +13,8 @@ from gradcapture.frameworks import ddp, deepspeed, dtensor, fsdp1, fsdp2, megatr
 from gradcapture.frameworks.adapter import Adapter, LocalPart, ManagedParameter, Method, Replication, StepEvents
 from gradcapture.ir import Role
 from gradcapture.torchapi.patches import Patches
-from gradcapture.torchapi.private import PENDING_RESULT, loaded, outside_transforms, without_pending_wait
+from gradcapture.torchapi.private import PENDING_RESULT, loaded, outside_transforms
+from gradcapture.torchapi.tensors import inner_tensors
 
 ADAPTERS: tuple[Adapter, ...] = (
     ddp.DdpAdapter(),
@@ -140,8 +141,25 @@ def local_part(tensor: torch.Tensor) -> LocalPart:
         return tensor, None
     adapter = _adapter_of(tensor)
     if adapter is not None:
-        return adapter.local_part(tensor)
-    return without_pending_wait(tensor), None
+        return unwrapped_part(adapter.local_part(tensor))
+    return unwrapped_part((tensor, None))
+
+
+def unwrapped_part(part: LocalPart) -> LocalPart:
+    """A wrapper subclass, such as a quantized weight, goes by the largest tensor that it holds."""
+    tensor, sharding = part
+    data = next(iter(inner_tensors(tensor).values()), None)
+    if data is None:
+        return part
+    plain, inner_sharding = local_part(data)
+    keeps_shape = sharding is not None and plain.shape == tensor.shape
+    return plain, sharding if keeps_shape else inner_sharding
+
+
+def side_tensors(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """What a wrapper subclass holds besides its `local_part`, by attribute: scales, zero points, offsets."""
+    inner = list(inner_tensors(tensor).items())
+    return {**side_tensors(inner[0][1]), **dict(inner[1:])} if inner else {}
 
 
 @functools.lru_cache(maxsize=4096)

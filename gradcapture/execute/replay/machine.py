@@ -12,7 +12,7 @@ from gradcapture.ir import Constant, Graph, Node, Storage, Value
 from gradcapture.ir.memory import span
 from gradcapture.ir.node import REGION_OUTPUT
 from gradcapture.torchapi.operators import find_operator, to_torch
-from gradcapture.torchapi.tensors import SPARSE_PARTS, assemble, short_name, sparse_parts, view_of
+from gradcapture.torchapi.tensors import assemble, has_data, parts_of, short_name, view_of
 
 _MAX_ZEROED = 1 << 30
 """A larger external storage is likely a data set, of which only the saved slice is ever touched."""
@@ -38,7 +38,7 @@ class Machine:
     def _device(self, storage: Storage) -> torch.device:
         return to_torch(Constant("device", storage.device), self.device)
 
-    def allocate(self, value: Value) -> None:
+    def allocate(self, value: Value, zeroed: bool = False) -> None:
         """Give a value memory, if it has none. An external storage gets its saved contents."""
         storage = value.storage
         if storage in self._memory:
@@ -46,7 +46,7 @@ class Machine:
         pieces = [(offset, self._saved(key)) for offset, key in storage.saved]
         size = max([storage.nbytes, *(offset + len(piece) for offset, piece in pieces)])
         data = torch.empty(size, dtype=torch.uint8, device=self._device(storage))
-        if size <= _MAX_ZEROED:
+        if zeroed or size <= _MAX_ZEROED:
             data.zero_()
         for offset, piece in pieces:
             data[offset : offset + len(piece)] = piece
@@ -164,9 +164,8 @@ class Machine:
             raise Diverged(f"it returned no tensor for {value!r}")
         if value.layout != "strided":
             self._unstrided[value] = tensor
-            if tensor.layout in SPARSE_PARTS:
-                for part, actual in zip(value.parts, sparse_parts(tensor), strict=True):
-                    self._bind(node, part, actual)
+            for part, actual in zip(value.parts, parts_of(tensor), strict=False):
+                self._bind(node, part, actual)
             return
         same_type = tuple(tensor.shape) == value.shape and short_name(tensor.dtype) == value.dtype
         if not same_type:
@@ -174,6 +173,8 @@ class Machine:
                 return self.allocate(value)  # a by-product that only one of the two devices' kernels makes
             raise Diverged(f"it returned {short_name(tensor.dtype)}{list(tensor.shape)}, not {value!r}")
         memory = tensor.untyped_storage()
+        if not (tensor.is_meta or has_data(memory)):
+            return self.allocate(value, zeroed=True)  # one of autograd's zero tensors
         in_place = _lies_as(tensor, value)
         if self._memory.get(value.storage) is memory:
             if not in_place:

@@ -12,7 +12,7 @@ from torch import nn
 from gradcapture.frameworks import registry
 from gradcapture.frameworks.adapter import LocalPart, Replication, TensorSource
 from gradcapture.frameworks.modules import join, let_go, parameters, walk
-from gradcapture.frameworks.plain import PlainSource
+from gradcapture.frameworks.plain import PlainSource, SideSource
 from gradcapture.ir import Sharding, Storage, Value
 from gradcapture.record.models import Models, variable_names
 from gradcapture.record.tape.ops import Op
@@ -93,6 +93,7 @@ class ParameterTable:
     ) -> None:
         """Without `before` it is newer than the step, as an optimizer's state is in its first."""
         holder = source.holder
+        own_name = name
         name = join(module, name)
         if (table, model, name) in self._entries or holder is None or nn.parameter.is_lazy(holder):
             return
@@ -116,11 +117,14 @@ class ParameterTable:
             self.parameters.append(entry)
             self.parameter_storages.add(value.storage)
             self.note_gathered(entry)
+        for attribute in registry.side_tensors(holder):
+            side_table: Table = "buffers" if table == "parameters" else table
+            self._add(side_table, model, module, f"{own_name}.{attribute}", SideSource(source, attribute), before)
 
     def value(self, part: LocalPart | None) -> Value | None:
         if part is None:
             return None
-        tensor, sharding = part
+        tensor, sharding = registry.unwrapped_part(part)
         value = self._tape.value_of(tensor)
         if sharding is not None:
             if sharding.flat and not value.numel:

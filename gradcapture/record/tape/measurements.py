@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 import torch
 
+from gradcapture import signals
 from gradcapture.ir import Fingerprint, Value
 from gradcapture.record.tape.context import ContextTracker
 from gradcapture.record.tape.values import RawTensor, ValueTable
@@ -57,15 +59,13 @@ class Measurements:
             memory = self._values.memory(value.storage)
             layout = layout_of(value.dtype, value.shape, value.strides)
             start = value.offset * value.itemsize
-            # FSDP frees a tensor by shrinking its storage, and autograd's zero tensors have no memory at all.
-            if memory is None or (layout.span and (memory.nbytes() < start + layout.span or not memory.data_ptr())):
+            # FSDP frees a tensor by shrinking its storage.
+            if memory is None or (layout.span and memory.nbytes() < start + layout.span):
                 return None
             self._host.add(slot, memory.data_ptr() + start, layout)
         else:
             with hidden():
-                tensor = self._values.tensor(value)
-                stream = 0 if on_host else self._tracker.stream(value.device)
-                pending = None if tensor is None else start_fingerprint(tensor, flat, stream)
+                pending = self._start(value, flat)
                 if pending is None:
                     return None
                 if on_host:
@@ -75,6 +75,17 @@ class Measurements:
                     self._devices.add(value.device)
         self._slots = slot
         return slot
+
+    def _start(self, value: Value, flat: tuple[Sequence[int], int] | None) -> PendingFingerprint | None:
+        """This runs kernels, which a dtype may lack, and takes memory, which a device may not have."""
+        stream = 0 if value.device == "cpu" else self._tracker.stream(value.device)
+        try:
+            tensor = self._values.tensor(value)
+            return None if tensor is None else start_fingerprint(tensor, flat, stream)
+        except RuntimeError as error:
+            signals.pass_on(error)
+            self._values.unreadable(f"a {value.dtype} tensor could not be measured ({type(error).__name__})")
+            return None
 
     def take_copy(self, copy: Copy) -> int:
         self._slots += 1

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from gradcapture import signals
 from gradcapture.ir import Storage, Value
 from gradcapture.ir.memory import RangeMap, byte_ranges, span
 from gradcapture.record.tape.values import ValueTable
@@ -16,6 +17,7 @@ from gradcapture.store import records
 from gradcapture.store.tensors import TensorWriter
 from gradcapture.store.writer import GraphWriter
 from gradcapture.torchapi.private import hidden
+from gradcapture.torchapi.tensors import short_name
 
 _SPARE_DISK = 256 << 20
 
@@ -70,7 +72,12 @@ class Saver:
             shutil.rmtree(self._folder, ignore_errors=True)
         if not self.whole:
             return None
-        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+        try:
+            copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+        except RuntimeError as error:
+            signals.pass_on(error)
+            self._values.unreadable(f"a {short_name(tensor.dtype)} tensor could not be saved ({type(error).__name__})")
+            return None
         return self._files.add(copy.view(-1).view(torch.uint8).numpy())
 
     def before_use(self, value: Value, overwritten: bool = False) -> None:

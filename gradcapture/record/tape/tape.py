@@ -125,6 +125,13 @@ class Tape:
         with hidden():
             plain, sharding = local_part(tensor)
             value = self.values.find(plain)
+        if (
+            private.has_own_dispatch(type(plain))
+            and value.device != "meta"
+            and self.values.memory(value.storage) is None
+        ):
+            kind = type(plain).__name__
+            self.values.unreadable(f"a {kind} has no data of its own, and no __tensor_flatten__ that says where it is")
         self.values.shard(value, sharding)
         return value
 

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from msgspec import Struct
 
-from gradcapture.ir import Sharding, Storage, Value
+from gradcapture.ir import Gap, Sharding, Storage, Value
 from gradcapture.ir.memory import span
 from gradcapture.record.tape.interest import Interest
 from gradcapture.store import records
 from gradcapture.store.records import NEXT, StorageRecord, ValueRecord
 from gradcapture.store.writer import GraphWriter
 from gradcapture.torchapi.private import Facts, facts, hidden, subclass_facts
-from gradcapture.torchapi.tensors import SPARSE_PARTS, assemble, short_name, sparse_parts, view_of
+from gradcapture.torchapi.tensors import assemble, has_data, is_quantized, parts_of, short_name, view_of
 
 
 class LiveStorage(weakref.ref[Any]):
@@ -56,7 +56,8 @@ class ValueTable:
         """By the id of the storage's Python object. A dead entry stays until its id is used again."""
         self._live: dict[Storage, LiveStorage] = {}
         self._types: dict[tuple[Any, ...], _Type] = {}
-        self._sparse: dict[tuple[Any, ...], Value] = {}
+        self._with_parts: dict[tuple[Any, ...], Value] = {}
+        self._unreadable: set[str] = set()
         self._values = 0
         self.storages = 0
         """How many storages have been declared: any with this id or a higher one is yet to come."""
@@ -134,6 +135,8 @@ class ValueTable:
 
     def _type(self, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], conj: bool, neg: bool) -> _Type:
         type = _Type(short_name(dtype), dtype.itemsize, tuple(shape), strides, [None, None])
+        if is_quantized(type.dtype):
+            self.unreadable(f"tensors of dtype {type.dtype} cannot be measured or saved")
         return self._types.setdefault((dtype, shape, strides, conj, neg), type)
 
     def _meet(self, memory: object, nbytes: int, device: str, external: bool) -> LiveStorage:
@@ -166,35 +169,45 @@ class ValueTable:
         return (value.shape, value.strides, value.offset) == (tensor.size(), tensor.stride(), tensor.storage_offset())
 
     def _find_unstrided(self, tensor: torch.Tensor, made: bool) -> Value:
-        dtype = short_name(tensor.dtype)
-        layout = short_name(tensor.layout)
-        device = str(tensor.device)
-        if tensor.layout in SPARSE_PARTS:
-            first_new = self.storages
-            parts = []
-            with hidden():
-                inner = sparse_parts(tensor)
-            for part in inner:
-                new = made and self.storage_of(part) is None
-                parts.append(self.find(part, new))
-            shape = tuple(tensor.shape)
-            key = (layout, tensor.shape, *((p.storage, p.offset, p.shape) for p in parts))
-            if key not in self._sparse or made:
-                storage = self._declare_storage(Storage(_UNDECLARED, 0, device, not made and self.storages > first_new))
-                value = Value(self._values, dtype, tensor.itemsize, shape, (0,) * len(shape), 0, storage)
-                value.layout = layout
-                value.parts = tuple(parts)
-                self._sparse[key] = self._declare(value)
-            return self._sparse[key]
-        # Nested and oneDNN tensors show no storage, so each counts as a flat one of its own.
+        with hidden():
+            inner = parts_of(tensor)
+        if not inner:
+            return self._find_sealed(tensor, made)
+        first_new = self.storages
+        parts = []
+        for part in inner:
+            new = made and self.storage_of(part) is None
+            parts.append(self.find(part, new))
+        layout = "nested" if tensor.is_nested else short_name(tensor.layout)
+        shape = (tensor.numel(),) if tensor.is_nested else tuple(tensor.shape)
+        key = (layout, shape, *((p.storage, p.offset, p.shape) for p in parts))
+        if key not in self._with_parts or made:
+            external = not made and self.storages > first_new
+            storage = self._declare_storage(Storage(_UNDECLARED, 0, str(tensor.device), external))
+            value = Value(self._values, short_name(tensor.dtype), tensor.itemsize, shape, (0,) * len(shape), 0, storage)
+            value.layout = layout
+            value.parts = tuple(parts)
+            self._with_parts[key] = self._declare(value)
+        return self._with_parts[key]
+
+    def _find_sealed(self, tensor: torch.Tensor, made: bool) -> Value:
+        """A oneDNN tensor shows no storage, so it counts as a flat one of its own."""
         known = self.known.get(id(tensor))
         if known is None or known() is not tensor:
-            known = self._meet(tensor, tensor.numel() * tensor.itemsize, device, external=not made)
+            numel = tensor.numel()
+            known = self._meet(tensor, numel * tensor.itemsize, str(tensor.device), external=not made)
             self._live[self._declare_storage(known.storage)] = known
-            value = Value(self._values, dtype, tensor.itemsize, (tensor.numel(),), (1,), 0, known.storage)
-            value.layout = "nested" if tensor.is_nested else layout
+            value = Value(self._values, short_name(tensor.dtype), tensor.itemsize, (numel,), (1,), 0, known.storage)
+            value.layout = short_name(tensor.layout)
             known.values[()] = self._declare(value)
+            self.unreadable(f"tensors of layout {value.layout} cannot be measured or saved")
         return known.values[()]
+
+    def unreadable(self, message: str) -> None:
+        """List the gap that a tensor leaves whose contents cannot be had, unless it is listed already."""
+        if message not in self._unreadable:
+            self._unreadable.add(message)
+            self._writer.add(records.GapRecord(Gap("unreadable_tensor", message)))
 
     def storage_of(self, tensor: torch.Tensor) -> Storage | None:
         """A strided tensor's storage, if it has been seen."""
@@ -229,7 +242,7 @@ class ValueTable:
         """The live memory of a storage, unless it has been freed or holds no data."""
         known = self._live.get(storage)
         memory = known() if known is not None else None
-        return memory if isinstance(memory, torch.UntypedStorage) and memory.device.type != "meta" else None
+        return memory if isinstance(memory, torch.UntypedStorage) and has_data(memory) else None
 
     def tensor(self, value: Value) -> torch.Tensor | None:
         """A value's contents right now, or None if its memory is gone. Call it, and use the result, when hidden."""

@@ -52,11 +52,16 @@ class PendingFingerprint:
 def start_fingerprint(
     tensor: torch.Tensor, flat_part_of: tuple[Sequence[int], int] | None = None, stream: int = 0
 ) -> PendingFingerprint | None:
-    """None if it has no ordinary elements. `flat_part_of` is (shape, start) for a slice of a flattened tensor."""
-    if tensor.device.type in ("meta", "mps") or tensor.is_quantized or tensor.is_nested:
+    """None if it has no ordinary elements. `flat_part_of` is (shape, start) for a slice of a flattened tensor.
+
+    Packed and sub-byte dtypes have no arithmetic, and raise NotImplementedError.
+    """
+    if tensor.device.type in ("meta", "mps") or tensor.is_quantized:
         return None
     tensor = tensor.detach()
-    if tensor.layout != torch.strided:
+    if tensor.is_nested:
+        tensor = tensor.contiguous().values()[: tensor.numel()]
+    elif tensor.layout != torch.strided:
         if tensor.numel() > _MAX_DENSIFIED:
             return None
         tensor = tensor.to_dense()
@@ -64,10 +69,7 @@ def start_fingerprint(
     pieces = [(tensor, [0] * tensor.dim())] if flat_part_of is None else list(_unflatten(tensor, *flat_part_of))
     if tensor.is_complex():
         pieces = [(torch.view_as_real(piece).movedim(-1, 0), [0, *offset]) for piece, offset in pieces]
-    try:
-        return PendingFingerprint(pieces, stream)
-    except NotImplementedError:  # packed and sub-byte dtypes have no arithmetic
-        return None
+    return PendingFingerprint(pieces, stream)
 
 
 def fingerprint(tensor: torch.Tensor, flat_part_of: tuple[Sequence[int], int] | None = None) -> Fingerprint | None:
