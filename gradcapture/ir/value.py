@@ -22,7 +22,8 @@ class Storage(Struct, eq=False, gc=False):
     freed: int | None = None
     """The id of the first node that ran after the job freed it."""
     saved: tuple[tuple[int, str], ...] = ()
-    """With `capture.tensors`, what an external storage held at the start: (byte offset, key in `graph.saved`)."""
+    """With `capture.tensors`, what an external storage held at the start: (byte offset, key in `graph.saved`).
+    Of any other storage, the bytes that `resize_` added to it."""
     sizes: tuple[tuple[int, int], ...] = ()
     """If the job resized it, as FSDP does to free a weight: each size, from the first on, as (next node id, bytes)."""
 
@@ -47,7 +48,8 @@ class Value(Struct, eq=False, gc=False):
     """As the op that first met the tensor saw it. Autograd marks an op's results only after the op returns."""
     layout: str = "strided"
     parts: tuple[Value, ...] = ()
-    """A sparse tensor's index and value tensors. They hold its data; its own storage is empty."""
+    """A sparse tensor's index and value tensors, or a nested one's layout and elements.
+    They hold its data; its own storage is empty."""
     conj: bool = False
     neg: bool = False
     sharding: Sharding | None = None

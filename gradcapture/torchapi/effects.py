@@ -14,6 +14,9 @@ from gradcapture.torchapi.private import kernel, schema
 NONE, READ, WRITE = 0, 1, 2
 """Bit flags. WRITE without READ means that the old contents do not matter."""
 
+RESIZING = {"aten.resize_", "aten.resize_as_"}
+"""The ops that can grow a storage, and leave the new bytes as they find them."""
+
 _RECOMPUTABLE = {"aten", "prims", "fsdp"}
 _COMMUNICATION = {"c10d", "_c10d_functional", "_dtensor", "symm_mem"}
 _NOISE = {

@@ -35,8 +35,20 @@ def gather(x):
     return funcol.scatter(whole + 1, 0, group) + 0
 
 
-for case in (reduce_ops, wait_tensors, gather):
-    if case is reduce_ops or hasattr(funcol, case.__name__):
+def objects(x):
+    word = "longer" * (1 + 3 * rank)
+    words = [None, None]
+    dist.all_gather_object(words, word)
+    dist.gather_object(word, [None, None] if rank == 0 else None)
+    dist.broadcast_object_list(words, 1)
+    dist.scatter_object_list([None], words if rank == 0 else None)
+    padded = (x[: 1 + rank].long() + 1).resize_(4096)  # as on an accelerator, where the step has made the storage
+    dist.all_gather([torch.empty_like(padded) for _ in range(2)], padded)
+    return x * len(words[1])
+
+
+for case in (reduce_ops, objects, wait_tensors, gather):
+    if case in (reduce_ops, objects) or hasattr(funcol, case.__name__):
         with gradcapture.capture({"weight": weight}, dir=case.__name__, tensors=True, strict=True, formats=[]):
             weight.grad = None
             (case(torch.arange(4.0) + rank) * weight).sum().backward()

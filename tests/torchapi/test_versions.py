@@ -39,6 +39,12 @@ def test_a_reduce_op_is_named_however_it_is_given(forms):
     assert names == ["max", "min", "product", "sum", "min", "max", "min", "max"]
 
 
+def test_objects_of_unequal_sizes_replay_with_their_padding(forms):
+    run = gradcapture.load(forms / "objects")
+    assert all(graph.complete and gradcapture.replay(graph).ok for graph in run.graphs(0))
+    assert gradcapture.replay(run).ok and list(gradcapture.check(run)) == []
+
+
 @needs(funcol, "wait_tensors")
 def test_one_wait_for_several_tensors(forms):
     assert [each.kind for each in proved(forms / "wait_tensors")] == ["all_reduce"]

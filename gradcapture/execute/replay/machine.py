@@ -11,6 +11,8 @@ from gradcapture.errors import FormatError, GradcaptureError
 from gradcapture.ir import Constant, Graph, Node, Storage, Value
 from gradcapture.ir.memory import span
 from gradcapture.ir.node import REGION_OUTPUT
+from gradcapture.ir.ops import family
+from gradcapture.torchapi.effects import RESIZING
 from gradcapture.torchapi.operators import find_operator, to_torch
 from gradcapture.torchapi.tensors import assemble, has_data, parts_of, short_name, view_of
 
@@ -122,10 +124,13 @@ class Machine:
         operator = find_operator(node.op)
         args = [self._argument(item) for item in node.args]
         kwargs = {name: self._argument(item) for name, item in node.kwargs.items()}
-        if node.op in _TAKES_STORAGE:
-            args[1] = args[1].untyped_storage()
+        if node.op in _TAKES_STORAGE:  # Ours may have the size to which the job only later grew it.
+            operator = torch.ops.aten.set_.source_Storage_storage_offset
+            args = [args[0], args[1].untyped_storage(), node.result.offset, node.result.shape, node.result.strides]
+            kwargs = {}
         if self.device is not None and "pin_memory" in kwargs:
             kwargs["pin_memory"] = False
+        size_before = args[0].untyped_storage().nbytes() if family(node.op) in RESIZING else None
         if node.rng is not None:
             self._restore_generator(node, self._saved(node.rng).clone())
         try:
@@ -137,6 +142,8 @@ class Machine:
             raise GradcaptureError(f"cannot replay {node.describe()}: the op does not exist on {where}") from error
         except (RuntimeError, IndexError, ValueError, TypeError) as error:
             raise Diverged(f"it raised {type(error).__name__}: {str(error).strip().splitlines()[0]}") from error
+        if size_before is not None:
+            self._restore_growth(node.result.storage, result.untyped_storage(), size_before)
         numbers = []
         for recorded, actual in _paired(node.result, result):
             if isinstance(recorded, Value):
@@ -144,6 +151,14 @@ class Machine:
             elif isinstance(recorded, int | float | complex):
                 numbers.append((recorded, actual))
         return numbers
+
+    def _restore_growth(self, storage: Storage, memory: torch.UntypedStorage, size_before: int) -> None:
+        """What `resize_` added holds whatever lay there, which a job may well send along as padding."""
+        data = torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
+        for offset, key in storage.saved:
+            if size_before <= offset < len(data):
+                piece = self._saved(key)[: len(data) - offset]
+                data[offset : offset + len(piece)] = piece
 
     def _argument(self, item: Any) -> Any:
         if isinstance(item, Value):

@@ -11,6 +11,7 @@ import torch
 from msgspec import Struct, structs
 
 from gradcapture.ir import Value
+from gradcapture.ir.ops import family
 from gradcapture.ir.randomness import switches
 from gradcapture.record.tape.context import Origin
 from gradcapture.record.tape.forms import completed
@@ -18,7 +19,7 @@ from gradcapture.record.tape.tape import Tape
 from gradcapture.store.records import ContentsRecord, Detail, Signature
 from gradcapture.store.tensors import inline_key
 from gradcapture.torchapi.arguments import template
-from gradcapture.torchapi.effects import Effects
+from gradcapture.torchapi.effects import RESIZING, Effects
 from gradcapture.torchapi.private import hidden, is_tracing, next_sequence_nr
 from gradcapture.torchapi.tensors import random_state
 
@@ -175,6 +176,8 @@ class Ops:
         detail = self._detail(op) if tape.op_stats or op.draws else None
         id = tape.append(op.signature, op.values, op.where, detail)
         tape.tracker.thread.recorded(op.effects.func, id, op.where[1])
+        if tape.saver and family(op.effects.op) in RESIZING and op.values[0].storage in tape.written:
+            tape.saver.growth(op.values[0].storage)
         for follow in self.followers:
             follow(op)
 

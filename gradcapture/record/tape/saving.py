@@ -99,11 +99,21 @@ class Saver:
         first, last = span(value)
         for start, stop, done in list(accounted.get(first, min(last, memory.nbytes()))):
             if not done:
-                with hidden():
-                    key = self._keep(torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)[start:stop])
-                if key is not None:
-                    self._writer.add(records.ContentsRecord(value.storage.id, start, key))
+                self._keep_contents(value.storage, memory, start, stop)
                 accounted.set(start, stop, True)
+
+    def growth(self, storage: Storage) -> None:
+        """Keep what `resize_` has added to a storage of the step's own. An external one's is kept when it is used."""
+        memory = self._values.memory(storage)
+        if memory is not None and not storage.external and memory.nbytes() > storage.nbytes:
+            self._keep_contents(storage, memory, storage.nbytes, memory.nbytes())
+            storage.nbytes = memory.nbytes()
+
+    def _keep_contents(self, storage: Storage, memory: torch.UntypedStorage, start: int, stop: int) -> None:
+        with hidden():
+            key = self._keep(torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)[start:stop])
+        if key is not None:
+            self._writer.add(records.ContentsRecord(storage.id, start, key))
 
     def elements(self, value: Value) -> str | None:
         """Keep a value's elements, in row-major order."""
