@@ -35,7 +35,7 @@ def replay(
     if not run.steps:
         raise ConfigError(f"{dir} has no captured step; `gradcapture info` says why")
     if wrt:
-        run = select(run, wrt)
+        run = select(run if step is None else _one_step(run, step), wrt)
     steps = run.steps if step is None else [step]
     reports = []
     for each in steps:
@@ -48,6 +48,17 @@ def replay(
         print(json.dumps({"ok": ok, "replays": reports}, indent=2))
     if not ok:
         raise typer.Exit(1)
+
+
+def _one_step(run: "Run", step: int) -> "Run":
+    """Selecting from this is an error if the step has no such gradient, whatever the other steps have."""
+    from msgspec import structs
+
+    from gradcapture.ir import Run
+
+    graphs = {graph.rank: graph for graph in run.graphs(step)}
+    info = {rank: structs.replace(each, steps=[step] if rank in graphs else []) for rank, each in run.info.items()}
+    return Run(info, lambda rank, step, selected: graphs[rank], run.path)
 
 
 def _replays(run: "Run", rank: int | None, step: int, together: bool) -> Iterator[tuple["Graph", "Replay"]]:

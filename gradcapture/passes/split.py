@@ -13,6 +13,7 @@ from gradcapture.ir.windows import Bytes
 from gradcapture.passes.part import Part, cut_out, outside_backward
 from gradcapture.passes.select import keep_only
 from gradcapture.passes.select.goals import goal_of
+from gradcapture.passes.select.leftovers import leftover_gradients
 from gradcapture.passes.select.liveness import find_needs
 from gradcapture.passes.select.prune import prune
 from gradcapture.passes.select.targets import Targets
@@ -40,9 +41,11 @@ def split(graph: Graph) -> Split:
     if not isinstance(graph, Graph):
         raise ConfigError(f"split takes one rank's graph, not a {type(graph).__name__}; pass run.graph(rank, step)")
     graph = graph.whole if isinstance(graph, Part) else graph
-    if not (graph.gradients or graph.input_gradients):
+    leftovers = leftover_gradients(graph)
+    gradients = {name: gradient for name, gradient in graph.gradients.items() if name not in leftovers}
+    if not (gradients or graph.input_gradients):
         raise ConfigError("this graph has no gradients to split; capture a step that runs backward")
-    (whole,) = keep_only([graph], [Targets(graph.gradients, graph.input_gradients)])
+    (whole,) = keep_only([graph], [Targets(gradients, graph.input_gradients)])
     (outside,) = outside_backward([whole])
     alone = graph.world_size == 1
 

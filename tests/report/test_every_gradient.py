@@ -9,6 +9,7 @@ import gradcapture
 from gradcapture.analysis.cost import cost
 from gradcapture.analysis.masks import classes, intersection, members, union, without
 from gradcapture.passes.select.every_gradient import GradientCost, every_gradient
+from gradcapture.passes.select.leftovers import leftover_gradients
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -16,7 +17,7 @@ def test_it_agrees_with_select(matrix, case):
     run, chance = matrix[case].run, random.Random(case)
     for graph in dict.fromkeys([run.graph(), run.graph(run.ranks[-1], run.steps[-1])]):
         found = every_gradient(graph)
-        assert sorted(found.names) == sorted(graph.gradients)
+        assert sorted(found.names) == sorted(graph.gradients.keys() - leftover_gradients(graph))
         for index in chance.sample(range(len(found.names)), min(2, len(found.names))):
             selection = gradcapture.select(graph, f"param:{found.names[index]}")
             assert {id for id, mask in found.masks.items() if index in members(mask)} == {n.id for n in selection.nodes}

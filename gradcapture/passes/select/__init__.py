@@ -57,7 +57,8 @@ def _select_run(run: Run, patterns: tuple[str, ...], local: bool, backward_only:
             break
     else:
         first = [GradientNames(graph, local) for graph in first_graphs] if len(run.steps) > 1 else []
-        raise no_match(unmatched[0], [*first, *names], "in this capture")
+        where = f"in step {run.steps[0]}" if len(run.steps) == 1 else "in this capture"
+        raise no_match(unmatched[0], [*first, *names], where)
 
     @functools.lru_cache(maxsize=1)
     def cut(step: int) -> dict[int, Graph]:

@@ -24,6 +24,7 @@ from gradcapture.ir.traversal import in_reverse_time_order
 from gradcapture.ir.windows import Bytes
 from gradcapture.passes.select.collectives import lanes_to_keep, narrow_collective, narrow_wait
 from gradcapture.passes.select.goals import carriers, goal_of
+from gradcapture.passes.select.leftovers import leftover_gradients
 from gradcapture.passes.select.liveness import Exchange, Goal, LivenessSweep, Needs, find_needs
 from gradcapture.passes.select.pieces import pieces_of
 from gradcapture.passes.select.prune import allocators, without_template
@@ -44,7 +45,7 @@ class GradientCost(NamedTuple):
 
 class EveryGradient(NamedTuple):
     names: list[str]
-    """The parameters that have a gradient. Masks hold positions in this list."""
+    """The parameters whose gradient the step computed. Masks hold positions in this list."""
     masks: dict[int, Mask]
     """By node id, the parameters whose gradients need the node."""
     prices: list[GradientCost]
@@ -56,6 +57,9 @@ def every_gradient(graph: Graph) -> EveryGradient:
         snapshot = graph.local_gradients.get(name) or graph.gradients[name]
         return max((node.id for node in graph.dataflow.writers[snapshot]), default=snapshot.at)
 
+    if leftovers := leftover_gradients(graph):
+        computed = {name: gradient for name, gradient in graph.gradients.items() if name not in leftovers}
+        graph = dataclasses.replace(graph, gradients=computed)
     names = sorted(graph.gradients, key=ready)
     own = {name: only(index) for index, name in enumerate(names)}
     versions = _with_makers(graph, _MaskSweep(graph, own).run(), own) if names else {}

@@ -16,11 +16,13 @@ from gradcapture.passes.select.pieces import pieces_of
 
 def local_gradients(graph: Graph, names: Iterable[str]) -> dict[str, Snapshot]:
     """What autograd left in `.grad`. If a hook had reduced that already, or it is kept elsewhere, look further back."""
-    history = _History(graph)
+    history = WriteHistory(graph)
     return {name: history.before_sync(graph.local_gradients.get(name) or graph.gradients[name]) for name in names}
 
 
-class _History:
+class WriteHistory:
+    """Follows a tensor back through the nodes that wrote it."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.writers: dict[Storage, list[Node]] = defaultdict(list)

@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from gradcapture.errors import ConfigError, nearest
 from gradcapture.ir import Graph, Snapshot
 from gradcapture.ir.names import current_pattern
+from gradcapture.passes.select.leftovers import leftover_gradients
 
 KINDS = ("param", "marker", "input")
 """In the order in which a pattern without a prefix tries them."""
@@ -41,11 +42,13 @@ class GradientNames:
     def __init__(self, graph: Graph, local: bool = False) -> None:
         self.keys: dict[str, dict[str, list[str]]] = {kind: defaultdict(list) for kind in KINDS}
         """By kind and name, the keys of its gradients in the graph's tables; none if it has no gradient."""
+        self.leftovers = leftover_gradients(graph)
         gradients = dict.fromkeys((*graph.gradients, *(graph.local_gradients if local else ())))
         for name in {**graph.parameters, **gradients}:
             aliases = graph.parameters[name].aliases if name in graph.parameters else ()
+            is_computed = name in gradients and name not in self.leftovers
             for alias in (name, *aliases):
-                self.keys["param"][alias] += [name] if name in gradients else []
+                self.keys["param"][alias] += [name] if is_computed else []
         for name in {**graph.inputs, **graph.input_gradients}:
             for alias in dict.fromkeys((name, name.partition("@")[0])):
                 self.keys["input"][alias] += [name] if name in graph.input_gradients else []
@@ -86,10 +89,14 @@ def no_match(pattern: str, names: Sequence[GradientNames], where: str) -> Config
     known = sorted({name for found in names for kind in kinds for name in found.matching(kind, glob)})
     if known:
         shown = ", ".join(map(repr, known[:3])) + (", ..." if len(known) > 3 else "")
-        return ConfigError(
-            f"{pattern!r} matches {shown}, but no gradient was computed for that {where}: "
-            "it does not require one, or backward did not reach it"
-        )
+        if any(found.leftovers.intersection(known) for found in names):
+            reason = (
+                "its .grad holds zeros or what an earlier step left there, as far as the recorded ops show. "
+                "Choose a step whose backward pass reaches it"
+            )
+        else:
+            reason = "it does not require one, or backward did not reach it"
+        return ConfigError(f"{pattern!r} matches {shown}, but no gradient was computed for that {where}: {reason}")
     options = {
         name if kind == "param" else f"{kind}:{name}": name
         for found in names
