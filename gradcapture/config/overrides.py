@@ -1,6 +1,7 @@
 """KEY=VALUE arguments, in Hydra's grammar."""
 
 import itertools
+import os
 import re
 import shlex
 from typing import Any
@@ -16,6 +17,7 @@ from gradcapture.errors import ConfigError
 
 _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
 _BARE = r"""[^\s,\[\]'"](?:[^,\[\]'"]*[^\s,\[\]'"])?"""
+_PATH_KEYS = ("config", "capture.dir", "script")
 
 
 def parse(schema: type, arguments: list[str], *, sweeps: bool = False) -> list[Override]:
@@ -57,11 +59,12 @@ def _parse_one(argument: str, keys: dict[str, Any], sweeps: bool) -> Override:
         key = name  # every key is always there, so Hydra would refuse to add it
     if name in SECTIONS:
         value = value.lower()  # the name of a file in configs/
-    line = f"{key}={_as_text(value) if holds_text(keys.get(name)) else value}"
-    try:
-        override = OverridesParser.create().parse_overrides([line])[0]
-    except HydraException:
-        raise ConfigError(f"cannot read {argument!r}.{_quoting_advice(name, value, keys)}") from None
+    if keys.get(name) in (str, str | None):
+        override = _read_text(name, value, sweeps)
+    else:
+        override = _read(key, _as_text(value) if holds_text(keys.get(name)) else value)
+    if override is None:
+        raise ConfigError(f"cannot read {argument!r}.{_quoting_advice(name, value, keys)}")
     if override.is_sweep_override() and not (sweeps and override.is_discrete_sweep()):
         as_list = override.sweep_string_iterator() if override.is_discrete_sweep() else ["..."]
         listed = shlex.quote(f"{key}=[{','.join(itertools.islice(as_list, 20))}]".replace("'", ""))
@@ -70,6 +73,28 @@ def _parse_one(argument: str, keys: dict[str, Any], sweeps: bool) -> Override:
             + (f"For a list, write {listed}." if "list[" in str(keys.get(name)) else "Give one value.")
         )
     return override
+
+
+def _read(key: str, value: str) -> Override | None:
+    try:
+        return OverridesParser.create().parse_overrides([f"{key}={value}"])[0]
+    except HydraException:
+        return None
+
+
+def _read_text(key: str, value: str, sweeps: bool) -> Override | None:
+    """A setting that is one text is taken as typed if it is an existing path, or if Hydra makes no text of it."""
+    if key in _PATH_KEYS and value != "null":
+        for paths in ([value], value.split(",")):
+            if all(os.path.exists(os.path.expanduser(path)) for path in paths) and (sweeps or len(paths) == 1):
+                return _read(key, ",".join(map(_written, paths)))
+    override = _read(key, _as_text(value))
+    if override is not None and override.is_sweep_override():
+        if sweeps or key != "capture.dir":  # a new folder may well be called lr=0.1,bs=8
+            return override
+    elif override is not None and isinstance(override.value(), str | None):
+        return override
+    return _read(key, QuotedString(value, Quote.single).with_quotes())  # an interpolation in it is still filled in
 
 
 def _as_text(value: str) -> str:

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from gradcapture.config import CaptureConfig, Config, WandbConfig, resolve
 from gradcapture.config.checking import build, keys_of
 from gradcapture.config.composition import compose_settings
-from gradcapture.config.overrides import arguments_for
+from gradcapture.config.overrides import arguments_for, combinations, parse
 from gradcapture.config.schema import LaunchConfig
 from gradcapture.errors import ConfigError
 
@@ -111,6 +111,8 @@ def test_bad_yaml_names_the_cause(text, message):
         ("capture.dir=runs/lr=0.1", "runs/lr=0.1"),
         ("capture.dir=~/out", str(Path.home() / "out")),
         ("capture.dir=null", None),
+        ("capture.dir='a (1)'", "a (1)"),
+        ("capture.dir=a\\(1\\)", "a(1)"),
         ("capture.formats=[]", []),
         ("capture.formats=SVG", ["svg"]),
         ("capture.steps=ALL", "all"),
@@ -121,6 +123,33 @@ def test_bad_yaml_names_the_cause(text, message):
 )
 def test_values_mean_what_was_typed(argument, value):
     assert getattr(resolve([argument]).capture, argument.partition("=")[0].removeprefix("capture.")) == value
+
+
+NAMES = ["é (1) #2", "[a]", "a[0]/b", "{a}", "lr=0.1,bs=8", 'bob\'s "b"', "int(3)", "range(3)"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_new_folder_is_named_as_typed(name, monkeypatch):
+    monkeypatch.setenv("SCRATCH", "/scratch")
+    assert parse(Config, [f"capture.dir={name}"])[0].value() == name
+    assert resolve([f"capture.dir=${{oc.env:SCRATCH}}/{name}"]).capture.dir == f"/scratch/{name}"
+
+
+@pytest.mark.parametrize("name", [*NAMES, "'a'", " a ", "a\\(b\\)", "${a}"])
+def test_an_existing_path_is_taken_as_typed(name):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text("steps: [7]")
+    arguments = [f"{key}={name}" for key in ("config", "capture.dir", "script")]
+    config = build(LaunchConfig, compose_settings(LaunchConfig, arguments))
+    assert (config.capture.steps, config.capture.dir, config.script) == ([7], name, name)
+    assert len(combinations(parse(LaunchConfig, arguments, sweeps=True))) == 1
+
+
+def test_a_sweep_goes_over_files_with_parentheses():
+    for step in (1, 2):
+        Path(f"cfg ({step}).yaml").write_text(f"steps: {step}")
+    jobs = combinations(parse(LaunchConfig, ["config=cfg (1).yaml,cfg (2).yaml"], sweeps=True))
+    assert [resolve(job).capture.steps for job in jobs] == [[1], [2]]
 
 
 @pytest.mark.parametrize(
@@ -138,6 +167,8 @@ def test_values_mean_what_was_typed(argument, value):
         (["capture.steps=[0,"], "A list is written in brackets"),
         (["capture.wrt=[layers.[0-3].*]"], "\"capture.wrt=['layers.[0-3].*']\""),
         (["capture.dir=${nowhere}"], "cannot work out capture.dir"),
+        (["capture.dir=${oc.env:HOME/out"], "capture.dir"),
+        (["config=missing (1).yaml"], "missing (1).yaml: cannot read"),
         (["capture.dir="], "capture.dir is empty"),
         (["train.py"], "Write KEY=VALUE"),
         ({"steps": []}, "nothing would be captured"),
