@@ -23,6 +23,9 @@ class RankInfo(Struct, kw_only=True):
     world_size: int
     attempt: int = 0
     """How often torchrun had restarted the job."""
+    slurm_job: str = ""
+    requeues: int = 0
+    """How often Slurm had started that job anew. Each start has a run id of its own."""
     started: str = ""
     command: list[str] = []
     config: dict[str, Any] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import itertools
 import os
 import re
 import shutil
@@ -14,6 +15,8 @@ import msgspec
 from gradcapture import signals
 from gradcapture.errors import ConfigError, FormatError
 from gradcapture.ir import Graph, RankInfo, Run
+from gradcapture.store import claim
+from gradcapture.store.claim import Claim
 from gradcapture.store.confined import check_inside
 from gradcapture.store.reader import read_graph
 from gradcapture.store.sharing import SharingReader
@@ -23,7 +26,6 @@ GRAPH = "graph.gcap"
 SELECTED = "selected.gcap"
 _MANIFEST = "manifest.json"
 _PROGRESS = "progress"
-_CLAIM = ".claims"
 _FORMAT = "gradcapture"
 _MAX_MANIFEST_BYTES = 16 << 20
 _FEWEST_GRAPHS_TO_SHARE = 3
@@ -39,12 +41,12 @@ def load(dir: str | os.PathLike[str]) -> Run:
     root = Path(dir).expanduser().absolute()
     infos = find_ranks(dir)
     by_rank = {info.rank: folder for folder, info in infos.items()}
-    attempts: set[str] = set()
+    attempts: set[int] = set()
     for node in {folder.parent for folder in infos}:
-        attempts.update(path.name for path in _numbered(node, "attempt", "").values())
-    if later := ", ".join(sorted(attempts)):
+        attempts.update(_numbered(node, "attempt", ""))
+    if later := ", ".join(f"attempt{number}" for number in sorted(attempts)):
         for info in infos.values():
-            info.notes.append(f"torchrun restarted the job; this is its first attempt, and the rest are in {later}")
+            info.notes.append(f"the job was restarted; this is its first attempt, and the rest are in {later}")
 
     def locate(rank: int, step: int, selected: bool) -> Path:
         path = step_folder(by_rank[rank], step) / (SELECTED if selected else GRAPH)
@@ -143,7 +145,12 @@ class RankFolder:
 
     def __init__(self, root: Path, info: RankInfo) -> None:
         self.info = info
-        self.root = claim(root, info)
+        try:
+            self.root = _claim_attempt(root, Claim.of(info))
+        except OSError as error:
+            signals.pass_on(error)
+            raise Unwritable(root, error) from None
+        self._is_later_attempt = self.root != root
         self.path = self.root / f"rank{info.rank}"
         try:
             self.path.mkdir()
@@ -177,34 +184,41 @@ class RankFolder:
         self.close()
         shutil.rmtree(self.path, ignore_errors=True)
         with signals.suppress(OSError):
-            (self.root / _CLAIM).unlink(missing_ok=True)
-            if self.root.name == self.info.run_id:  # we chose the name
+            (self.root / claim.FILE).unlink(missing_ok=True)
+            if self.root.name == self.info.run_id or self._is_later_attempt:  # we chose the name
                 self.root.rmdir()
 
 
-def claim(root: Path, info: RankInfo) -> Path:
-    """Make sure that `root` belongs to this run. Returns the folder for this attempt: a restart gets a subfolder."""
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        earlier = _numbered(root, "rank", _MANIFEST)
-        if earlier and _read_manifest(earlier[min(earlier)]).run_id != info.run_id:
+def _claim_attempt(root: Path, mine: Claim) -> Path:
+    """Make sure that `root` belongs to this job. Returns the folder for this attempt: a restart gets a subfolder.
+
+    torchrun's attempt N takes `attemptN`, also on a node that saw none of the others. After a requeue torchrun counts
+    from 0 again, so the attempt takes the next folder that is free.
+    """
+    for number in itertools.chain([0], itertools.count(max(mine.attempt, 1))):
+        folder = root / f"attempt{number}" if number else root
+        folder.mkdir(parents=True, exist_ok=True)
+        owner = owner_of(folder) or claim.first_claim(folder, mine)
+        if owner.run_id != mine.run_id and not owner.was_requeued_as(mine.slurm_job, mine.requeues):
             raise _taken(root)
-        if not earlier and _first_claim(root / _CLAIM, info.run_id) != info.run_id:
-            raise _taken(root)
-        folder = root / f"attempt{info.attempt}" if info.attempt else root
-        folder.mkdir(exist_ok=True)
-    except OSError as error:
-        signals.pass_on(error)
-        raise Unwritable(root, error) from None
+        if number >= mine.attempt and owner.is_same_attempt(mine):
+            break
     return folder
 
 
-def _first_claim(path: Path, run_id: str) -> str:
-    """Of runs that start together, the one that appended its id first owns the folder."""
-    with path.open("a+", encoding="utf-8") as claims:
-        claims.write(run_id + "\n")
-        claims.seek(0)
-        return claims.readline().strip()
+def owner_of(folder: Path) -> Claim | None:
+    """A copied capture may lack the claim, as those of format 1 do. Any one rank's manifest then tells."""
+    if owner := claim.read_claim(folder):
+        return owner
+    for path in folder.glob("rank*"):
+        if (path / _MANIFEST).exists():
+            return Claim.of(_read_manifest(path))
+    return None
+
+
+def latest_attempt(folder: Path) -> Path:
+    """`folder` itself if the job was never restarted."""
+    return [folder, *_numbered(folder, "attempt", "").values()][-1]
 
 
 class Unwritable(ConfigError):

@@ -14,6 +14,7 @@ from typing import Any
 import torch.distributed as dist
 
 from gradcapture.config.schema import SIMULATED_RUN
+from gradcapture.config.slurm import slurm_requeues
 from gradcapture.torchapi.private import default_store
 
 _LAUNCHERS = (
@@ -105,7 +106,8 @@ def run_id(dir: str | None, world_size: int) -> str:
     names = ("MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "TORCHELASTIC_RUN_ID")
     launch = [os.environ.get(name) for name in names]
     one_node = not any(launch[2:]) and os.environ.get("LOCAL_WORLD_SIZE", str(world_size)) == str(world_size)
-    return hashlib.sha256(repr((launch, one_node and os.getppid(), _captures[dir])).encode()).hexdigest()[:16]
+    shared = launch, slurm_requeues(), one_node and os.getppid(), _captures[dir]
+    return hashlib.sha256(repr(shared).encode()).hexdigest()[:16]
 
 
 def _shared_store(world_size: int) -> Any:

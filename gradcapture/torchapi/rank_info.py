@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from gradcapture.config import Config
+from gradcapture.config.slurm import slurm_job, slurm_requeues
 from gradcapture.ir import RankInfo
 from gradcapture.text.notation import encodable
 from gradcapture.torchapi import identity
@@ -26,6 +27,8 @@ def new_rank_info(config: Config, folder: Path, run_id: str, rank: int, world_si
         rank=rank,
         world_size=world_size,
         attempt=identity.attempt(),
+        slurm_job=slurm_job(),
+        requeues=slurm_requeues(),
         started=datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
         command=[encodable(word) for word in sys.argv[:1]],
         config=settings,

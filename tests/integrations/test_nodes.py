@@ -16,7 +16,7 @@ from gradcapture.cli import main
 from gradcapture.torchapi import identity
 
 SRUN = """#!/usr/bin/env bash
-while [[ $1 == --* ]]; do shift; done
+while [[ $1 == --* ]]; do echo "$1" >>srun_options; shift; done
 export SLURM_STEP_NUM_TASKS=2
 SLURM_NODEID=1 SLURM_PROCID=1 "$@" &
 SLURM_NODEID=0 SLURM_PROCID=0 "$@" && wait $!
@@ -42,6 +42,7 @@ def slurm(tmp_path_factory):
     shutil.copy(REPOSITORY / "tests" / "scripts" / "restarting.py", folder)
     env = {"SLURM_JOB_NODELIST": "node[0-1]", "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_ID": "7", "PYTHON": sys.executable}
     env |= {"NPROC": "1", "MAX_RESTARTS": "1", "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
+    env |= {"SLURM_CPUS_PER_TASK": "12"}
     shell("./spooled capture.dir=out wandb.mode=offline restarting.py --n 'a $b'", folder, env)
     return folder
 
@@ -89,6 +90,12 @@ def test_nodes_that_share_a_folder_publish_once_for_each_attempt(slurm):
 
 def test_the_slurm_script_passes_arguments_as_they_are(slurm):
     assert [json.loads((slurm / f"arguments{rank}").read_text()) for rank in (0, 1)] == [["--n", "a $b"]] * 2
+
+
+def test_the_slurm_script_asks_for_cpus_and_gives_them_to_its_tasks(slurm):
+    directives = (slurm / "spooled").read_text().partition("\nset -e")[0]
+    assert "\n#SBATCH --cpus-per-task=" in directives
+    assert "--cpus-per-task=12" in (slurm / "srun_options").read_text().split()
 
 
 def test_a_restart_keeps_the_earlier_attempt(slurm):

@@ -22,11 +22,13 @@ from gradcapture.config.checking import build
 from gradcapture.config.composition import VERSION_BASE, compose_settings, config_dir, own_hydra, settings_in
 from gradcapture.config.overrides import combinations, parse
 from gradcapture.config.schema import LaunchConfig, WandbConfig
+from gradcapture.config.slurm import slurm_job, slurm_requeues
 from gradcapture.errors import ConfigError, GradcaptureError
 from gradcapture.integrations.launch.torchrun import DemoCommand, TorchrunJob
 from gradcapture.integrations.sweep import SweepJob, SweepSummary
 from gradcapture.integrations.wandb.process import publish_sweep
 from gradcapture.integrations.wandb.publisher import WAIT_FOR_WANDB
+from gradcapture.store.folder import latest_attempt, owner_of
 from gradcapture.text.notation import printable
 from gradcapture.text.terminal import say
 
@@ -100,10 +102,12 @@ class _JobRunner:
             say(str(error))
             status = 2
         else:
-            job.report(folder, status, briefly=entry is not None)
+            capture = latest_attempt(folder)
+            job.report(capture, status, briefly=entry is not None)
             if entry is not None:
                 entry.outcome = "failed" if status else "finished"
-                entry.measure(folder)
+                entry.folder = os.path.relpath(capture, self._root)
+                entry.measure(capture)
         self.statuses.append(status)
         with suppress(OSError):
             folder.rmdir()  # if the job left nothing
@@ -142,8 +146,16 @@ def _check_unused(folder: Path) -> None:
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         reason = "read-only" if existing.is_dir() else "a file"
         raise ConfigError(f"cannot write to {folder}: {existing} is {reason}. Give another capture.dir.")
-    if any(folder.glob("rank*/manifest.json")) or (folder / "multirun.yaml").exists():
+    is_sweep = (folder / "multirun.yaml").exists()
+    if not is_sweep and not any(folder.glob("rank*/manifest.json")):
+        return
+    if not any(map(_is_from_before_requeue, folder.glob("*/") if is_sweep else [folder])):
         raise ConfigError(f"{folder} already holds a capture. Remove it, or give another capture.dir.")
+
+
+def _is_from_before_requeue(folder: Path) -> bool:
+    owner = owner_of(folder) if slurm_requeues() and folder.is_dir() else None
+    return owner is not None and owner.was_requeued_as(slurm_job(), slurm_requeues())
 
 
 @contextmanager
