@@ -213,7 +213,7 @@ def test_upload_has_the_findings_and_follows_no_link(captured, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["out", "wandb.project=p"], "cannot upload out: .*API key"),
+        (["out", "wandb.project=p"], "cannot upload out: .*(API key|api_key)"),
         (["out", "wandb.mode=disabled"], "would upload nothing"),
         (["out", "wandb.tensors=true"], "made without capture.tensors"),
         (["out", "capture.steps=0"], "takes the wandb"),
@@ -227,7 +227,7 @@ def test_upload_says_why_it_could_not(captured, capsys, arguments, message):
 
 def test_no_api_key_is_one_warning_or_with_strict_an_error(captured):
     (warning,) = publish(captured, [0], "wandb.mode=online")
-    assert re.search("not published.*API key", warning) and f"gradcapture upload {captured}" in warning
+    assert re.search("not published.*(API key|api_key)", warning) and f"gradcapture upload {captured}" in warning
     with pytest.raises(gradcapture.GradcaptureError, match="API key"):
         publish(captured, [0], "wandb.mode=online", "capture.strict=true")
 

@@ -138,7 +138,9 @@ def test_under_the_trainer_the_models_ops_have_the_line_of_compute_loss():
             return model(inputs["input_ids"]).logits.square().mean()
 
     config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
-    arguments = transformers.TrainingArguments(use_cpu=True, max_steps=1, report_to="none", save_strategy="no")
+    arguments = transformers.TrainingArguments(
+        "trainer", use_cpu=True, max_steps=1, report_to="none", save_strategy="no"
+    )
     trainer = OwnLoss(transformers.GPT2LMHeadModel(config), arguments, train_dataset=[{"input_ids": [1, 2, 3]}])
     with gradcapture.attach(config={"dir": "out", "steps": [0], "formats": [], "strict": True}):
         trainer.train()
