@@ -89,6 +89,7 @@ class Step:
         Functions(tape, patches)
         self.ops.followers.append(self._gradients.after_op)
         self._calls: Counter[int] = Counter()
+        self._called_models: set[int] = set()
         self._given_microbatch: int | None = None
         """As a framework numbers it. Without one, a model's calls are counted."""
         self._waits_in_backward = False
@@ -145,11 +146,21 @@ class Step:
         if is_root:
             tracker.phase = "forward"
             if torch.is_grad_enabled() or private.in_function_forward():
-                given = self._given_microbatch
-                tracker.microbatch = self._calls[id(module)] if given is None else given
-                self._calls[id(module)] += 1
+                self._count_call(module, path)
             self._markers.inputs(None if path is None else path[0], unwrapped(module), args, kwargs)
         return True
+
+    def _count_call(self, module: nn.Module, path: tuple[int, str] | None) -> None:
+        """A part that is first called after its whole model, as a head is by a chunked loss, begins no micro-batch."""
+        if path is not None:
+            model, name = path
+            if not name:
+                self._called_models.add(model)
+            elif model in self._called_models and id(module) not in self._calls:
+                return
+        given = self._given_microbatch
+        self.tape.tracker.microbatch = self._calls[id(module)] if given is None else given
+        self._calls[id(module)] += 1
 
     @never_compiled
     def enter_submodule(self, module: nn.Module) -> list[Scope] | None:
