@@ -53,6 +53,11 @@ _SHARDING_METHODS = (
     Method(*_ZERO_1_AND_2, "independent_gradient_partition_epilogue"),
     Method(*_ZERO_1_AND_2, "_update_model_bit16_weights"),
 )
+_BUCKET_METHODS = (
+    Method(*_ZERO_1_AND_2, "reduce_ipg_grads"),
+    Method(*_ZERO_3, "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"),
+)
+"""They run inside the hook of the gradient that no longer fits in the bucket."""
 _WEIGHT_GATHER = "all_gather_dp_groups"
 """A function that the modules of ZeRO 1 and 2 import by name."""
 _SHARDING = Role("deepspeed", "sharding")
@@ -92,6 +97,8 @@ class DeepSpeedAdapter(Adapter):
         patches.wrap(loaded(*_COORDINATOR), _FETCH.name, functools.partial(_noting_gathered, step))
         for method in _SHARDING_METHODS:
             patches.wrap(loaded(method.module, method.owner), method.name, as_sharding)
+        for method in _BUCKET_METHODS:
+            patches.wrap(loaded(method.module, method.owner), method.name, functools.partial(_as_bucket, step))
         for name, _ in (_ZERO_1_AND_2, _ZERO_1_BF16):
             module: ModuleType | None = sys.modules.get(name)
             patches.wrap(module, _WEIGHT_GATHER, as_sharding)
@@ -105,6 +112,15 @@ def _as_sharding(step: StepEvents, original: Any) -> Any:
             return original(*args, **kwargs)
 
     return sharding
+
+
+def _as_bucket(step: StepEvents, original: Any) -> Any:
+    def reduce(*args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and not is_tracing():
+            step.begin_bucket()
+        return original(*args, **kwargs)
+
+    return reduce
 
 
 def _noting_gathered(step: StepEvents, original: Any) -> Any:

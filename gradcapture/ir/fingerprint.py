@@ -66,6 +66,11 @@ class Fingerprint(Struct, frozen=True):
         sketches = tuple(sketch * turn for sketch, turn in zip(self.sketches, turns, strict=True))
         return structs.replace(self, hash=self.hash * factor % WORD, sketches=sketches)
 
+    def divided(self, divisor: float) -> Fingerprint:
+        """The fingerprint of this tensor over a positive number, except that the hash stays."""
+        sizes = {name: getattr(self, name) / divisor for name in ("norm", "sum", "min", "max")}
+        return structs.replace(self, sketches=tuple(sketch / divisor for sketch in self.sketches), **sizes)
+
     def distance(self, other: Fingerprint) -> float:
         """An estimate of the norm of the difference between the two tensors."""
         apart = math.hypot(*(abs(a - b) for a, b in zip(self.sketches, other.sketches, strict=True)))

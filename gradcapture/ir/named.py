@@ -30,6 +30,8 @@ class Snapshot(Struct, eq=False, gc=False):
     source: Source | None = None
     call: FunctionCall | None = None
     recompute: bool = False
+    loss_scale: float = 1.0
+    """What a gradient is still multiplied by, where the optimizer unscales it only as it applies it."""
 
     @property
     def shape(self) -> tuple[int, ...]:

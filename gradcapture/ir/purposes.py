@@ -52,7 +52,7 @@ def _sync(graph: Graph) -> set[Node]:
     leading_there = _upstream(graph, [*graph.gradients.values(), *weights])
     on_the_way = {node for node in leading_there if out_of_place_stem(node.op) != _UNSCALE}
     launches = {node for node in on_the_way if node.collective}
-    launches.update(node for node in graph.nodes if _sends_weights(graph, node))
+    launches.update(node for node in graph.nodes if _sends_weights(graph, node) or _sends_gradients(node))
     delivered = set(launches)
     for node in by_id(on_the_way):
         if not delivered.isdisjoint(graph.dataflow.writers[node]):
@@ -67,6 +67,12 @@ def _sends_weights(graph: Graph, node: Node) -> bool:
     if node.phase != "other" or node.collective is None or node.collective.kind != "broadcast":
         return False
     return any(writer.phase == "optimizer" for writer in graph.dataflow.writers[node])
+
+
+def _sends_gradients(node: Node) -> bool:
+    """Under ZeRO, a rank may keep no part of a bucket that it helps to reduce."""
+    is_reduction = node.collective is not None and node.collective.reduce_op is not None
+    return is_reduction and node.phase == "other" and node.is_sharding
 
 
 class _GradientUses:

@@ -220,6 +220,7 @@ class Builder:
                 entries.setdefault(name, []).append(Snapshot(*fields))
             else:
                 entries[name] = Snapshot(*fields)
+                entries[name].loss_scale = record.loss_scale
         if table == "markers":
             for occurrences in entries.values():
                 occurrences.sort(key=lambda snapshot: snapshot.occurrence)

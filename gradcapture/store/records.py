@@ -165,6 +165,7 @@ class NamedRecord(Record, tag=9):
     after: bool = False
     occurrence: int = 0
     saved: str | None = None
+    loss_scale: float = 1.0
 
 
 class TraitsRecord(Record, tag=10):

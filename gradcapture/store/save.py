@@ -138,9 +138,8 @@ class _Saver:
     def named(self, table: records.Table, name: str, snapshot: Snapshot, after: bool = False) -> None:
         place = self.value(snapshot.value), snapshot.at, self.writer.context(self.context(snapshot))
         stats = self.stats(snapshot.stats)
-        self.writer.add(
-            records.NamedRecord(table, None, name, *place, stats, after, snapshot.occurrence, snapshot.saved)
-        )
+        details = snapshot.occurrence, snapshot.saved, snapshot.loss_scale
+        self.writer.add(records.NamedRecord(table, None, name, *place, stats, after, *details))
         if isinstance(snapshot, State):
             aliases = tuple((None, alias) for alias in snapshot.aliases)
             gathered = tuple(map(self.value, snapshot.gathered))

@@ -1,4 +1,7 @@
-"""Trains a small model under DeepSpeed, once plain and once captured for each case:  deepspeed_job.py FOLDER CASE..."""
+"""Trains a small model under DeepSpeed, once plain and once captured for each case:  deepspeed_job.py FOLDER CASE...
+
+With `--alone` for FOLDER, it only trains each case, for `gradcapture run`.
+"""
 
 import gc
 import json
@@ -17,6 +20,7 @@ CAPTURED = [0, 1]
 ACCUMULATION = 2
 CLIP = 0.1
 BF16 = {"bf16": {"enabled": True}}
+FP16 = {"fp16": {"enabled": True, "initial_scale_power": 3}}
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 
 
@@ -33,9 +37,11 @@ HEALTHY = {
     "zero1_bf16_fp32_sums": zero(1) | BF16 | {"data_types": {"grad_accum_dtype": "fp32"}},
     "zero2": zero(2),
     "zero2_bf16": zero(2, round_robin_gradients=True) | BF16,
+    "zero2_fp16": zero(2) | FP16,
     "zero2_offload": zero(2, **OFFLOAD),
     "zero3": zero(3),
     "zero3_bf16": zero(3, sub_group_size=40) | BF16,
+    "zero3_fp16": zero(3) | FP16,
     "zero3_offload": zero(3, **OFFLOAD),
     "zero2_accelerate": zero(2),
     "zero3_trainer": zero(3),
@@ -43,7 +49,8 @@ HEALTHY = {
 CASES = {
     "undivided": zero(2),
     "detached": zero(3),
-    "loss_scale": zero(2) | {"fp16": {"enabled": True, "loss_scale": 8}},
+    "unscaled": zero(0) | FP16,
+    "overflow": zero(2) | {"fp16": {"enabled": True, "initial_scale_power": 30, "hysteresis": 1}},
     **HEALTHY,
 }
 
@@ -168,8 +175,7 @@ def with_trainer(model, config, folder):
     return trainer.model_wrapped
 
 
-def train(case, folder=None):
-    """Returns the bytes of all that this rank has trained, and of its random state."""
+def run(case, folder=None):
     model = Model(detaches=case == "detached")
     config = {
         "train_micro_batch_size_per_gpu": 4,
@@ -179,12 +185,16 @@ def train(case, folder=None):
         **CASES[case],
     }
     if case.endswith("accelerate"):
-        engine = with_accelerate(model, config, folder)
-    elif case.endswith("trainer"):
-        engine = with_trainer(model, config, folder)
-    else:
-        engine = with_engine(model, config, folder, divides=case != "undivided")
-    tensors = [getattr(parameter, "ds_tensor", parameter) for parameter in model.parameters()]
+        return with_accelerate(model, config, folder)
+    if case.endswith("trainer"):
+        return with_trainer(model, config, folder)
+    return with_engine(model, config, folder, divides=case != "undivided")
+
+
+def train(case, folder=None):
+    """Returns the bytes of all that this rank has trained, and of its random state."""
+    engine = run(case, folder)
+    tensors = [getattr(parameter, "ds_tensor", parameter) for parameter in engine.module.parameters()]
     for state in engine.optimizer.optimizer.state.values():
         tensors += state.values()
     engine.destroy()
@@ -200,6 +210,10 @@ def main(folder, *cases):
     gc.freeze()  # DeepSpeed collects garbage many times as it starts
     dist.init_process_group("gloo")
     deepspeed.init_distributed("gloo")
+    if folder == "--alone":
+        for case in cases:
+            run(case).destroy()
+        return
     unchanged = {case: train(case) == train(case, Path(folder, case)) for case in cases}
     Path(folder, f"unchanged{dist.get_rank()}.json").write_text(json.dumps(unchanged))
     dist.barrier()

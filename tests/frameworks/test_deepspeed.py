@@ -8,7 +8,7 @@ import deepspeed_job as job
 import pytest
 import torch
 from doc_examples import run_page
-from launching import torchrun
+from launching import cli, torchrun
 from slices import replay, select
 
 import gradcapture
@@ -76,7 +76,7 @@ def _norm_of_part(whole, snapshot):
 @pytest.mark.parametrize("case", SHARDED)
 def test_the_ranks_parts_make_up_each_gradient(folder, reference, case):
     graphs = gradcapture.load(folder / case).graphs(0)
-    tolerance = 0.02 if "bf16" in case else 1e-6
+    tolerance = 0.02 if "16" in case else 1e-6
     for name, listed in reference.gradients[0].items():
         expected = torch.tensor(listed)
         joined = torch.full((expected.numel(),), torch.nan)
@@ -87,12 +87,13 @@ def test_the_ranks_parts_make_up_each_gradient(folder, reference, case):
             if start < stop:
                 data = bytearray(graph.saved[gradient.saved])
                 joined[start:stop] = torch.frombuffer(data, dtype=getattr(torch, gradient.dtype))
+                joined[start:stop] /= gradient.loss_scale
         torch.testing.assert_close(joined, expected.flatten(), atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.parametrize("case", SHARDED)
 def test_weights_masters_and_state_are_named_by_parameter(folder, reference, case):
-    tolerance = 0.05 if "bf16" in case else 1e-4
+    tolerance = 0.05 if "16" in case else 1e-4
     for graph in gradcapture.load(folder / case).graphs(0):
         assert set(graph.parameters) == set(reference.weights)
         assert graph.parameters["embed.weight"].aliases == ("head.weight",)
@@ -129,6 +130,37 @@ def test_the_step_holds_every_group_and_deepspeeds_own_gathers(folder, case):
     assert {node.microbatch for node in graph.nodes if node.phase == "backward"} == {0, 1}
 
 
+@pytest.mark.parametrize("case", ["zero2", "zero3"])
+def test_a_buckets_reduction_belongs_to_the_whole_model_or_is_sync(folder, case):
+    for graph in gradcapture.load(folder / case).graphs(1):
+        reductions = [
+            node for node in graph.nodes if node.is_sharding and node.collective and node.collective.reduce_op
+        ]
+        found = {(node.phase, node.module, graph.purposes.get(node.id)) for node in reductions}
+        assert found == {("backward", "", None), ("other", "", "sync")}
+
+
+def _communication(graph):
+    """Each collective, and whether the step uses what it delivers."""
+    nodes = [node for node in graph.nodes if node.collective]
+    return [(node.op, node.phase, node.collective.bytes, bool(graph.consumers(node))) for node in nodes]
+
+
+def test_fake_tensors_give_the_real_jobs_collectives_and_slices(folder, tmp_path):
+    cases = ["zero3_bf16", "zero1", "zero2_bf16"]  # ZeRO 3 replaces `linear` for good, as it has in the real jobs
+    steps = [job.STEPS * index + 1 for index in range(len(cases))]
+    settings = "capture.dir=out", f"capture.steps={steps}", "capture.formats=[]", "capture.strict=true"
+    simulate = "simulate.world_size=2", "simulate.ranks=[1]", "simulate.tensors=fake"
+    cli("run", *settings, *simulate, job.__file__, "--alone", *cases, cwd=tmp_path, env={"DS_ACCELERATOR": "cpu"})
+    for case, step in zip(cases, steps, strict=True):
+        real = gradcapture.load(folder / case).graph(1, 1)
+        simulated = gradcapture.load(tmp_path / "out").graph(1, step)
+        assert _communication(simulated) == _communication(real)
+        slices = [[gradient.sharding for gradient in graph.gradients.values()] for graph in (simulated, real)]
+        assert slices[0] == slices[1]
+        assert {gap.kind for gap in simulated.gaps} <= {"invented_value"}
+
+
 @pytest.mark.parametrize("case", job.HEALTHY)
 def test_the_step_and_one_parameters_slice_replay(folder, case):
     run = gradcapture.load(folder / case)
@@ -157,12 +189,18 @@ def test_a_detach_under_zero_3_is_blamed_on_the_users_line(folder):
     assert lines[finding.source.line - 1].strip() == "wide = wide.detach()"
 
 
-def test_gradients_that_carry_a_loss_scale_are_a_gap_and_no_difference(folder, reference):
-    run = gradcapture.load(folder / "loss_scale")
-    (gap,) = run.graph(0, 0).gaps
-    assert (gap.kind, gap.message) == ("unknown_gradient", "the gradients are still multiplied by the loss scale, 8")
-    assert {finding.severity for finding in gradcapture.check(run)} == {"note"}
-    assert [difference.message for difference in gradcapture.diff(reference.run, run)] == []
+def test_diff_names_a_loss_scale_that_is_divided_out_and_was_never_applied(folder, reference):
+    """The pinned DeepSpeed does that in fp16 without ZeRO."""
+    run = gradcapture.load(folder / "unscaled")
+    outputs = run.graph(0, 0).outputs
+    assert outputs["loss"].stats.sum == pytest.approx(outputs["output"].stats.sum / job.ACCUMULATION)
+    assert gradcapture.diff(reference.run, run)[0].ratio == pytest.approx(1 / 8, rel=0.01)
+
+
+def test_an_update_that_is_left_out_after_an_overflow_is_a_note(folder):
+    run = gradcapture.load(folder / "overflow")
+    assert [run.graph(0, step).gradients["up.weight"].loss_scale for step in run.steps] == [2**30, 2**29]
+    assert [(finding.rule, finding.severity) for finding in gradcapture.check(run)] == [("non-finite", "note")]
 
 
 def test_the_commands_of_the_page_run(tmp_path_factory):

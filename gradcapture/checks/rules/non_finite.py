@@ -121,11 +121,13 @@ def _last_node_with_nan(graph: Graph) -> Node | None:
 
 
 def _guards_its_update(graph: Graph) -> bool:
-    """The job has a GradScaler, or it tests for non-finite values itself and left the weights as they were."""
+    """The job has a GradScaler, or it left the weights as they were after its own test for non-finite values."""
     stems = {stem(node.op) for node in graph.nodes if node.phase in ("other", "optimizer")}
     if UNSCALE in stems:
         return True
-    return graph.ended and not stems.isdisjoint(_FINITENESS_TESTS) and not _changed_a_weight(graph)
+    is_scaled = any(gradient.loss_scale != 1 for gradient in graph.gradients.values())
+    is_tested = is_scaled or not stems.isdisjoint(_FINITENESS_TESTS)
+    return graph.ended and is_tested and not _changed_a_weight(graph)
 
 
 def _changed_a_weight(graph: Graph) -> bool:

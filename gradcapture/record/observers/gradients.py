@@ -115,7 +115,7 @@ class GradientObserver:
                     self.received.add(entry)
                     self._name(entry, self._tape.value_of(grad), final=True)
 
-    def _name(self, entry: TableEntry, value: Value, final: bool) -> None:
+    def _name(self, entry: TableEntry, value: Value, final: bool, loss_scale: float = 1.0) -> None:
         tape = self._tape
         save = final and tape.saver is not None
         writer = -1
@@ -123,10 +123,11 @@ class GradientObserver:
             writer = max(writer, tape.written.get(part.storage, -1))
             self._carriers.add(part.storage)
         state = NamedGradient(value, writer, save)
-        if self._named.get(entry) != state:
+        if self._named.get(entry) != state or loss_scale != 1:
             self._named[entry] = state
             context = structs.replace(entry.context, phase="backward", microbatch=tape.tracker.microbatch)
-            tape.name("gradients", entry.traits.model, entry.traits.name, value, context, save=save)
+            traits = entry.traits
+            tape.name("gradients", traits.model, traits.name, value, context, save=save, loss_scale=loss_scale)
 
     def _refresh(self, entries: Iterable[TableEntry], final: bool) -> None:
         for entry in entries:
@@ -144,10 +145,8 @@ class GradientObserver:
         """An update is about to use this gradient, whatever the parameter itself holds."""
         value = self._table.value(gradient)
         assert value is not None
-        self._name(entry, value, final=True)
+        self._name(entry, value, final=True, loss_scale=loss_scale)
         self._applied.add(entry)
-        if loss_scale != 1:
-            self._tape.gap(UNKNOWN_GRADIENT, f"the gradients are still multiplied by the loss scale, {loss_scale:g}")
 
     def report_unknown(self) -> None:
         """Record a gap if the update used gradients other than the named ones."""

@@ -25,6 +25,7 @@ from gradcapture.record.simulation.world import finished_work
 from gradcapture.torchapi.collectives import WAITS
 from gradcapture.torchapi.compiler.inductor import fake_like
 from gradcapture.torchapi.effects import WRITE, effects_of
+from gradcapture.torchapi.frames import caller_file, is_in_package
 from gradcapture.torchapi.patches import Patches
 from gradcapture.torchapi.private import has_own_dispatch, hidden, is_tracing, loaded, schema, set_mode
 from gradcapture.torchapi.tensors import tensors_in
@@ -33,6 +34,8 @@ _SMALL = 4096
 """Up to this many elements, arithmetic on invented numbers is really done."""
 _LARGE = 1 << 20
 """From this many elements, a new tensor inside the step is fake."""
+_MOVES_PARAMETERS = "deepspeed.runtime.zero"
+"""ZeRO 3 gives parameters other memory while autograd holds them. They cannot turn real then, so all of it is fake."""
 _TRUE_WHEN_HEALTHY = {"all", "equal", "allclose", "_is_all_true"}
 
 
@@ -101,8 +104,7 @@ class FakeTensors(TorchDispatchMode):
         effects = effects_of(func)
         tensors = tensors_in((args, kwargs))
         if not any(map(self._is_meaningless, tensors)):
-            is_new_and_large = not tensors and self._is_large(args)
-            if is_new_and_large and (self._in_step() or self._is_flat_buffer(effects.name, args, kwargs)):
+            if not tensors and self._starts_fake(effects.name, args, kwargs):
                 with self._mode:
                     return func(*args, **kwargs)
             return func(*args, **kwargs)
@@ -120,16 +122,18 @@ class FakeTensors(TorchDispatchMode):
                 self._meaningless.add(tensor.untyped_storage())
         return result
 
-    @staticmethod
-    def _is_large(args: tuple[Any, ...]) -> bool:
-        return any(isinstance(size, list) and math.prod(size) >= _LARGE for size in args)
-
-    def _is_flat_buffer(self, op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Whether a new tensor looks like a framework's room for the parameters so far, or for their gradients."""
+    def _starts_fake(self, op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Asked of an op that makes a tensor out of nothing."""
+        is_large = any(isinstance(size, list) and math.prod(size) >= _LARGE for size in args)
+        if is_large and self._in_step():
+            return True
         dtype = kwargs.get("dtype") or torch.get_default_dtype()
         if op not in ("zeros", "empty") or len(args[0]) != 1 or not dtype.is_floating_point:
             return False
-        return args[0][0] <= 2 * self._parameter_elements  # it may be padded
+        # It may be a framework's room for the parameters so far, or for their gradients, with padding.
+        if is_large and args[0][0] <= 2 * self._parameter_elements:
+            return True
+        return is_in_package(caller_file(), _MOVES_PARAMETERS)
 
     def _run_fake(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         effects = effects_of(func)

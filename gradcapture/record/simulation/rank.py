@@ -81,10 +81,9 @@ class SimulatedRank:
         """Say which line could not be simulated, and what would help."""
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
         where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+        advice = "If it needs what another rank would have sent, capture a real job under torchrun"
         if self._fake:
-            advice = "If it needs a tensor's contents, set simulate.tensors=real"
-        else:
-            advice = "If it needs what another rank would have sent, capture a real job under torchrun"
+            advice = f"If it needs a tensor's contents, set simulate.tensors=real. {advice}"
         self._session.note(f"the simulation stopped{where} with {describe_error(error)}. {advice}", every_rank=True)
 
 

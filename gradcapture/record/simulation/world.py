@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from typing import Any
 
@@ -76,3 +77,25 @@ def fake_process_groups(patches: Patches, rank: int, world_size: int) -> None:
         patches.wrap(module, "init_process_group", fake_init)
         patches.wrap(module, "new_group", fake_subgroup)
     patches.wrap(dist, "monitored_barrier", plain_barrier)
+    patches.when_imported("deepspeed.runtime.zero.utils", lambda module: _agree_with_rank_0(patches, module))
+
+
+def _agree_with_rank_0(patches: Patches, zero_utils: Any) -> None:
+    """ZeRO 3 raises unless rank 0 broadcasts the same order of modules. The broadcasts stay in the graph."""
+
+    def same_length(original: Any) -> Any:
+        def compare(numbers: list[int]) -> None:
+            with contextlib.suppress(RuntimeError):
+                original(numbers)
+
+        return compare
+
+    def same_numbers(original: Any) -> Any:
+        def receive(numbers: list[int]) -> list[int]:
+            original(numbers)
+            return numbers
+
+        return receive
+
+    patches.wrap(zero_utils, "assert_lst_len_same_as_other_ranks", same_length)
+    patches.wrap(zero_utils, "get_lst_from_rank0", same_numbers)

@@ -206,6 +206,7 @@ class Tape:
         save: bool = False,
         after: bool = False,
         occurrence: int = 0,
+        loss_scale: float = 1.0,
     ) -> None:
         """Name what a value holds now.
 
@@ -220,9 +221,8 @@ class Tape:
             saved = self.saver.elements(value) if save else None
         at = self.writer.next_node
         context_number = self.writer.context(context)
-        self.writer.add(
-            records.NamedRecord(table, model, name, value.id, at, context_number, slot, after, occurrence, saved)
-        )
+        details = slot, after, occurrence, saved, loss_scale
+        self.writer.add(records.NamedRecord(table, model, name, value.id, at, context_number, *details))
 
     def note_named(self, storage: Storage) -> None:
         self.named.add(storage)

@@ -40,14 +40,17 @@ class TensorSummary:
 
 
 def snapshot_summary(graph: Graph, snapshot: Snapshot) -> TensorSummary | None:
-    """None if it has no fingerprint."""
+    """None if it has no fingerprint. A gradient's loss scale is taken out."""
     value = snapshot.value
-    tensor = value_summary(graph, value, snapshot.stats, snapshot.microbatch)
+    stats = snapshot.stats
+    if stats is not None and snapshot.loss_scale != 1:
+        stats = stats.divided(snapshot.loss_scale)
+    tensor = value_summary(graph, value, stats, snapshot.microbatch)
     key = snapshot.saved
     decodable = value.dtype in _NUMPY_TYPES or value.dtype == "bfloat16"
     if tensor is None or key is None or not graph.replayable or not decodable:
         return tensor
-    return replace(tensor, elements=lambda: _decode(graph.saved[key], value))
+    return replace(tensor, elements=lambda: _decode(graph.saved[key], value) / snapshot.loss_scale)
 
 
 def value_summary(graph: Graph, value: Value, stats: Fingerprint | None, microbatch: int) -> TensorSummary | None:
