@@ -92,6 +92,21 @@ def _needed_by_backward(flow: Flow) -> set[Node]:
     return flow.upstream([*backward, *roots]) | set(roots)
 
 
+def _on_new_inputs(flow: Flow) -> set[Node]:
+    """The nodes that depend on what backward has computed, and not only moved, so that they can repeat nothing.
+
+    A custom backward may call the model on such values, as the adjoint method does.
+    """
+    found: set[Node] = set()
+    for node in flow.graph.nodes:
+        if node.phase != "backward":
+            continue
+        computes = node.reads and not (node.recompute or node.collective or flow.passes_on(node))
+        if computes or not found.isdisjoint(flow.writers(node)):
+            found.add(node)
+    return found
+
+
 def _align(flow: Flow) -> Iterator[tuple[Node, list[Node], Draft | None]]:
     """Each recomputed op with the forward ops that it may repeat, up to the first that repeats none.
 
@@ -101,7 +116,7 @@ def _align(flow: Flow) -> Iterator[tuple[Node, list[Node], Draft | None]]:
     by_inputs: dict[object, list[Node]] = defaultdict(list)
     lines = set()
     first_storages: dict[Storage, Storage] = {}
-    needed = _needed_by_backward(flow)
+    needed = _needed_by_backward(flow) - _on_new_inputs(flow)
     for node in flow.graph.nodes:
         if not node.writes or node.region or node.collective or node.wait or node.is_sharding:
             continue

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 
 from gradcapture.analysis.flow import Flow
 from gradcapture.checks.rule import HERE, Draft, Rule
-from gradcapture.ir import Node, Value
+from gradcapture.ir import Node, Source, Value
 from gradcapture.ir.location import location_of
 from gradcapture.text.notation import counted, size_text, type_text
-from gradcapture.text.wording import names_text, where
+from gradcapture.text.wording import line, names_text, where
 
 
 class RepeatedGather(Rule):
@@ -57,12 +57,23 @@ def _explain(flow: Flow, first: Node, repeats: list[Node], key: object) -> Draft
     wasted_bytes = sum(value.nbytes for node in repeats for value in node.writes)
     names = tuple(flow.weights.names(value for node in repeats for value in node.reads))
     tensor = names_text(names) or type_text(repeats[0].reads[0])
-    text = (
-        f"{tensor} is gathered {where(first.module, first.source)}, and again, unchanged, {HERE}. "
-        f"That wastes {size_text(wasted_bytes)} a step in {counted(len(repeats), 'all_gather')}."
-    )
+    place = where(first.module, first.source)
+    text = f"{tensor} is gathered {place}, and again, unchanged, {HERE}."
+    if place == where(repeats[0].module, repeats[0].source):
+        text = f"{tensor} is gathered {HERE} more than once, unchanged{_callers_text(first.source, repeats[0].source)}."
+    text += f" That wastes {size_text(wasted_bytes)} a step in {counted(len(repeats), 'all_gather')}."
     fix = "Gather once and keep the result, unless the memory matters more."
     return Draft(severity="advice", text=text, fix=fix, key=key, place=location_of(repeats[0]), parameters=names)
+
+
+def _callers_text(first: Source | None, second: Source | None) -> str:
+    """The innermost lines at which two stacks part, if they do."""
+    while first and second:
+        if (first.file, first.line) != (second.file, second.line):
+            return f": for {line(first)} and for {line(second)}"
+        first = first.caller
+        second = second.caller
+    return ""
 
 
 def _contents(flow: Flow, node: Node, value: Value) -> object:

@@ -75,3 +75,11 @@ def test_other_values_show_with_a_fingerprint_for_each_op():
 def test_another_shape_is_found():
     found = checkpointed(op("aten.relu"), op("aten.relu", shape=(2, 4)))
     assert "where the forward pass had" in only_message(found)
+
+
+@pytest.mark.parametrize(("made_by", "findings"), [("aten.clone", 1), ("aten.cumsum", 0)])
+def test_a_call_on_what_backward_computed_repeats_nothing_but_one_on_a_copy_does(made_by, findings):
+    def again(g, x, **fields):
+        return g.op("aten.lgamma", g.op(made_by, x, forward=0), **fields)
+
+    assert len(checkpointed(op("aten.tanh"), again)) == findings

@@ -5,7 +5,7 @@ from verdicts import (
     verdicts,
 )
 
-from gradcapture.ir import Role
+from gradcapture.ir import Role, Source
 
 SECOND_LINE = 31
 
@@ -23,6 +23,17 @@ def test_an_unchanged_weight_is_gathered_again():
     found = findings_of(gathering_twice(), ranks=2)
     assert verdicts(found) == [Verdict("repeated-gather", "advice", [0, 1], [WEIGHT], SECOND_LINE)]
     assert "That wastes 64 B a step in 1 all_gather." in found[0].message
+
+
+def test_gathers_in_one_helper_are_told_apart_by_their_callers():
+    def step(g):
+        shard = g.parameter(WEIGHT, (2, 4), holds=2.0 + g.rank, trainable=False)
+        for line in (1, 2):
+            helper = Source("comm.py", 9, caller=Source("comm.py", 20, caller=Source("loss.py", line)))
+            g.collective("all_gather", shard, g.tensor(), source=helper)
+
+    (found,) = findings_of(step, ranks=2)
+    assert "more than once, unchanged: for loss.py:1 and for loss.py:2. That wastes" in found.message
 
 
 def test_a_copy_is_the_same_data():
