@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -91,6 +92,11 @@ _known: dict[int, Effects] = {}
 
 def effects_of(func: Any) -> Effects:
     return _known.get(id(func)) or _known.setdefault(id(func), _work_out(func))
+
+
+def as_opaque(effects: Effects) -> Effects:
+    """For one call of torch's own op, which replay could not repeat from its arguments."""
+    return dataclasses.replace(effects, opaque=True)
 
 
 def _work_out(func: Any) -> Effects:

@@ -12,10 +12,12 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 _OPS = f"{_TORCH}_ops.py"
+_TRANSFORMS = {f"{_TORCH}_functorch{os.sep}{name}.py" for name in ("vmap", "eager_transforms")}
 _C10D_FILES = ("distributed_c10d.py", "c10d_logger.py", "typing_extensions.py")
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _LAUNCHERS = sysconfig.get_path("scripts") + os.sep
@@ -67,6 +69,23 @@ def caller_frame() -> FrameType | None:
     return frame
 
 
+def is_beneath_other_dispatch() -> bool:
+    """Whether the op comes from the `__torch_dispatch__` of a tensor subclass, or of a mode that is not ours."""
+    return any(code.co_name == "__torch_dispatch__" and not is_ours(code.co_filename) for code in _running_code())
+
+
+def is_in_transform() -> bool:
+    """Whether `torch.func` or forward-mode AD is at work. Beneath a mode, the former shows only in its frames."""
+    return forward_ad._current_level >= 0 or any(code.co_filename in _TRANSFORMS for code in _running_code())
+
+
+def _running_code() -> Iterator[CodeType]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        yield frame.f_code
+        frame = frame.f_back
+
+
 def caller_file() -> str:
     frame = caller_frame()
     return "" if frame is None else frame.f_code.co_filename
@@ -97,10 +116,14 @@ def variables() -> Iterator[tuple[str, Any]]:
 def variables_by_frame() -> Iterator[tuple[CodeType, list[tuple[str, Any]]]]:
     """The code and the variables of each of the user's frames, outermost first."""
     for frame in reversed(list(user_frames())):
-        local = frame.f_locals
-        found = [*frame.f_globals.items(), *local.items()]
-        # Before Python 3.13, looking makes the frame keep a copy of its variables, and so their tensors, alive.
-        # The three references are the frame's, `local` and the argument; a fourth means that the job holds `locals()`.
-        if type(local) is dict and frame.f_code.co_flags & 1 and sys.getrefcount(local) <= 3:
-            local.clear()
-        yield frame.f_code, found
+        yield frame.f_code, [*frame.f_globals.items(), *local_variables(frame).items()]
+
+
+def local_variables(frame: FrameType) -> dict[str, Any]:
+    local = frame.f_locals
+    found = dict(local)
+    # Before Python 3.13, looking makes the frame keep a copy of its variables, and so their tensors, alive.
+    # The three references are the frame's, `local` and the argument; a fourth means that the job holds `locals()`.
+    if type(local) is dict and frame.f_code.co_flags & 1 and sys.getrefcount(local) <= 3:
+        local.clear()
+    return found

@@ -26,6 +26,7 @@ sequence_nr: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 # `_cdata` tells tensors apart with no reference: a strong one keeps memory alive, a weak one breaks `swap_tensors`.
 Facts = tuple[torch.dtype, torch.Size, int, bool]
 facts: Callable[[torch.Tensor], Facts] = operator.attrgetter("dtype", "shape", "_cdata", "requires_grad")
+tensor_id: Callable[[torch.Tensor], int] = operator.attrgetter("_cdata")
 
 # Inside `__torch_dispatch__`, how many modes the op has yet to pass.
 modes_beneath: Callable[[], int] = _C._len_torch_dispatch_stack
@@ -51,6 +52,10 @@ PIPELINE_STAGES = "torch.distributed.pipelining.stage"
 
 HigherOrderOperator: Any = torch._ops.HigherOrderOperator
 Future: Any = _C.Future
+FakeTensor: Any = torch._subclasses.FakeTensor
+
+# What `F.cross_entropy` ends in.
+cross_entropy_loss: Any = _C._nn.cross_entropy_loss
 
 
 def subclass_facts(tensor: torch.Tensor) -> Facts:
@@ -83,7 +88,7 @@ def is_tracing() -> bool:
 
 def has_own_dispatch(kind: type) -> bool:
     """Whether a tensor subclass, such as DTensor, turns each op into other ops. A fake tensor only skips the kernel."""
-    if kind is torch._subclasses.FakeTensor:
+    if kind is FakeTensor:
         return False
     return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl  # type: ignore[attr-defined]
 

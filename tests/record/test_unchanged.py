@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from launching import python
 from torch import nn
+from torch.nn import functional as F
 from torch.optim import optimizer as optimizers
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils.flop_counter import FlopCounterMode
@@ -220,13 +221,17 @@ SENSITIVE = {
     "prod": lambda x: x[0].prod(),
     "cumprod": lambda x: x.cumprod(0),
     "masked_fill": lambda x: x.masked_fill(x > 0, x[0, 0]),
-    "svdvals": lambda x: torch.linalg.svdvals(x.detach()) * x,
-    "norm": lambda x: torch.linalg.matrix_norm(x.detach(), "nuc") * x,
-    "eigvalsh": lambda x: torch.linalg.eigvalsh(x.detach()) * x,
+    "norm": lambda x: [torch.linalg.matrix_norm][0](x.detach(), "nuc") * x,  # a callee that cannot be looked up
+    "batch of one": lambda x: x[:, None] @ x.detach()[None],
+    "wider dtype": lambda x: F.binary_cross_entropy_with_logits(x.bfloat16(), (x > 0).bfloat16(), x[0].detach()),
 }
 UNAFFECTED = [
     lambda x: x.masked_fill(x > 0, torch.tensor(2.0)),
     lambda x: torch.linalg.svdvals(x),
+    lambda x: x.detach()[:, None] @ x[None],
+    lambda x: x.detach()[None] @ x.detach().view(4, 40, 10) * x[0, 0],
+    lambda x: x.detach()[None].squeeze(0) @ x,
+    lambda x: F.binary_cross_entropy_with_logits(x, (x > 0).float(), x[0].detach(), pos_weight=x[1].detach()),
     lambda x: torch.linalg.svd(x.detach()).S * x.norm(),
     lambda x: torch.linalg.eigh(x.detach()).eigenvalues * x,
     lambda x: x.max() + x.median() + torch.linalg.slogdet(x)[1],

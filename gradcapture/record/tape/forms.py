@@ -28,7 +28,7 @@ class CallForms:
 
     def find(self, effects: Effects, args: list[Any], kwargs: dict[str, Any]) -> CallForm:
         """The arguments have placeholders for their tensors."""
-        key = self.key((effects.op, args, kwargs))
+        key = self.key((effects.op, effects.opaque, args, kwargs))
         return self._forms.get(key) or self._forms.setdefault(key, _form(effects, args, kwargs))
 
 

@@ -166,7 +166,7 @@ class Ops:
             new.append(newest >= first_new)
         op.signature = completed(signature, op.effects, inputs, returned, new)
         if op.effects.view and op.signature.reads:
-            self.save_inputs(op)  # `reshape` and `to` reach the mode under inference_mode, and may copy
+            self.save_inputs(op)  # `reshape` and `to` can be recorded whole, and may copy
 
     def after(self, op: Op, result: Any) -> None:
         tape = self._tape
