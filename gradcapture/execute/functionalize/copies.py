@@ -66,7 +66,7 @@ class _Copier(Rewriter):
         try:
             find_operator(op)
         except UnsafeOperator:
-            # Under inference_mode, ops such as `flatten` and `to` are recorded whole, and may have returned a view.
+            # Beneath another mode or DTensor, `flatten` and `to` can be recorded whole, and may have returned a view.
             if name not in _RESHAPES and node.result is not node.args[0]:
                 raise CannotTransform(
                     f"torch has no copying form of {node.describe()}; leave out remove_views"

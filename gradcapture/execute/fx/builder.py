@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from gradcapture.analysis.overwritten import overwritten_later
+from gradcapture.execute.by_products import argument_to_track
 from gradcapture.execute.functionalize.rewriter import is_view
 from gradcapture.execute.fx.guards import guard_read, guard_shapes, reads_into_python
 from gradcapture.execute.fx.program import FxProgram
@@ -123,13 +124,21 @@ class FxBuilder:
             guard_read(self._call, node, args, kwargs)
             return
         new = [value for value in node.outputs if value not in self._tensors]
+        position = argument_to_track(node)
+        if position is not None:
+            alias = self._result(aten.alias.default, [args[position]], {}, node.args[position])
+            args[position] = self._result(aten.requires_grad_.default, [alias], {}, node.args[position])
         made = self._result(target, args, kwargs, node.result, new)
+        if position is not None:
+            product = self._tensors[node.result[0]]
+            self._tracked.add(product)
+            self._tensors[node.result[0]] = self._plain(product, tracks)
         if is_view(node):
             self._base.update((self._tensors[value], self._base.get(args[0], args[0])) for value in new)
         elif tracks and any(self._is_tracked(self._tensors[value]) for value in node.reads):
             floating = (self._tensors[value] for value in node.writes if _is_floating(value))
             self._tracked.update(self._base.get(tensor, tensor) for tensor in floating)
-        if node in self._program.guarded:
+        if node in self._program.guarded or position is not None:
             results = [made] if isinstance(node.result, Value) else [self._tensors[value] for value in node.outputs]
             guard_shapes(self._call, node, results, check_size if self._for_export else None)
 

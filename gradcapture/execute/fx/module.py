@@ -10,7 +10,9 @@ from torch import fx
 from torch.fx.node import map_aggregate
 
 from gradcapture.errors import ConfigError
+from gradcapture.execute.by_products import NEED_GRAD_MODE
 from gradcapture.text.notation import listed
+from gradcapture.torchapi.operators import find_operator
 
 
 class StepModule(fx.GraphModule):
@@ -27,8 +29,8 @@ class StepModule(fx.GraphModule):
             for device in {tensor.device.type for tensor in tensors}:
                 if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
                     stack.enter_context(torch.autocast(device, enabled=False))
-            if self.graph.find_nodes(op="call_function", target=torch.ops.aten.mkldnn_rnn_layer_backward.default):
-                stack.enter_context(torch.enable_grad())  # Or the forward kernel keeps no workspace for it.
+            if any(self.graph.find_nodes(op="call_function", target=find_operator(op)) for op in NEED_GRAD_MODE):
+                stack.enter_context(torch.enable_grad())
             result = super().__call__(*tensors)
         originals = {}
         for slot, original, tensor in zip(slots, given, tensors, strict=True):

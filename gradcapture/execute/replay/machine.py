@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from gradcapture.errors import FormatError, GradcaptureError
+from gradcapture.execute.by_products import argument_to_track
 from gradcapture.ir import Constant, Graph, Node, Storage, Value
 from gradcapture.ir.memory import span
 from gradcapture.ir.node import REGION_OUTPUT
@@ -128,6 +129,8 @@ class Machine:
             operator = torch.ops.aten.set_.source_Storage_storage_offset
             args = [args[0], args[1].untyped_storage(), node.result.offset, node.result.shape, node.result.strides]
             kwargs = {}
+        if (tracked := argument_to_track(node)) is not None:
+            args[tracked].requires_grad_()
         if self.device is not None and "pin_memory" in kwargs:
             kwargs["pin_memory"] = False
         size_before = args[0].untyped_storage().nbytes() if family(node.op) in RESIZING else None

@@ -129,6 +129,11 @@ def _backward_kernel(node: Node) -> NodePieces | None:
     return NodePieces(pieces, narrow)
 
 
+@RULES.register("aten.grid_sampler_2d_backward")
+def _grid_sample_backward(node: Node) -> None:
+    """It stays whole: torch compiles a kernel for each output mask, and they round the grid's gradient differently."""
+
+
 @RULES.register("aten.native_batch_norm", "aten.cudnn_batch_norm", "aten.miopen_batch_norm")
 def _batch_norm(node: Node) -> NodePieces | None:
     """In training the running statistics are updated, and the results do not depend on them."""

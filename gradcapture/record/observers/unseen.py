@@ -14,6 +14,7 @@ import torch
 from gradcapture.ir import Storage, Value
 from gradcapture.ir.node import UNINITIALISED, UNSEEN_WRITE
 from gradcapture.ir.ops import out_of_place_stem
+from gradcapture.record.observers.torch_literals import record_literal, will_hold_literal
 from gradcapture.record.observers.triton_kernels import written_arguments
 from gradcapture.record.tape import opaque
 from gradcapture.record.tape.mode import RecordingMode
@@ -46,6 +47,8 @@ class UnseenWrites:
         """Memory that numpy or a raw pointer can reach: its last writer and its checksum, when last looked at."""
         self._placeholders: set[Storage] = set()
         """What a pipeline put in the place of an output that it freed, and whatever is computed from that."""
+        self._literals: set[Storage] = set()
+        """The blank ones that torch fills with a list of numbers."""
         tape.interest.reasons += self._blank, self._watched, self._placeholders
         ops.observers.append(self._before_op)
         ops.followers.append(self._after_op)
@@ -99,6 +102,8 @@ class UnseenWrites:
         if self._watched:
             self.check_all((*op.reads, *op.writes))
         for value in op.reads:
+            if value.storage in self._literals and self._is_blank(value):
+                record_literal(self._tape, value)
             if self._is_blank(value) and _computes_with(op, value, self._blank[value.storage]):
                 if _was_freed(op, value):
                     self._placeholders.add(value.storage)
@@ -117,6 +122,8 @@ class UnseenWrites:
             self._tape.interest.storages.update(results)
         if op.effects.uninitialised:
             self._note_blank(op.values[-1].storage, _is_sharding(op) or not is_users(caller_file()))
+            if will_hold_literal(op):
+                self._literals.add(op.values[-1].storage)
         elif op.effects.name == "lift_fresh" and op.values[0].layout == "strided":
             memory = self._tape.values.memory(op.values[0].storage)
             if memory is not None and not memory.resizable():  # `torch.from_numpy`
