@@ -8,7 +8,9 @@ T = TypeVar("T")
 listeners: list[Callable[[Any, str], None]] = []
 """The step that is being recorded, if there is one, and the model that is being traced."""
 compiling: list[Callable[[Any], None]] = []
-"""Our `torch.compile` backend, while Dynamo is building a graph for it."""
+"""What keeps the markers of the graph that Dynamo is building: a capture, and above it our `torch.compile` backend."""
+compiled_unseen = False
+"""Some marker was compiled while nothing kept it."""
 
 
 def log_tensor(t: T, name: str) -> T:
@@ -30,6 +32,17 @@ def log_tensor(t: T, name: str) -> T:
 
 
 def _while_compiling(context: Any) -> None:
-    """Dynamo calls this instead of tracing it. Under other backends it does nothing, so their graphs stay the same."""
-    for listener in compiling[-1:]:
-        listener(context)
+    """Dynamo calls this instead of tracing it. With no listener the graph stays as it is."""
+    global compiled_unseen
+    if compiling:
+        compiling[-1](context)
+    else:
+        compiled_unseen = True
+
+
+def _scripted(t, name: str):  # type: ignore[no-untyped-def]
+    """What TorchScript compiles in place of `log_tensor`. It takes an argument without a type for a tensor."""
+    return t
+
+
+log_tensor.__prepare_scriptable__ = lambda: _scripted  # type: ignore[attr-defined]

@@ -293,6 +293,7 @@ def test_a_compiled_model_stays_compiled_and_shows_its_inner_graph(matrix):
     for node in inner:
         assert graph.node(node.forward).op == "aten.addmm.default" and graph.node(node.forward).module == node.module
         assert node.source.file.endswith("parts.py")
+    assert len(graph.markers["hidden"]) == len(graph.markers["hidden.grad"]) == 2
     small = gradcapture.select(graph, ["head.weight"])
     assert sum(node.op == "aten.mm.default" for node in small.nodes) == 1
     assert gradcapture.replay(small).ok

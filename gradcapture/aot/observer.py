@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -17,17 +18,23 @@ from gradcapture.aot.provenance import Attribution, Provenance, TracedCall
 from gradcapture.text.notation import encodable
 from gradcapture.torchapi import private
 from gradcapture.torchapi.compiler import aot_autograd
-from gradcapture.torchapi.compiler.aot_autograd import CALLS, node_of
+from gradcapture.torchapi.compiler.aot_autograd import node_of
+from gradcapture.torchapi.compiler.notes import CALLS
 from gradcapture.torchapi.functions import watch_functions
 from gradcapture.torchapi.patches import Patches
 
 
-@dataclass
+@dataclass(eq=False)
 class Mark:
     name: str
     node: fx.Node
     attribution: Attribution
     occurrence: int
+    meta: dict[str, Any]
+    """Where the traced code is a graph, the metadata of its `log_tensor` call."""
+    gradient_of: Mark | None = None
+    wants_total_gradient: bool = False
+    """Otherwise its gradient, if it has one, is what one Function's backward returned."""
 
 
 @dataclass
@@ -67,6 +74,8 @@ class Observer:
         self.provenance = provenance
         self.marks: list[Mark] = []
         self.fault: Exception | None = None
+        self.made_early: list[fx.Node] = []
+        """Looking at a tensor whose base has been written to brings it up to date, as its next use would have."""
         self._thread = threading.get_ident()
         self._uses: Counter[tuple[fx.Graph, str]] = Counter()
         self._forwards: list[_Running] = []
@@ -101,6 +110,14 @@ class Observer:
             signals.pass_on(error)
             self.fault = self.fault or error
 
+    def _node_of(self, item: Any) -> fx.Node | None:
+        known = self.provenance.attributions
+        earlier = len(known)
+        found: list[fx.Node | None] = []
+        self._guarded(lambda: found.append(node_of(item)))
+        self.made_early += reversed(list(itertools.islice(reversed(known), len(known) - earlier)))
+        return found[0] if found else None
+
     def _watch_nodes(self, original: Any) -> Any:
         def create_node(*args: Any, **kwargs: Any) -> fx.Node:
             node = original(*args, **kwargs)
@@ -117,7 +134,7 @@ class Observer:
         stands_in = cls.__name__ == "ApplyTemplate" and CALLS in (aot_autograd.interpreted_meta() or ())
         if graph is None or (cls.__module__.startswith("torch.") and not stands_in):
             return run()
-        inputs = list(map(node_of, args))
+        inputs = list(map(self._node_of, args))
         attribution = self.provenance.now(graph)
         call = (stands_in and attribution.call) or self.provenance.new_call(cls.__name__, attribution.call, graph)
         call.tensors["inputs"] = inputs
@@ -140,22 +157,22 @@ class Observer:
         return result
 
     def _returned(self, running: _Running, outputs: list[Any]) -> None:
-        running.call.tensors["outputs"] = list(map(node_of, outputs))
+        running.call.tensors["outputs"] = list(map(self._node_of, outputs))
         for ctx in (running.ctx, *(getattr(output, "grad_fn", None) for output in outputs)):
             if running.differentiable and isinstance(ctx, torch.autograd.function.FunctionCtx):
-                running.call.attributes = {name: node_of(item) for name, item in vars(ctx).items()}
+                running.call.attributes = {name: self._node_of(item) for name, item in vars(ctx).items()}
         for notify in running.on_outputs:
             notify(outputs)
 
     def saved(self, tensors: Sequence[Any]) -> None:
         if self._forwards and self._graph() is not None:
-            self._forwards[-1].call.tensors["saved"] = list(map(node_of, tensors))
+            self._forwards[-1].call.tensors["saved"] = list(map(self._node_of, tensors))
 
     def _watch_save(self, original: Any) -> Any:
         def save_for_backward(ctx: Any, *tensors: Any) -> Any:
             returned = next((each for each in reversed(self._by_number.values()) if each.ctx is ctx), None)
             if returned is not None:  # in a `setup_context` that came after our wrapper
-                returned.call.tensors["saved"] = list(map(node_of, tensors))
+                returned.call.tensors["saved"] = list(map(self._node_of, tensors))
             elif not private.function_class(ctx).__module__.startswith("torch."):
                 self.saved(tensors)
             return original(ctx, *tensors)
@@ -168,11 +185,11 @@ class Observer:
             if running is None:
                 return original(ctx, *grads)
             given = grads[0] if grads and isinstance(grads[0], list) else grads
-            running.call.tensors["grad_outputs"] = list(map(node_of, given))
+            running.call.tensors["grad_outputs"] = list(map(self._node_of, given))
             self.provenance.open.append(running.call)
             try:
                 result = original(ctx, *grads)
-                running.call.tensors["grad_inputs"] = list(map(node_of, _as_list(result)))
+                running.call.tensors["grad_inputs"] = list(map(self._node_of, _as_list(result)))
                 for notify in running.on_gradients:
                     notify(_as_list(result))
             finally:
@@ -181,26 +198,29 @@ class Observer:
 
         return apply
 
-    def log_tensor(self, tensor: Any, name: str) -> None:
-        self._guarded(self._mark, tensor, name)
+    def log_tensor(self, tensor: Any, name: str, meta: dict[str, Any] | None = None) -> None:
+        self._guarded(self._mark, tensor, name, meta or aot_autograd.interpreted_meta() or {})
 
-    def _mark(self, tensor: Any, name: str) -> None:
+    def _mark(self, tensor: Any, name: str, meta: dict[str, Any]) -> None:
         """A marker's gradient means what it means in a recording."""
         graph = self._graph()
-        node = None if graph is None else node_of(tensor)
+        node = None if graph is None else self._node_of(tensor)
         if graph is None or node is None:
             return
-        name, attribution, occurrence = encodable(str(name)), self.provenance.now(graph), self._uses[graph, str(name)]
+        name = encodable(str(name))
+        attribution = self.provenance.now(graph, meta)
+        mark = Mark(name, node, attribution, self._uses[graph, name], meta)
         self._uses[graph, name] += 1
-        self.marks.append(Mark(name, node, attribution, occurrence))
+        self.marks.append(mark)
 
         def name_gradient(grad: Any) -> None:
-            if (found := node_of(grad)) is not None:
+            if (found := self._node_of(grad)) is not None:
                 there = replace(attribution, backward=True, order=len(self.provenance.attributions))
-                self.marks.append(Mark(f"{name}.grad", found, there, occurrence))
+                self.marks.append(Mark(f"{name}.grad", found, there, mark.occurrence, meta, mark))
 
         def follow(tensor: torch.Tensor) -> None:
             if tensor.requires_grad:
+                mark.wants_total_gradient = True
                 tensor.register_hook(name_gradient)
 
         running = next((each for each in reversed(self._forwards) if each.differentiable), None)

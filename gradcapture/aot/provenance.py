@@ -23,8 +23,8 @@ from gradcapture.ir import Source
 from gradcapture.text.notation import encodable
 from gradcapture.torchapi import private
 from gradcapture.torchapi.compiler import aot_autograd
-from gradcapture.torchapi.compiler.aot_autograd import CALLS
 from gradcapture.torchapi.compiler.inductor import source_lines
+from gradcapture.torchapi.compiler.notes import CALLS
 from gradcapture.torchapi.frames import is_users
 
 Nodes = list[fx.Node | None]
@@ -99,8 +99,9 @@ class Provenance:
     def last_forward(self, graph: fx.Graph) -> fx.Node | None:
         return self._forward[graph][-1][1] if self._forward[graph] else None
 
-    def now(self, graph: fx.Graph) -> Attribution:
-        meta = aot_autograd.interpreted_meta()
+    def now(self, graph: fx.Graph, meta: dict[str, Any] | None = None) -> Attribution:
+        """`meta` stands in for that of the node which is being interpreted."""
+        meta = meta or aot_autograd.interpreted_meta()
         running = private.current_autograd_node()
         given = {key: item for each in self.modules for key, item in each.annotations.items()}
         given |= private.current_annotations() or {}

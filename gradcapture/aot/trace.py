@@ -30,6 +30,7 @@ from gradcapture.torchapi import identity
 from gradcapture.torchapi.compiler import aot_autograd
 from gradcapture.torchapi.compiler.collectives import functional_collectives
 from gradcapture.torchapi.compiler.fx import decomposition_table
+from gradcapture.torchapi.environment import onednn
 from gradcapture.torchapi.frames import is_users
 
 _DATA_DEPENDENT = re.compile("DataDependent|DynamicOutputShape")
@@ -65,7 +66,8 @@ def trace(
         stack.enter_context(torch.set_grad_enabled(bool(patterns) or torch.is_grad_enabled()))
         stack.enter_context(aot_autograd.backward_outside_autocast())
         if any(isinstance(module, torch.nn.LSTM) for _, module in subject.modules):
-            stack.enter_context(aot_autograd.without_onednn())
+            # Its LSTM kernel keeps nothing for backward when it runs without grad mode, as a compiled forward does.
+            stack.enter_context(onednn(enabled=False))
         fakes = stack.enter_context(
             aot_autograd.stand_ins(subject.tensors, [each.needs_grad for each in subject.given])
         )

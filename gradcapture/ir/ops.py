@@ -51,6 +51,11 @@ def is_foreach(op: str) -> bool:
     return op.startswith("aten._foreach_")
 
 
+def is_inductors_own(op: str) -> bool:
+    """One of the prims that stand for what only Inductor's kernels do. Each release adds some, under this prefix."""
+    return op.startswith("prims.inductor_")
+
+
 def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
     """An argument that may have been given by position, by name, or not at all."""
     return Parameter(position, name, default).read(node.args, node.kwargs)

@@ -84,9 +84,8 @@ class Step:
         for observer in (self._waits, self._table, self._markers, self._gradients):
             self.ops.observers.append(observer.before_op)
         watch_formulas(tape, self.ops)
-        self.regions = Regions(tape, self.mode, self.ops, self._table)
+        self.regions = Regions(tape, self.mode, self.ops, self._table, self._markers, Functions(tape, patches))
         self._unseen = UnseenWrites(tape, self.mode, self.ops, patches)
-        Functions(tape, patches)
         self.ops.followers.append(self._gradients.after_op)
         self._calls: Counter[int] = Counter()
         self._called_models: set[int] = set()

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.metadata
 import platform
+from collections.abc import Iterator
 
 import torch
 
@@ -20,6 +21,17 @@ def environment() -> dict[str, str]:
         "mkldnn": str(torch.backends.mkldnn.enabled),
         "matmul_precision": str(getattr(getattr(torch.backends.mkldnn, "matmul", None), "fp32_precision", "none")),
     }
+
+
+@contextlib.contextmanager
+def onednn(enabled: bool) -> Iterator[None]:
+    """The public setter raises once the flags are frozen, and `flags()` also resets the other flags."""
+    before = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(enabled)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(before)
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -81,9 +82,26 @@ def in_function_forward() -> bool:
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+_tracing_threads: set[int] = set()
+
+
 def is_tracing() -> bool:
-    """A compiler, or DTensor's shape propagation, is running code on fake tensors: none of it is the job's work."""
+    """A tracer, a compiler or DTensor's shape propagation is running code: none of it is the job's work."""
+    if _tracing_threads and threading.get_ident() in _tracing_threads:
+        return True
     return _C._get_dispatch_mode(_FAKE) is not None
+
+
+@contextlib.contextmanager
+def left_to_tracer() -> Iterator[None]:
+    """Take our modes off this thread, for a tracer that may compute with real tensors."""
+    with contextlib.ExitStack() as stack:
+        for mode in reversed(_modes()):
+            if isinstance(mode, PassiveMode) and mode.only_watches:
+                stack.enter_context(switched(mode, on=False))
+        _tracing_threads.add(threading.get_ident())
+        stack.callback(_tracing_threads.discard, threading.get_ident())
+        yield
 
 
 def has_own_dispatch(kind: type) -> bool:
@@ -229,6 +247,8 @@ def was_emptied(result: torch.Tensor) -> bool:
 
 def own_state(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """A module's parameters, buffers and children, with duplicates, and past any override of `named_parameters`."""
+    if isinstance(module, torch.jit.ScriptModule):  # it has views of its state in C++, which are no real dicts
+        return dict(module._parameters.items()), dict(module._buffers.items()), dict(module._modules.items())
     return module._parameters, module._buffers, module._modules
 
 
@@ -294,6 +314,9 @@ class PassiveMode(TorchDispatchMode):
     """A mode that leaves compiled code compiled. Its `__torch_dispatch__` must be `never_compiled`."""
 
     supports_higher_order_operators = True
+
+    only_watches = True
+    """Otherwise it stands in for kernels, and stays on under a tracer."""
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

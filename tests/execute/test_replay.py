@@ -4,6 +4,8 @@ import dataclasses
 import json
 import random
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -14,7 +16,9 @@ from torch import nn
 
 import gradcapture
 from gradcapture import GradcaptureError, GradcaptureWarning
+from gradcapture.execute.fx.export_script import render_script
 from gradcapture.ir import Constant
+from gradcapture.render.excerpt import Excerpt
 
 
 @pytest.fixture(scope="module")
@@ -218,3 +222,24 @@ def test_random_programs_of_views_writes_and_functions_replay_to_eager(seed):
     assert result.ok and cap.graph.complete and not result.not_recomputed
     assert torch.equal(result.outputs["loss"], loss)
     assert all(torch.equal(result.gradients[name], x.grad) for name, x in eager.items())
+
+
+def test_replay_sets_the_recorded_backend_flags_although_they_are_frozen(monkeypatch):
+    model = nn.Linear(4, 2)
+    with torch.backends.mkldnn.flags(enabled=False), gradcapture.capture(model, tensors=True, formats=[]) as cap:
+        model(torch.ones(3, 4)).sum().backward()
+    monkeypatch.setitem(torch.backends.disable_global_flags.__globals__, "__allow_nonbracketed_mutation_flag", False)
+    assert torch.backends.flags_frozen()
+    result = gradcapture.replay(cap.graph)
+    assert result.ok and result.tolerance == 0 and torch.backends.mkldnn.enabled
+
+
+@pytest.mark.slow  # Inductor runs the C++ compiler
+def test_the_operators_that_inductor_adds_replay_and_export_in_a_process_that_compiled_nothing():
+    model = nn.Sequential(nn.Linear(4, 4), nn.MaxPool2d(2), nn.Softmax(-1))
+    with gradcapture.capture(model, dir="out", tensors=True, formats=[]) as cap:
+        torch.compile(model)(torch.randn(2, 4, 4)).square().sum().backward()
+    assert any(node.op.startswith("prims._low_memory_max_pool") for node in cap.graph.nodes)
+    replay = "import gradcapture; assert gradcapture.replay(gradcapture.load('out').graph()).ok"
+    for program in (replay, render_script(Excerpt(cap.graph))):
+        subprocess.run([sys.executable, "-c", program], check=True, timeout=300)

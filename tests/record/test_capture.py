@@ -313,7 +313,8 @@ def test_capture_wrt_writes_the_graph_of_just_those_gradients():
 
 
 @pytest.mark.slow  # Inductor runs the C++ compiler
-def test_a_model_compiled_before_the_block_still_shows_its_inner_graph():
+def test_a_model_compiled_before_the_block_still_shows_its_inner_graph(monkeypatch):
+    monkeypatch.setattr("gradcapture.marker.compiled_unseen", False)
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
     compiled, x = torch.compile(model), torch.randn(2, 4)
     compiled(x).sum().backward()

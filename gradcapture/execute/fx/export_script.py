@@ -27,6 +27,7 @@ from gradcapture.render.code.statements import INDENT, WIDTH, filled
 from gradcapture.render.excerpt import JOINT, Excerpt
 from gradcapture.render.names import RESERVED
 from gradcapture.text.notation import printable, quoted, type_text
+from gradcapture.torchapi.operators import registering_module
 
 _ASSERTIONS = (torch.ops.aten._assert_async.msg, torch.ops.aten._assert_scalar.default)
 _SUPPORT = '''
@@ -79,8 +80,8 @@ def render_script(excerpt: Excerpt) -> str:
     if assumptions:
         lines += ["#", "# It takes for granted that:", *assumptions]
     lines += ["", "import torch"]
-    if "fsdp" in libraries:
-        lines.append("import torch.distributed.fsdp  # registers FSDP's copy operators")
+    for module in sorted({registering_module(node.op) or "" for node in program.nodes} - {""}):
+        lines.append(f"import {module}  # registers some of the operators")
     lines += [
         "",
         *(f"{library} = torch.ops.{library}" for library in libraries),

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from gradcapture.ir import Fingerprint, Graph
-from gradcapture.torchapi.environment import environment
+from gradcapture.torchapi.environment import environment, onednn
 
 TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 1e-4, "float64": 1e-10}
 """The allowed difference, as a share of a tensor's norm, by the least precise dtype that the graph computes in."""
@@ -88,8 +88,7 @@ def as_recorded(graph: Graph) -> Iterator[None]:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         if settings.get("default_dtype") in TOLERANCES:
             torch.set_default_dtype(getattr(torch, settings["default_dtype"]))
-        stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
-        torch.backends.mkldnn.enabled = settings.get("mkldnn") != "False"  # type: ignore[assignment]
+        stack.enter_context(onednn(enabled=settings.get("mkldnn") != "False"))
         deterministic = torch.are_deterministic_algorithms_enabled()
         if deterministic != (settings.get("deterministic") == "True"):
             warn_only = torch.is_deterministic_algorithms_warn_only_enabled()

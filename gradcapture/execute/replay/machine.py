@@ -9,6 +9,7 @@ import torch
 
 from gradcapture.errors import FormatError, GradcaptureError
 from gradcapture.execute.by_products import argument_to_track
+from gradcapture.execute.replay.regions import skipped_nodes
 from gradcapture.ir import Constant, Graph, Node, Storage, Value
 from gradcapture.ir.memory import span
 from gradcapture.ir.node import REGION_OUTPUT
@@ -36,7 +37,7 @@ class Machine:
         self._unstrided: dict[Value, torch.Tensor] = {}
         self.fed_back: list[Node] = []
         """The nodes whose results were read from the capture. What collectives delivered is not counted."""
-        self._opaque_regions = {node.region for node in graph.nodes if node.op == REGION_OUTPUT and node.opaque}
+        self.skipped = skipped_nodes(graph)
 
     def _device(self, storage: Storage) -> torch.device:
         return to_torch(Constant("device", storage.device), self.device)
@@ -93,7 +94,7 @@ class Machine:
 
     def skips(self, node: Node) -> bool:
         """The inner graph of a region whose outputs are fed back is not run, and nor is an op that raised."""
-        return not node.finished or (node.region in self._opaque_regions and node.op != REGION_OUTPUT)
+        return not node.finished or node in self.skipped
 
     def run(self, node: Node) -> list[tuple[Any, Any]]:
         """Execute one node. Returns the plain numbers among its results, each as (recorded, replayed)."""

@@ -38,6 +38,8 @@ class Replay:
     first_node: Node | None = None
     """Of the nodes that lead to the first mismatch, the first whose own result differs."""
     not_recomputed: list[Node] = field(default_factory=list)
+    markers: dict[str, list[torch.Tensor | None]] = field(default_factory=dict)
+    """In the order of `graph.markers`. None inside a compiled region, after a step that replay cannot repeat."""
 
     @property
     def ok(self) -> bool:
@@ -69,6 +71,8 @@ class _Check:
     snapshot: Snapshot
     into: dict[str, torch.Tensor] | None = None
     is_gradient: bool = False
+    position: int | None = None
+    """For a marker, its place among those of its name."""
 
 
 class Replayer:
@@ -109,9 +113,16 @@ class Replayer:
             checks += [_Check(f"the gradient of {name}", each, result.gradients, True) for name, each in table.items()]
         checks += [_Check(f"the local gradient of {n}", each, None, True) for n, each in graph.local_gradients.items()]
         for name, occurrences in graph.markers.items():
-            gradient = name.endswith(".grad")
-            checks += [_Check(f"marker {name}", each, result.gradients if gradient else None) for each in occurrences]
+            result.markers[name] = [None] * len(occurrences)
+            gradients = result.gradients if name.endswith(".grad") else None
+            for position, marker in enumerate(occurrences):
+                if marker.saved or not self._is_out_of_reach(marker):
+                    checks.append(_Check(f"marker {name}", marker, gradients, position=position))
         return checks
+
+    def _is_out_of_reach(self, marker: Snapshot) -> bool:
+        skipped = self.machine.skipped
+        return bool(skipped) and not skipped.isdisjoint(self.graph.producers(marker))
 
     def run(self, node: Node) -> None:
         if self.stopped:
@@ -170,10 +181,11 @@ class Replayer:
             snapshot = check.snapshot
             scale = self._gradient_scale if check.is_gradient else 0.0
             try:
+                if check.position is not None and snapshot.saved and self._is_out_of_reach(snapshot):
+                    self.machine.feed(snapshot.value, snapshot.saved)  # the region returned it
                 blank = not (snapshot.value.storage.external or self.graph.dataflow.writers[snapshot])  # from `empty`
                 agrees = self._compare(check.label, snapshot, snapshot.value, None if blank else snapshot.stats, scale)
-                if check.into is not None:
-                    check.into[snapshot.name] = self.machine.tensor(snapshot.value).clone()
+                self._keep(check)
             except Diverged as error:
                 self._mismatch(f"{check.label} is missing: {error}", snapshot)
                 continue
@@ -183,6 +195,16 @@ class Replayer:
         # checked from the recorded gradient, which has just been found to agree with the replayed one.
         for value, key in recorded_gradients:
             self.machine.feed(value, key)
+
+    def _keep(self, check: _Check) -> None:
+        if check.into is None and check.position is None:
+            return
+        name = check.snapshot.name
+        tensor = self.machine.tensor(check.snapshot.value).clone()
+        if check.into is not None:
+            check.into[name] = tensor
+        if check.position is not None:
+            self.result.markers[name][check.position] = tensor
 
     def finish(self) -> Replay:
         graph = self.graph

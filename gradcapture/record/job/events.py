@@ -17,10 +17,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from gradcapture.aot.compiled_names import watch_compiled_names
 from gradcapture.frameworks import registry
 from gradcapture.frameworks.adapter import Adapter, Method
 from gradcapture.record.job.session import Session
 from gradcapture.record.job.states import SessionState
+from gradcapture.record.job.tracers import stay_out_of_tracers
 from gradcapture.record.step import Step
 from gradcapture.torchapi import private
 from gradcapture.torchapi.compiler.inductor import updates_parameters, watch_compiled_calls
@@ -70,6 +72,8 @@ class Events:
         for adapter, method in registry.update_methods():
             patches.when_imported(method.module, functools.partial(self._patch_update, adapter, method))
         watch_compiled_calls(patches, self._watch_compiled)
+        watch_compiled_names(patches)
+        stay_out_of_tracers(patches, self._session)
         patches.on_restore(register_optimizer_step_pre_hook(self._before_step).remove)
         self._post_hook = register_optimizer_step_post_hook(self._after_step)
         patches.on_restore(self._post_hook.remove)

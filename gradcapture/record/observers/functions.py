@@ -55,6 +55,10 @@ class Functions:
         for name in ("apply", "apply_boxed"):
             patches.wrap(torch.autograd.function.BackwardCFunction, name, self._watch_backward)
 
+    def new_record(self, name: str, parent: int | None = None) -> CallRecord:
+        self._count += 1
+        return CallRecord(self._count - 1, name, parent)
+
     def _values(self, items: Sequence[Any]) -> list[Value | None]:
         return [self._tape.value_of(item) if isinstance(item, torch.Tensor) else None for item in items]
 
@@ -83,8 +87,7 @@ class Functions:
         scope = tracker.thread.scopes[-1]
         record = None
         if not cls.__module__.startswith("torch."):
-            record = CallRecord(self._count, cls.__name__, scope.call_id)
-            self._count += 1
+            record = self.new_record(cls.__name__, scope.call_id)
         differentiable = torch.is_grad_enabled() and any(getattr(arg, "requires_grad", False) is True for arg in args)
         tracker.claim_nodes(None, False)
         context = tracker.now()[1]
@@ -158,8 +161,7 @@ class Functions:
         call = self._calls.get(id(tracker.origin_of(ctx)))
         if call is None:  # its forward ran before the step, or on a thread that we do not watch
             cls = private.function_class(ctx)
-            record = None if cls.__module__.startswith("torch.") else CallRecord(self._count, cls.__name__)
-            self._count += record is not None
+            record = None if cls.__module__.startswith("torch.") else self.new_record(cls.__name__)
             call = FunctionRun(record, None, [], True, (None, tracker.now()[1]), 0, in_forward=False)
         given = grads[0] if grads and isinstance(grads[0], list) else grads
         for position, listeners in (call.on_grad_outputs or {}).items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -73,20 +74,27 @@ class Markers:
         if isinstance(tensor, torch.Tensor) and not private.is_tracing():
             self._tape.guarded(self._mark, tensor, encodable(str(name)))
 
+    def next_occurrence(self, name: str) -> int:
+        return self._count("markers", None, name)
+
+    def name_marker(self, name: str, value: Value, context: Context, occurrence: int) -> None:
+        self._name("markers", None, name, value, context, save=True, occurrence=occurrence)
+
+    def _name_gradient(self, name: str, context: Context, occurrence: int, grad: Any) -> None:
+        if isinstance(grad, torch.Tensor):
+            there = structs.replace(context, phase="backward")
+            self.name_marker(f"{name}.grad", self._tape.value_of(grad), there, occurrence)
+
+    def follow_gradient(self, tensor: torch.Tensor, name: str, context: Context, occurrence: int) -> None:
+        self._on_gradient(tensor, name, functools.partial(self._name_gradient, name, context, occurrence))
+
     def _mark(self, tensor: torch.Tensor, name: str) -> None:
         tape = self._tape
         value = tape.value_of(tensor)
         context = tape.tracker.now()[1]
-        occurrence = self._count("markers", None, name)
-        self._name("markers", None, name, value, context, save=True, occurrence=occurrence)
-
-        def name_gradient(grad: Any) -> None:
-            if isinstance(grad, torch.Tensor):
-                there = structs.replace(context, phase="backward")
-                self._name(
-                    "markers", None, f"{name}.grad", tape.value_of(grad), there, save=True, occurrence=occurrence
-                )
-
+        occurrence = self.next_occurrence(name)
+        self.name_marker(name, value, context, occurrence)
+        name_gradient = functools.partial(self._name_gradient, name, context, occurrence)
         call: FunctionRun | None = tape.tracker.thread.scopes[-1].call
         if call is None or (torch.is_grad_enabled() and value not in call.inputs):
             return self._on_gradient(tensor, name, name_gradient)

@@ -16,10 +16,15 @@ import torch
 from msgspec import structs
 
 from gradcapture import signals
+from gradcapture.aot.kept_names import kept_names
 from gradcapture.frameworks.modules import join
 from gradcapture.ir import Value
 from gradcapture.ir.node import REGION_OUTPUT
+from gradcapture.ir.ops import is_inductors_own
+from gradcapture.record.observers.functions import Functions
+from gradcapture.record.observers.markers import Markers
 from gradcapture.record.observers.parameters import ParameterTable
+from gradcapture.record.observers.region_names import RegionNames, SharedNames, warn_of_unseen_markers
 from gradcapture.record.tape import opaque
 from gradcapture.record.tape.context import Origin
 from gradcapture.record.tape.mode import RecordingMode
@@ -42,18 +47,34 @@ class InnerGraph:
     recomputable: bool = True
     """Inductor draws random numbers its own way, and what a collective delivers inside a region cannot be saved."""
     by_sequence_nr: dict[int | None, int] = field(default_factory=dict)
+    forward: _Recorded | None = None
+    """For a backward region."""
+    names: RegionNames | None = None
+
+
+@dataclass
+class _Recorded:
+    """What a backward region needs of its forward region."""
+
+    by_sequence_nr: dict[int | None, int]
+    """The region's nodes, by the compiler's sequence numbers."""
+    names: SharedNames | None
 
 
 class Regions:
-    def __init__(self, tape: Tape, mode: RecordingMode, ops: Ops, table: ParameterTable) -> None:
+    def __init__(
+        self, tape: Tape, mode: RecordingMode, ops: Ops, table: ParameterTable, markers: Markers, functions: Functions
+    ) -> None:
         self._tape = tape
         self._mode = mode
         self._table = table
+        self._markers = markers
+        self._functions = functions
         self._count = 0
         self._body: InnerGraph | None = None
         self._thread: int | None = None
-        self._forwards: dict[int, dict[int | None, int]] = {}
-        """For the last node of each forward region, the region's nodes by the compiler's sequence numbers."""
+        self._forwards: dict[int, _Recorded] = {}
+        """By the last node of each region."""
         ops.observers.append(self._inner_op)
 
     def is_tracing(self) -> bool:
@@ -106,6 +127,9 @@ class Regions:
     def _enter_compiled(self, region: Any, inputs: list[Any]) -> InnerGraph | opaque.OpaqueCall:
         tape = self._tape
         graph = inductor.inner_graph(region)
+        kept = kept_names(graph) if isinstance(graph, torch.fx.GraphModule) else None
+        if not isinstance(graph, torch.fx.GraphModule):
+            warn_of_unseen_markers(tape)
         if graph is None or not self._runs_on_fakes(graph, inputs):
             return opaque.begin(tape, "compiled.region", inputs, inductor.mutated_inputs(region, inputs))
         fake_mode, fakes = inductor.stand_ins(inputs)
@@ -116,6 +140,16 @@ class Regions:
         forward, context = tape.tracker.now()
         context = structs.replace(context, region=self._new_region("compiled", f"compiled {context.phase}"))
         body = self._body = InnerGraph((forward, context), tape.values.storages)
+        if context.phase == "backward":
+            # The Function that holds the forward region may end with a few ops of its own.
+            last = max((last for last in self._forwards if last <= (forward or 0)), default=None)
+            body.forward = None if last is None else self._forwards[last]
+        if kept is not None:
+            given = dict(zip(kept.placeholders, inputs, strict=True))
+            shared = body.forward.names if body.forward and kept.is_backward else None
+            body.names = RegionNames(tape, self._markers, self._functions, kept, shared, given)
+            for node, fake in zip(given, fakes, strict=True):
+                body.names.computed(node, fake, context)
         op_stats = tape.op_stats
         tape.op_stats = False
         self._thread = threading.get_ident()
@@ -151,7 +185,7 @@ class Regions:
         body = self._body
         if body is not None:
             has_no_cpu_kernel = op.effects.seeded and any(value.device != "cpu" for value in op.values)
-            if op.draws or has_no_cpu_kernel or op.effects.opaque or inductor.is_own_op(op.effects.func):
+            if op.draws or has_no_cpu_kernel or op.effects.opaque or is_inductors_own(op.effects.op):
                 body.recomputable = False
             body.mutated.update({value: None for value in op.writes if value.storage.id < body.first_virtual})
 
@@ -164,9 +198,7 @@ class Regions:
         recompute = context.recompute
         if context.phase == "backward":
             recompute = recompute or inductor.is_recomputed(node)
-            # The Function that holds the forward region may end with a few ops of its own.
-            region = max((last for last in self._forwards if last <= (forward or 0)), default=None)
-            known = {} if region is None else self._forwards[region]
+            known = {} if body.forward is None else body.forward.by_sequence_nr
             forward = None if recompute else known.get(number, forward)
         model, module = self._module(context, inductor.module_path(node))
         custom = node.meta.get("custom")
@@ -175,17 +207,21 @@ class Regions:
             model=model,
             module=module,
             source=tracker.sources.innermost(inductor.source_lines(node), context.source),
+            call=context.call if body.names is None else body.names.call_of(node),
             recompute=recompute,
             annotations=json.dumps(custom, default=str, skipkeys=True) if custom else context.annotations,
         )
         first = self._tape.writer.next_node
         tracker.push(fixed=(forward, context))
         try:
-            return run()
+            result = run()
         finally:
             tracker.pop()
-            if number is not None and self._tape.writer.next_node > first:
-                body.by_sequence_nr[number] = self._tape.writer.next_node - 1
+        if number is not None and self._tape.writer.next_node > first:
+            body.by_sequence_nr[number] = self._tape.writer.next_node - 1
+        if body.names is not None:
+            body.names.computed(node, result, context)
+        return result
 
     def _module(self, context: Context, path: str | None) -> tuple[int | None, str]:
         """Dynamo's path starts at some variable: most often the module being called, or else a whole model."""
@@ -212,7 +248,9 @@ class Regions:
                 REGION_OUTPUT, [inner], [inner], [value], body.where, detail, result=value, opaque=fed_back
             )
             tape.tracker.recorded(None, id, structs.replace(body.where[1], region=None))
-        self._forwards[tape.writer.next_node - 1] = body.by_sequence_nr
+        if body.names is not None:
+            body.names.finish(dict(pairs))
+        self._forwards[tape.writer.next_node - 1] = _Recorded(body.by_sequence_nr, body.names and body.names.shared)
 
     def _exit_unknown(self, call: opaque.OpaqueCall, outputs: Any) -> None:
         id = opaque.finish(self._tape, call, outputs)

@@ -22,6 +22,7 @@ class FakeDeliveries(PassiveMode):
     """What torch's fake backend leaves out: futures that hold the result, as DDP needs, and defined contents."""
 
     beneath_recorder = True
+    only_watches = False
 
     @never_compiled
     def __torch_dispatch__(

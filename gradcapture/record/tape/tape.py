@@ -207,19 +207,23 @@ class Tape:
         after: bool = False,
         occurrence: int = 0,
         loss_scale: float = 1.0,
+        at: int | None = None,
+        measured: Value | None = None,
     ) -> None:
         """Name what a value holds now.
 
         Without `stats` it is fingerprinted only if every op is. Without `contents` it is not read at all.
+        A value inside a compiled region is named afterwards: `at` is its moment, and `measured` holds its contents.
         """
         self.note_named(value.storage)
-        measured = self.named_stats if stats else self.op_stats
-        slot = self.stats(value) if contents and measured else None
+        measured = measured or value
+        takes_stats = self.named_stats if stats else self.op_stats
+        slot = self.stats(measured) if contents and takes_stats else None
         saved = None
-        if contents and self.saver and value not in self.in_flight:
-            self.saver.before_use(value)
-            saved = self.saver.elements(value) if save else None
-        at = self.writer.next_node
+        if contents and self.saver and measured not in self.in_flight:
+            self.saver.before_use(measured)
+            saved = self.saver.elements(measured) if save else None
+        at = self.writer.next_node if at is None else at
         context_number = self.writer.context(context)
         details = slot, after, occurrence, saved, loss_scale
         self.writer.add(records.NamedRecord(table, model, name, value.id, at, context_number, *details))

@@ -29,9 +29,6 @@ CREATE_NODE = fx.proxy.TracerBase, "create_node"
 # Frames above this one started the backward pass, and did not write its formulas.
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 
-CALLS = "gradcapture_calls"
-"""In the metadata of Dynamo's nodes: (name, key) for each custom Function that they are in, outermost first."""
-
 
 def export_joint(stack: contextlib.ExitStack, module: torch.nn.Module, args: Sequence[Any], table: Any) -> Any:
     """AOTAutograd's joint graph, with a descriptor on every input and output. Valid while `stack` is open."""
@@ -91,17 +88,6 @@ def without_checkpoints(seen: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         patches.restore()
-
-
-@contextlib.contextmanager
-def without_onednn() -> Iterator[None]:
-    """Its LSTM kernel keeps nothing for backward when it runs without grad mode, as a compiled forward does."""
-    before = torch._C._get_mkldnn_enabled()
-    torch._C._set_mkldnn_enabled(False)
-    try:
-        yield
-    finally:
-        torch._C._set_mkldnn_enabled(before)
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,6 @@ import contextlib
 import copy
 import functools
 import inspect
-import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
@@ -23,10 +22,8 @@ from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch._functorch.partitioners import default_partition
 from torch._logging import _internal as logs
 
-from gradcapture.torchapi.compiler.aot_autograd import CALLS
+from gradcapture.torchapi.compiler.notes import function_halves, naming_functions, spelled, translator_of
 from gradcapture.torchapi.patches import Patches
-
-_calls = itertools.count()
 
 
 def keep_calls_of(function: Callable[..., None]) -> None:
@@ -50,7 +47,7 @@ def watch_frames(backend: Any, around: Callable[[Any, CodeType], contextlib.Abst
             if options is None:
                 return original(*args, **kwargs)
             patches = Patches()
-            patches.wrap(AutogradFunctionVariable, "call_apply", _naming_functions)
+            patches.wrap(AutogradFunctionVariable, "call_apply", naming_functions)
             try:
                 with around(options, given["code"]) as swallowed:
                     patches.wrap(InstructionTranslator, "run", functools.partial(_noting_skips, swallowed))
@@ -93,26 +90,9 @@ def _noting_skips(swallowed: list[Exception], original: Any) -> Any:
     return run
 
 
-def _naming_functions(original: Any) -> Any:
-    """Dynamo turns a Function into subgraphs or inlines it, and keeps no trace of its name."""
-
-    def call_apply(variable: Any, translator: Any, *args: Any, **kwargs: Any) -> Any:
-        graph = translator.output.current_tracer.graph
-        before = set(graph.nodes)
-        result = original(variable, translator, *args, **kwargs)
-        if not variable.fn_cls.__module__.startswith("torch."):
-            call = variable.fn_cls.__name__, next(_calls)
-            for node in graph.nodes:
-                if node not in before and node.op.startswith("call_"):
-                    node.meta[CALLS] = (call, *node.meta.get(CALLS, ()))
-        return result
-
-    return call_apply
-
-
 def add_marker(mark: Callable[[Any, str], None], context: Any) -> None:
     """Put the `log_tensor` call that Dynamo is looking at into its graph, as a call of `mark`."""
-    translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    translator = translator_of(context)
     tensor = context.get_local("t")
     name = context.get_local("name")
     with contextlib.suppress(NotImplementedError):  # as in a recording, what is no tensor is ignored
@@ -125,20 +105,15 @@ def add_marker(mark: Callable[[Any, str], None], context: Any) -> None:
 def open_functions(module: fx.GraphModule, note_saved: Callable[[Sequence[Any]], None]) -> None:
     """Make each Function's subgraphs show the tracer their lines, and show `note_saved` what backward needs.
 
-    The forward one returns (outputs, what backward needs). Older torch calls their generated code, which has no lines.
+    Older torch calls their generated code, which has no lines.
     """
-    for each in module.modules():
-        if not isinstance(each, fx.GraphModule):
-            continue
-        for node in each.graph.nodes:
-            if CALLS in node.meta and getattr(node.target, "__name__", "") == "autograd_function_apply":
-                forward, backward = (getattr(each, half.target) for half in node.args[:2])
-                last = forward.graph.output_node()
-                with forward.graph.inserting_before(last):
-                    forward.graph.call_function(note_saved, (last.args[0][1],))
-                forward.recompile()
-                for half in (forward, backward):
-                    vars(half)["forward"] = functools.partial(_interpret, half)
+    for forward, backward in function_halves(module):
+        last = forward.graph.output_node()
+        with forward.graph.inserting_before(last):
+            forward.graph.call_function(note_saved, (last.args[0][1],))  # type: ignore[index]
+        forward.recompile()
+        for half in (forward, backward):
+            vars(half)["forward"] = functools.partial(_interpret, half)
 
 
 def _interpret(module: fx.GraphModule, *args: Any) -> Any:
@@ -170,8 +145,7 @@ def held_by(module: fx.GraphModule) -> dict[str, tuple[str, Any]]:
 
 
 def _spelled(source: Any, otherwise: str) -> str:
-    name = otherwise if source is None else source.name
-    return name() if callable(name) else name
+    return otherwise if source is None else spelled(source)
 
 
 def running_modules() -> list[nn.Module]:

@@ -23,6 +23,7 @@ from gradcapture.torchapi.private import hidden
 
 _graphs: dict[int, torch.fx.GraphModule] = {}
 """The graph that Inductor was given for each compiled region, by the region's id, for as long as the region lives."""
+_IS_BACKWARD = "gradcapture_is_backward"
 
 
 def watch_compiled_calls(patches: Patches, make: Callable[[Any], Any]) -> None:
@@ -31,6 +32,7 @@ def watch_compiled_calls(patches: Patches, make: Callable[[Any], Any]) -> None:
     def keep_graph(original: Any) -> Any:
         def compile(module: Any, *args: Any, **kwargs: Any) -> Any:
             given = torch.fx.GraphModule(module, copy.deepcopy(module.graph))  # the compiler's passes change it
+            given.meta[_IS_BACKWARD] = bool(kwargs.get("is_backward"))
             compiled = original(module, *args, **kwargs)
             with contextlib.suppress(TypeError):  # an empty graph compiles to something that takes no weak reference
                 weakref.finalize(compiled, _graphs.pop, id(compiled), None)
@@ -66,6 +68,10 @@ def inner_graph(compiled: Any) -> Callable[..., Any] | None:
     return region.forward
 
 
+def is_backward_graph(graph: torch.fx.GraphModule) -> bool:
+    return graph.meta[_IS_BACKWARD]
+
+
 def mutated_inputs(compiled: Any, inputs: Sequence[Any]) -> list[Any]:
     return [inputs[index] for index in compiled.mutated_input_idxs]
 
@@ -96,11 +102,6 @@ def stand_ins(inputs: Sequence[Any]) -> tuple[Any, list[Any]]:
                 )
         fakes.append(item)
     return mode, fakes
-
-
-def is_own_op(op: Any) -> bool:
-    """One of the prims that Inductor defines for itself. Each release adds some, under the same prefix."""
-    return op.name().startswith("prims::inductor_")
 
 
 def module_path(node: torch.fx.Node) -> str | None:
