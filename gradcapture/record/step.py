@@ -258,6 +258,10 @@ class Step:
     def exit_compiled_update(self) -> None:
         self.tape.tracker.optimizing = False
 
+    def writes_to_models(self) -> int:
+        """A count that grows when an op, recorded or not, writes to a parameter or a buffer."""
+        return sum(private.writes_to_state(root) for _, root, _ in self._models.alive())
+
     def begin_microbatch(self, number: int) -> None:
         self._given_microbatch = number
 

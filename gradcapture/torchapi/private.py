@@ -252,6 +252,12 @@ def own_state(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], 
     return module._parameters, module._buffers, module._modules
 
 
+def writes_to_state(module: torch.nn.Module) -> int:
+    """The sum of autograd's version counters over a model. An inference tensor has none."""
+    tensors = (*module.parameters(), *module.buffers())
+    return sum(tensor._version for tensor in tensors if not tensor.is_inference())
+
+
 def script_class(argument: Any) -> str:
     return argument._type().name()
 

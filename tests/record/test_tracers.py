@@ -175,4 +175,4 @@ def test_a_tracer_that_changes_a_buffer_inside_the_step_leaves_a_gap():
         loss = model(torch.randn(3, 4)).sum()
         loss.backward()
         torch.jit.trace(model, X, check_trace=False)
-    assert [gap.kind for gap in cap.graph.gaps][:1] == ["unseen_write"]
+    assert [gap.kind for gap in cap.graph.gaps] == ["unseen_write"]

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from gradcapture.record.job.session import Session
+from gradcapture.record.step import Step
 from gradcapture.torchapi import private
 from gradcapture.torchapi.patches import Patches
 from gradcapture.torchapi.tracers import watch_tracers
@@ -25,10 +27,22 @@ def _unrecorded(session: Session, original: Any) -> Any:
         step = session.step
         with contextlib.ExitStack() as stack:
             if step is not None and private.mode_is_on(step.mode):
-                # The hooks on parameters and on torch's methods would still see what the tracer does.
-                step.tape.pause(True)
-                stack.callback(step.tape.pause, False)
+                stack.enter_context(_paused(step))
             stack.enter_context(private.left_to_tracer())
             return original(*args, **kwargs)
 
     return trace
+
+
+@contextlib.contextmanager
+def _paused(step: Step) -> Iterator[None]:
+    """The hooks on parameters and on torch's methods would still see what the tracer does."""
+    tape = step.tape
+    before = tape.guarded(step.writes_to_models)
+    tape.pause(True)
+    try:
+        yield
+    finally:
+        tape.pause(False)
+        if tape.guarded(step.writes_to_models) != before:
+            tape.guarded(tape.gap, "unseen_write", "a tracer or exporter ran the model, and changed its state")

@@ -160,6 +160,6 @@ class RegionNames:
             names |= {note.name for note in kept.trace.noted.waiting}
         if names:
             self._tape.warn(
-                f"the capture lacks the markers {listed(sorted(names))}: the compiled graph does not have their "
-                "tensors. Mark a tensor that the compiled code uses, outside torch.cond and nested regions"
+                f"the capture lacks the markers {listed(sorted(names))}: the compiled graph neither has their "
+                "tensors nor can give them. Move them, or run that part under torch.compiler.disable"
             )
