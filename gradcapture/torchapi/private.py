@@ -92,13 +92,17 @@ def is_tracing() -> bool:
     return _C._get_dispatch_mode(_FAKE) is not None
 
 
+def watching_modes() -> list[PassiveMode]:
+    """Those of our modes on this thread that change nothing."""
+    return [mode for mode in _modes() if isinstance(mode, PassiveMode) and mode.only_watches]
+
+
 @contextlib.contextmanager
 def left_to_tracer() -> Iterator[None]:
     """Take our modes off this thread, for a tracer that may compute with real tensors."""
     with contextlib.ExitStack() as stack:
-        for mode in reversed(_modes()):
-            if isinstance(mode, PassiveMode) and mode.only_watches:
-                stack.enter_context(switched(mode, on=False))
+        for mode in reversed(watching_modes()):
+            stack.enter_context(switched(mode, on=False))
         _tracing_threads.add(threading.get_ident())
         stack.callback(_tracing_threads.discard, threading.get_ident())
         yield

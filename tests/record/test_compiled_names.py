@@ -1,10 +1,12 @@
 """Markers and custom Functions inside Inductor's regions. The truth is a capture of the same model, uncompiled."""
 
 import contextlib
+import gc
 import re
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
@@ -198,3 +200,37 @@ def test_around_dropout_replay_gives_the_values_that_it_can():
     assert result.ok and result.markers["after"] == [None]
     assert torch.equal(result.markers["before"][0], x @ weight) and torch.equal(result.markers["returned"][0], output)
     assert torch.equal(result.gradients["before.grad"], (output != 1) * 4.0)
+
+
+class Wide(nn.Module):
+    """Each weight fills one of DDP's buckets, and Dynamo cuts its graph at those."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.weights = nn.ParameterList(torch.randn(520, 520) / 20 for _ in range(3))
+
+    def forward(self, x):
+        for weight in self.weights:
+            x = log_tensor(log_tensor(x, "input") @ weight, "output")
+        return x
+
+
+def test_under_ddp_with_dynamic_shapes_each_marker_is_in_one_piece_of_the_graph():
+    def captured(compile):
+        model = nn.parallel.DistributedDataParallel(Wide(), bucket_cap_mb=1)
+        with gradcapture.capture(model, **OPTIONS) as cap:
+            compile(model)(torch.randn(3, 520)).sum().backward()
+        return cap.graph
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        eager = captured(lambda model: model)
+        graph = captured(lambda model: torch.compile(model, dynamic=True))
+    finally:
+        torch.compiler.reset()
+        gc.collect()  # gloo can deadlock if a DDP model outlives its group
+        dist.destroy_process_group()
+    assert graph.complete and len(graph.regions) == 6
+    assert not any(value.device == "meta" for node in graph.nodes for value in node.outputs)
+    assert_same_markers(graph, eager)

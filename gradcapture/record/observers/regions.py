@@ -248,9 +248,11 @@ class Regions:
                 REGION_OUTPUT, [inner], [inner], [value], body.where, detail, result=value, opaque=fed_back
             )
             tape.tracker.recorded(None, id, structs.replace(body.where[1], region=None))
+        shared = None
         if body.names is not None:
             body.names.finish(dict(pairs))
-        self._forwards[tape.writer.next_node - 1] = _Recorded(body.by_sequence_nr, body.names and body.names.shared)
+            shared = body.names.shared
+        self._forwards[tape.writer.next_node - 1] = _Recorded(body.by_sequence_nr, shared)
 
     def _exit_unknown(self, call: opaque.OpaqueCall, outputs: Any) -> None:
         id = opaque.finish(self._tape, call, outputs)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from gradcapture.torchapi.patches import Patches
-from gradcapture.torchapi.private import PassiveMode, never_compiled, switched
+from gradcapture.torchapi.private import PassiveMode, never_compiled, switched, watching_modes
 
 GUARDS_IGNORE_MODES = hasattr(torch._C._dynamo.guards, "set_is_in_mode_without_ignore_compile_internals")
 
@@ -29,6 +29,22 @@ class _Inert(PassiveMode):
 class _Frame(threading.local):
     under_mode = False
     """The frame that is being compiled was called with a mode on."""
+
+
+def keep_modes_out_of_dynamo(patches: Patches) -> None:
+    """Dynamo takes all modes off while it compiles, except inside DDP, where ours would see its symbolic tensors."""
+
+    def patch(convert_frame: Any) -> None:
+        def watch(original: Any) -> Any:
+            def compile(*args: Any, **kwargs: Any) -> Any:
+                with convert_frame._disable_current_modes() if watching_modes() else contextlib.nullcontext():
+                    return original(*args, **kwargs)
+
+            return compile
+
+        patches.wrap(convert_frame, "_compile", watch)
+
+    patches.when_imported("torch._dynamo.convert_frame", patch)
 
 
 def keep_guards_true(patches: Patches) -> None:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from gradcapture import signals
-from gradcapture.torchapi.compiler.guards import keep_guards_true
+from gradcapture.torchapi.compiler.guards import keep_guards_true, keep_modes_out_of_dynamo
 from gradcapture.torchapi.patches import Patches
 from gradcapture.torchapi.private import hidden
 
@@ -50,6 +50,7 @@ def watch_compiled_calls(patches: Patches, make: Callable[[Any], Any]) -> None:
     patches.when_imported("torch._inductor.compile_fx", lambda m: patches.wrap(m, "_compile_fx_inner", keep_graph))
     patches.when_imported("torch._functorch.aot_autograd", skip_cache)
     keep_guards_true(patches)
+    keep_modes_out_of_dynamo(patches)
 
 
 def inner_graph(compiled: Any) -> Callable[..., Any] | None:

@@ -243,8 +243,9 @@ def function_halves(module: fx.GraphModule) -> Iterator[tuple[fx.GraphModule, fx
     """The forward and backward subgraph of each of the user's Functions. Forward returns (outputs, what it saves)."""
     for node in nodes_at_any_depth(module):
         if CALLS in node.meta and getattr(node.target, "__name__", "") == "autograd_function_apply":
-            forward, backward = (getattr(node.graph.owning_module, half.target) for half in node.args[:2])  # type: ignore[union-attr]
-            yield forward, backward
+            forward, backward = node.all_input_nodes[:2]
+            owner = node.graph.owning_module
+            yield getattr(owner, str(forward.target)), getattr(owner, str(backward.target))
 
 
 class _KeepingMetadata(fx.Interpreter):
