@@ -103,8 +103,10 @@ def left_to_tracer() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for mode in reversed(watching_modes()):
             stack.enter_context(switched(mode, on=False))
-        _tracing_threads.add(threading.get_ident())
-        stack.callback(_tracing_threads.discard, threading.get_ident())
+        thread = threading.get_ident()
+        if thread not in _tracing_threads:  # one tracer may call another
+            _tracing_threads.add(thread)
+            stack.callback(_tracing_threads.discard, thread)
         yield
 
 

@@ -15,9 +15,12 @@ from torch.utils.checkpoint import checkpoint
 
 import gradcapture
 from gradcapture import GradcaptureWarning, log_tensor, marker
+from gradcapture.torchapi.compiler.guards import GUARDS_IGNORE_MODES
 
 pytestmark = pytest.mark.slow  # Inductor runs the C++ compiler
 OPTIONS = {"tensors": True, "strict": True, "formats": []}
+COMPILATIONS = 1 if GUARDS_IGNORE_MODES else 2
+"""Where guards compare a mode's dispatch keys, captured steps share a compilation of their own."""
 
 
 class Lin(torch.autograd.Function):
@@ -97,10 +100,10 @@ def train(model, folder=None):
 
 @contextlib.contextmanager
 def generated_code():
-    """What Inductor generates, without its comments and the number of the compilation."""
+    """What Inductor generates, without its comments, which number the compilations."""
     found = []
     before = GraphLowering.save_output_code
-    GraphLowering.save_output_code = lambda code: found.append(re.sub(r"(?m)^ *#.*|/tmp/\S+", "", code))
+    GraphLowering.save_output_code = lambda code: found.append(re.sub(r"(?m)^ *#.*", "", code))
     try:
         with inductor_config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
             yield found
@@ -135,7 +138,7 @@ def test_markers_and_functions_are_kept_and_the_kernels_and_weights_are_the_same
     with generated_code() as captured_code:
         captured = train(compiled_blocks(), "compiled")
     # One forward and one backward graph serve both blocks, although their markers have other names.
-    assert len(plain_code) == 2 and captured_code == plain_code and captured == plain
+    assert len(plain_code) == 2 and captured_code == plain_code * COMPILATIONS and captured == plain
     assert not counters["graph_break"]
 
     train(Model(), "eager")
@@ -163,11 +166,14 @@ def test_warm_caches_lose_no_marker_and_a_capture_leaves_them_usable():
     torch.compiler.reset()
     counters.clear()
     assert train(compiled_blocks(), "compiled") == plain
-    assert counters["inductor"]["fxgraph_cache_hit"] == 2 and not counters["inductor"]["fxgraph_cache_miss"]
+    assert (
+        counters["inductor"]["fxgraph_cache_hit"] == 2 * COMPILATIONS and not counters["inductor"]["fxgraph_cache_miss"]
+    )
     train(Model(), "eager")
     assert_same_markers(gradcapture.load("compiled").graph(0, 1), gradcapture.load("eager").graph(0, 1))
 
 
+@pytest.mark.skipif(not GUARDS_IGNORE_MODES, reason="this torch compiles anew for the capture")
 def test_markers_that_were_compiled_before_the_capture_are_said_to_be_missing():
     model = compiled_blocks()
     model(torch.randn(3, 4)).sum().backward()

@@ -22,7 +22,7 @@ def stay_out_of_tracers(patches: Patches, session: Session) -> None:
 
 def _unrecorded(session: Session, original: Any) -> Any:
     def trace(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or private.is_tracing():
+        if torch.compiler.is_dynamo_compiling():
             return original(*args, **kwargs)
         step = session.step
         with contextlib.ExitStack() as stack:
