@@ -20,8 +20,10 @@ from gradcapture.frameworks.adapter import OptimizerShard
 from gradcapture.frameworks.modules import unwrapped
 from gradcapture.ir import Role
 from gradcapture.record.models import Models
+from gradcapture.record.observers.blanks import Blanks
 from gradcapture.record.observers.collectives import Collectives
 from gradcapture.record.observers.formulas import watch_formulas
+from gradcapture.record.observers.function_kernels import FunctionKernels
 from gradcapture.record.observers.functions import Functions
 from gradcapture.record.observers.gradients import GradientObserver
 from gradcapture.record.observers.markers import Markers
@@ -84,8 +86,11 @@ class Step:
         for observer in (self._waits, self._table, self._markers, self._gradients):
             self.ops.observers.append(observer.before_op)
         watch_formulas(tape, self.ops)
-        self.regions = Regions(tape, self.mode, self.ops, self._table, self._markers, Functions(tape, patches))
-        self._unseen = UnseenWrites(tape, self.mode, self.ops, patches)
+        blanks = Blanks(tape, self.ops)
+        kernels = FunctionKernels(tape, self.ops, blanks)
+        functions = Functions(tape, patches, kernels)
+        self.regions = Regions(tape, self.mode, self.ops, self._table, self._markers, functions)
+        self._unseen = UnseenWrites(tape, self.mode, self.ops, patches, blanks, kernels)
         self.ops.followers.append(self._gradients.after_op)
         self._calls: Counter[int] = Counter()
         self._called_models: set[int] = set()
@@ -334,7 +339,7 @@ class Step:
         self._gradients.apply(self._table.parameters)
         self._gradients.report_unknown()
         self._table.finish()
-        tape.measurements.write_all()
+        tape.finish_stats()
         if tape.saver:
             tape.saver.flush()
         tape.writer.add(records.End(replayable=tape.saver is not None and tape.saver.whole))
@@ -362,4 +367,5 @@ class Step:
         # The parts refer to each other, and so would keep the step's tables until a full garbage collection.
         self.ops.observers.clear()
         self.ops.followers.clear()
+        self.tape.before_naming.clear()
         forget_tables()

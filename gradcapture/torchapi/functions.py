@@ -48,6 +48,20 @@ def watch_functions(patches: Patches, around: Around) -> None:
         _watch_aliases(patches, around, entering)
 
 
+def watch_unpacking(patches: Patches, notify: Callable[[tuple[Any, ...]], None]) -> None:
+    """Tell what `ctx.saved_tensors` gives. We may not ask it ourselves: under checkpointing it answers only once."""
+    original = vars(torch._C._FunctionBase)["saved_tensors"]
+
+    @passes_through
+    def saved_tensors(ctx: Any) -> tuple[Any, ...]:
+        saved = original.__get__(ctx)
+        if not torch.compiler.is_dynamo_compiling():
+            notify(saved)
+        return saved
+
+    patches.set(function.BackwardCFunction, "saved_tensors", property(saved_tensors))
+
+
 def _watch_aliases(patches: Patches, around: Around, entering: _Entering) -> None:
     """An `f = MyFunction.apply` taken earlier is C++. It makes a context, and only then looks up `forward`.
 

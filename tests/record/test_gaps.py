@@ -4,6 +4,7 @@ import ctypes
 import textwrap
 import threading
 
+import numpy
 import pytest
 import torch
 from launching import cli, python
@@ -72,6 +73,63 @@ def test_a_weight_that_changes_without_an_op_is_a_gap():
         with torch._C._DisableTorchDispatch():
             model.bias.data.add_(1)
     assert [gap.message for gap in cap.graph.gaps] == ["parameter bias changed, and no op in this graph changed it"]
+
+
+@pytest.mark.parametrize("tensors", [False, True])
+@pytest.mark.parametrize("refilled", [None, "input", "labels"])
+def test_a_batch_from_numpy_that_is_filled_again_is_a_gap_and_replays(refilled, tensors):
+    arrays = {"input": numpy.ones((3, 4), "f"), "labels": numpy.ones((3, 2), "f")}
+    x, labels = map(torch.from_numpy, arrays.values())
+    model = nn.Linear(4, 2)
+    with gradcapture.capture(model, tensors=tensors, strict=True, formats=[]) as cap:
+        for _ in range(2):
+            (model(x) - labels).square().sum().backward()
+            if refilled:
+                arrays[refilled] += 1
+    assert [gap.kind for gap in cap.graph.gaps] == ["unseen_write"] * bool(refilled)
+    if tensors:
+        result = gradcapture.replay(cap.graph)
+        assert result.ok and torch.equal(result.gradients["weight"], model.weight.grad)
+
+
+def doubled(tensor):
+    with torch._C._DisableTorchDispatch():
+        tensor.data.mul_(2)
+
+
+@pytest.mark.parametrize(
+    ("changed", "stats", "named"),
+    [
+        (None, "ops", None),
+        ("input", "params", "input input@1"),
+        ("buffer", "params", "buffer level"),
+        ("marker", "params", "marker hidden"),
+        ("gradient", "ops", "the gradient of weight"),
+        ("updated weight", "ops", "parameter weight"),
+    ],
+)
+def test_a_fingerprint_that_contradicts_the_dataflow_is_a_gap(changed, stats, named):
+    model = nn.Linear(4, 2, bias=False)
+    model.register_buffer("level", torch.ones(2))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    x = torch.randn(3, 4)
+
+    def maybe_change(kind, tensor):
+        if kind == changed:
+            doubled(tensor)
+
+    with gradcapture.capture(model, stats=stats, strict=True, formats=[]) as cap:
+        model(x).sum().backward()
+        maybe_change("input", x)
+        hidden = gradcapture.log_tensor(model(x), "hidden")
+        maybe_change("marker", hidden)
+        maybe_change("buffer", model.level)
+        model.weight.register_post_accumulate_grad_hook(lambda weight: maybe_change("gradient", weight.grad))
+        gradcapture.log_tensor(hidden, "hidden").sum().backward()
+        optimizer.step()
+        maybe_change("updated weight", model.weight)
+    expected = [f"{named} changed, and no op in this graph changed it"] if named else []
+    assert [gap.message for gap in cap.graph.gaps] == expected
 
 
 def test_a_model_called_on_another_thread_is_a_gap():

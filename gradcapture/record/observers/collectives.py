@@ -108,7 +108,7 @@ class Collectives:
         self._ops.save_inputs(op)
         detail = Detail(collective=collective, finished=False)
         if self._tape.op_stats:
-            detail.sent = tuple(map(self._tape.stats, sends))
+            detail.sent = tuple(self._tape.stats(value, f"a tensor for {collective.kind}") for value in sends)
         return detail
 
     def _values_of(self, named: dict[str, Any], name: str | None) -> list[Value]:

@@ -13,43 +13,38 @@ import torch
 
 from gradcapture.ir import Storage, Value
 from gradcapture.ir.node import UNINITIALISED, UNSEEN_WRITE
-from gradcapture.ir.ops import out_of_place_stem
-from gradcapture.record.observers.torch_literals import record_literal, will_hold_literal
+from gradcapture.record.observers.blanks import Blanks
+from gradcapture.record.observers.function_kernels import FunctionKernels
 from gradcapture.record.observers.triton_kernels import written_arguments
 from gradcapture.record.tape import opaque
 from gradcapture.record.tape.mode import RecordingMode
 from gradcapture.record.tape.ops import Op, Ops
 from gradcapture.record.tape.tape import Tape
-from gradcapture.torchapi.frames import caller_file, is_users
+from gradcapture.store.records import Table
+from gradcapture.torchapi.frames import is_users
 from gradcapture.torchapi.patches import Patches
 from gradcapture.torchapi.private import has_own_dispatch, hidden, is_tracing, mode_is_on, switched, was_emptied
 
 _MAX_WATCHED = 64 << 20
 """Watched memory is checksummed at each use, so larger storages are left alone."""
-_COPIES = {"_to_copy", "clone", "_pin_memory", "repeat", "cat", "stack"}
-_FILLS_IN = {
-    *("scatter", "scatter_add", "scatter_reduce", "masked_scatter", "select_scatter", "slice_scatter"),
-    *("diagonal_scatter", "as_strided_scatter", "index_copy", "index_fill", "masked_fill", "where"),
-    *("index_put", "_index_put_impl", "_unsafe_index_put", "_unsafe_masked_index_put_accumulate"),
-    *("fill", "fill_diagonal", "_fill_mem_eff_dropout_mask", "chunk_cat", "_chunk_cat"),
-}
-"""Ops that jobs apply to a fresh `empty` tensor on purpose."""
+_MAX_WATCHED_FOR_A_SLICE = 1 << 20
 
 
 class UnseenWrites:
-    def __init__(self, tape: Tape, mode: RecordingMode, ops: Ops, patches: Patches) -> None:
+    def __init__(
+        self, tape: Tape, mode: RecordingMode, ops: Ops, patches: Patches, blanks: Blanks, kernels: FunctionKernels
+    ) -> None:
         self._tape = tape
         self._mode = mode
-        self._blank: dict[Storage, bool] = {}
-        """From `empty`, or copies of such. If an op computes with one that no op wrote, something else did,
-        unless torch or a framework's sharding code made it (True)."""
+        self._blanks = blanks
+        self._kernels = kernels
         self._watched: dict[Storage, tuple[int | None, int | None]] = {}
         """Memory that numpy or a raw pointer can reach: its last writer and its checksum, when last looked at."""
         self._placeholders: set[Storage] = set()
         """What a pipeline put in the place of an output that it freed, and whatever is computed from that."""
-        self._literals: set[Storage] = set()
-        """The blank ones that torch fills with a list of numbers."""
-        tape.interest.reasons += self._blank, self._watched, self._placeholders
+        tape.interest.reasons += self._watched, self._placeholders
+        tape.before_naming.append(self._before_naming)
+        kernels.before_return.append(self.check_all)
         ops.observers.append(self._before_op)
         ops.followers.append(self._after_op)
         for name in ("numpy", "data_ptr", "__dlpack__"):
@@ -87,7 +82,11 @@ class UnseenWrites:
         tape = self._tape
         storage = value.storage
         whole = tape.values.window(value, -value.offset, (storage.nbytes // value.itemsize,))
-        op = UNINITIALISED if self._blank.pop(storage, False) and storage not in self._watched else UNSEEN_WRITE
+        if storage in self._watched and self._kernels.claim(whole):
+            return self._watch(value)
+        blank = self._blanks.of(value)
+        self._blanks.forget(storage)
+        op = UNINITIALISED if blank and blank.by_torch and storage not in self._watched else UNSEEN_WRITE
         where = None, tape.tracker.now()[1]
         detail = tape.results([whole], save=True)
         id = tape.append_plain(op, [whole], [], [whole], where, detail, opaque=True)
@@ -97,14 +96,12 @@ class UnseenWrites:
             self._watch(value)
 
     def _before_op(self, op: Op) -> None:
-        if op.effects.view or not (self._watched or self._blank):
+        if op.effects.view or not (self._watched or self._blanks):
             return
         if self._watched:
             self.check_all((*op.reads, *op.writes))
         for value in op.reads:
-            if value.storage in self._literals and self._is_blank(value):
-                record_literal(self._tape, value)
-            if self._is_blank(value) and _computes_with(op, value, self._blank[value.storage]):
+            if self._blanks.of(value) and self._blanks.computes_with(op, value):
                 if _was_freed(op, value):
                     self._placeholders.add(value.storage)
                 self._report(value, "such as a C++ or CUDA extension, or else the job read uninitialised memory")
@@ -112,37 +109,34 @@ class UnseenWrites:
     def is_placeholder(self, tensor: torch.Tensor) -> bool:
         return was_emptied(tensor) or self._tape.value_of(tensor).storage in self._placeholders
 
-    def _is_blank(self, value: Value) -> bool:
-        return value.storage in self._blank and value.storage not in self._tape.written and value.numel > 0
-
     def _after_op(self, op: Op) -> None:
         if self._placeholders and any(value.storage in self._placeholders for value in op.reads):
             results = [value.storage for value in op.writes if value.numel == 1]
             self._placeholders.update(results)
             self._tape.interest.storages.update(results)
-        if op.effects.uninitialised:
-            self._note_blank(op.values[-1].storage, _is_sharding(op) or not is_users(caller_file()))
-            if will_hold_literal(op):
-                self._literals.add(op.values[-1].storage)
-        elif op.effects.name == "lift_fresh" and op.values[0].layout == "strided":
-            memory = self._tape.values.memory(op.values[0].storage)
-            if memory is not None and not memory.resizable():  # `torch.from_numpy`
-                self._watch(op.values[0])
-        elif op.effects.name in _COPIES and self._blank and op.reads and all(map(self._is_blank, op.reads)):
-            self._note_blank(op.values[-1].storage, self._blank[op.reads[0].storage])
-            self._tape.written.pop(op.values[-1].storage, None)
-        if not (self._watched or self._blank):
-            return
-        for value in op.writes:
-            if value.storage in self._watched:
-                self._watch(value)
-            elif value.storage in self._blank and value.storage in self._tape.written:
-                del self._blank[value.storage]
-                self._tape.interest.review(value.storage)
+        if op.effects.name == "lift_fresh" and self._is_borrowed(op.values[0]):
+            self._watch(op.values[0])
+        if self._watched:
+            for value in op.writes:
+                if value.storage in self._watched:
+                    self._watch(value)
 
-    def _note_blank(self, storage: Storage, made_by_torch: bool) -> None:
-        self._blank[storage] = made_by_torch
-        self._tape.interest.storages.add(storage)
+    def _is_borrowed(self, value: Value) -> bool:
+        """Whether its memory is, or has been, numpy's to write. What a DataLoader's worker hands over is not."""
+        if value.device != "cpu" or value.layout != "strided":
+            return False
+        memory = self._tape.values.memory(value.storage)
+        return memory is not None and not memory.resizable() and not memory.is_shared()
+
+    def _before_naming(self, table: Table, value: Value) -> None:
+        """A batch that `from_numpy` made before the step may be filled again during it."""
+        storage = value.storage
+        if storage in self._watched:
+            self._check(value)
+        elif table in ("inputs", "externals") and storage.external and self._is_borrowed(value):
+            is_of_data_set = storage.nbytes > max(2 * value.nbytes, _MAX_WATCHED_FOR_A_SLICE)
+            if not is_of_data_set:
+                self._watch(value)
 
     def check_all(self, values: Iterable[Value]) -> None:
         if not self._watched:
@@ -222,23 +216,5 @@ class UnseenWrites:
         return method
 
 
-def _is_sharding(op: Op) -> bool:
-    role = op.where[1].role
-    return role is not None and role.work == "sharding"
-
-
 def _was_freed(op: Op, value: Value) -> bool:
     return any(given is value and was_emptied(tensor) for given, tensor in zip(op.values, op.tensors, strict=False))
-
-
-def _computes_with(op: Op, value: Value, made_by_torch: bool) -> bool:
-    name = op.effects.name
-    if op.effects.communicates or name == "copy_":
-        return made_by_torch or value.numel > 1  # a job may send one element only to synchronise
-    if name == "cat" and _is_sharding(op):
-        return made_by_torch  # padding, which goes into a collective with the rest
-    if op.effects.opaque or value in op.writes or name in _COPIES:
-        return False
-    unused_addend = op.signature.kwargs.get("beta") == 0 and value is op.values[0]
-    # Kernels pass workspaces that they may never fill from forward to backward.
-    return not (unused_addend or name.endswith("_backward") or out_of_place_stem(op.effects.op) in _FILLS_IN)

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from gradcapture.ir import Storage, Value
 from gradcapture.record.tape.context import ContextTracker, RawContext, Scope, ThreadState
+from gradcapture.record.tape.evidence import Evidence
 from gradcapture.record.tape.forms import CallForms, completed
 from gradcapture.record.tape.measurements import Measurements
 from gradcapture.record.tape.values import LiveStorage, RawTensor, ValueTable
@@ -34,6 +35,7 @@ class BacklogWriter:
         forms: CallForms,
         measurements: Measurements,
         written: dict[Storage, int],
+        evidence: Evidence,
     ) -> None:
         self._writer = writer
         self._values = values
@@ -41,6 +43,7 @@ class BacklogWriter:
         self._forms = forms
         self._measurements = measurements
         self._written = written
+        self._results = evidence.results
 
     def write(self) -> None:
         """Empty the queue. This is the recorder's hot loop, so it keeps what it needs in locals and calls little."""
@@ -59,11 +62,11 @@ class BacklogWriter:
                 continue
             effects, arguments, kwargs, raws, returned, made, copies, (thread, scope, raw_context, number) = entry
             form = forms.find(effects, arguments, kwargs)
-            ids, storages = [], []
+            ids, values = [], []
             for raw in raws:
                 value = resolve(raw, False)
                 ids.append(value.id)
-                storages.append(value.storage)
+                values.append(value)
 
             if scope is not last_scope or raw_context != last_raw_context:
                 last_scope, last_raw_context = scope, raw_context
@@ -81,11 +84,12 @@ class BacklogWriter:
                 for raw in made:
                     for position, given in enumerate(raws):
                         if given[1][2] == raw[1][2]:  # it returned this argument
-                            ids.append(ids[position])
+                            value = values[position]
                             break
                     else:
-                        ids.append(resolve(raw, True).id)
-                    storages.append(raw[0].storage)
+                        value = resolve(raw, True)
+                    ids.append(value.id)
+                    values.append(value)
                     new.append(raw[0].storage.id >= first_new)
             outcome = new[0] if returned is TENSOR else forms.key((returned, new))
             whole = form.completed.get(outcome)
@@ -98,9 +102,13 @@ class BacklogWriter:
             node = writer.next_node
             detail = None
             if copies and whole[1]:
-                detail = Detail(stats=tuple(self._measurements.take_copy(copies[position]) for position in whole[1]))
+                slots = []
+                for position in whole[1]:
+                    slots.append(self._measurements.take_copy(copies[position]))
+                    self._results[values[position].storage] = values[position], slots[-1], node + 1
+                detail = Detail(stats=tuple(slots))
             writer.add(NodeRecord(whole[0], context_number, ids, forward, detail))
             writer.next_node = node + 1
             for position in whole[1]:
-                written[storages[position]] = node
+                written[values[position].storage] = node
             thread.recorded(effects.func, node, context)

@@ -30,13 +30,16 @@ def begin(tape: Tape, op: str, args: Sequence[Any], written: Sequence[Any]) -> O
             return [convert(each) for each in item]
         return tape.value_of(item) if isinstance(item, torch.Tensor) else item
 
-    reads = convert(tensors_in(args))
+    return begin_on_values(tape, op, convert(args), convert(tensors_in(args)), convert(tensors_in(written)))
+
+
+def begin_on_values(tape: Tape, op: str, args: list[Any], reads: list[Value], writes: list[Value]) -> OpaqueCall:
     if tape.saver:
         for value in reads:
             tape.saver.before_use(value)
     tape.tracker.claim_nodes(None, False)
     where = tape.tracker.now(device=reads[0].device if reads else "cpu")
-    return OpaqueCall(op, convert(args), reads, convert(tensors_in(written)), where)
+    return OpaqueCall(op, args, reads, writes, where)
 
 
 def finish(tape: Tape, call: OpaqueCall, result: Any) -> int:

@@ -194,7 +194,7 @@ class Ops:
         if op.signature.writes and (tape.op_stats or self._measures_draw()):
             writes = op.writes
             detail = tape.results(writes, save=op.effects.opaque or op.needs_its_device)
-            detail.stats = detail.stats or tuple(map(tape.stats, writes))
+            detail.stats = detail.stats or tape.result_stats(writes)
         if op.rng is not None:
             detail = detail or Detail()
             detail.rng = op.rng

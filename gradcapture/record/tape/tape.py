@@ -14,6 +14,7 @@ from gradcapture.frameworks.registry import local_part
 from gradcapture.ir import Gap, Storage, Value
 from gradcapture.record.tape.backlog_writer import BacklogWriter
 from gradcapture.record.tape.context import ContextTracker, Origin
+from gradcapture.record.tape.evidence import Doubt, Evidence
 from gradcapture.record.tape.forms import CallForms
 from gradcapture.record.tape.in_flight import InFlight
 from gradcapture.record.tape.interest import Interest
@@ -31,6 +32,18 @@ T = TypeVar("T")
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _RECORDS_PER_CHUNK = 4096
 MAX_NODES = 5_000_000
+_KINDS: dict[records.Table, str] = {
+    "parameters": "parameter",
+    "buffers": "buffer",
+    "optimizer_state": "optimizer state",
+    "inputs": "input",
+    "externals": "external",
+    "outputs": "result",
+    "gradients": "the gradient of",
+    "local_gradients": "the gradient of",
+    "input_gradients": "the gradient of",
+    "markers": "marker",
+}
 
 
 class Tape:
@@ -69,8 +82,13 @@ class Tape:
         self.named: set[Storage] = set()
         self.in_flight = InFlight(interest)
         self.forms = CallForms()
-        self.measurements = Measurements(writer, values, tracker)
-        self.backlog_writer = BacklogWriter(writer, values, tracker, self.forms, self.measurements, self.written)
+        self.evidence = Evidence(self.written)
+        self.measurements = Measurements(writer, values, tracker, self.evidence)
+        self.backlog_writer = BacklogWriter(
+            writer, values, tracker, self.forms, self.measurements, self.written, self.evidence
+        )
+        self.before_naming: list[Callable[[records.Table, Value], None]] = []
+        """They may add nodes that belong before the name."""
         self._gaps: set[tuple[str, str]] = set()
 
     @never_compiled
@@ -169,9 +187,40 @@ class Tape:
         signature = Signature(op, args, {}, result, positions(values, reads), positions(values, writes), opaque)
         return self.append(signature, values, where, detail, id)
 
-    def stats(self, value: Value) -> int | None:
-        """Fingerprint a value now. Returns the slot in which the result will be written."""
-        return None if value in self.in_flight else self.measurements.take(value)
+    def stats(self, value: Value, what: str | None) -> int | None:
+        """Fingerprint a value now. Returns the slot in which the result will be written.
+
+        If it turns out to have changed without an op, `what` names it in a gap.
+        """
+        slot = None if value in self.in_flight else self.measurements.take(value)
+        if slot is None:
+            return None
+        earlier = self.evidence.see(value, slot, self.writer.next_node)
+        # A copy from a device may still have been on its way when its result was measured.
+        may_be_late = self.measurements.has_seen_device and value.device == "cpu" and value.storage in self.written
+        if earlier is not None and what is not None and not may_be_late:
+            self.evidence.doubts.append(Doubt(earlier, slot, f"{what} changed, and no op in this graph changed it"))
+        return slot
+
+    def result_stats(self, writes: Sequence[Value]) -> tuple[int | None, ...]:
+        """Fingerprint what the node that is about to be added wrote."""
+        slots = tuple(None if value in self.in_flight else self.measurements.take(value) for value in writes)
+        for value, slot in zip(writes, slots, strict=True):
+            if slot is not None:
+                self.evidence.results[value.storage] = value, slot, self.writer.next_node + 1
+        return slots
+
+    def finish_stats(self) -> None:
+        """Write all fingerprints, waiting for devices, and list the writes that they show and no node does."""
+        self.measurements.write_all()
+        confirmed = list(self.evidence.confirmed())
+        for doubt in confirmed:
+            if doubt.node is not None:
+                self.gap("unseen_write", doubt.message, doubt.node)
+        unplaced = [doubt.message for doubt in confirmed if doubt.node is None]
+        if unplaced:
+            others = f" (and {len(unplaced) - 1} more)" if len(unplaced) > 1 else ""
+            self.gap("unseen_write", unplaced[0] + others)
 
     def flush(self) -> None:
         """Put on disk all that can be had without waiting for a device."""
@@ -188,7 +237,7 @@ class Tape:
         """The statistics of what a node wrote, and with `save` the elements too, as far as the settings ask."""
         detail = Detail()
         if self.op_stats:
-            detail.stats = tuple(map(self.stats, writes))
+            detail.stats = self.result_stats(writes)
         if save and self.saver:
             detail.saved = tuple(map(self.saver.elements, writes))
         return detail
@@ -215,10 +264,15 @@ class Tape:
         Without `stats` it is fingerprinted only if every op is. Without `contents` it is not read at all.
         A value inside a compiled region is named afterwards: `at` is its moment, and `measured` holds its contents.
         """
+        for prepare in self.before_naming:
+            prepare(table, value)
         self.note_named(value.storage)
         measured = measured or value
-        takes_stats = self.named_stats if stats else self.op_stats
-        slot = self.stats(measured) if contents and takes_stats else None
+        slot = None
+        if contents and (self.named_stats if stats else self.op_stats):
+            # Readers find for themselves a weight that changed although no op wrote to it, also in older captures.
+            is_left_to_readers = table == "parameters" and value.storage not in self.written
+            slot = self.stats(measured, None if is_left_to_readers else f"{_KINDS[table]} {name}")
         saved = None
         if contents and self.saver and measured not in self.in_flight:
             self.saver.before_use(measured)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import weakref
 from collections import deque
@@ -66,6 +67,8 @@ class ValueTable:
         self._enqueue = self.queue.append
         self.freed: list[int] = []
         """The storages that have died since the last node."""
+        self.departed: list[LiveStorage] | None = None
+        """While this is a list, the storages that die are added to it."""
         self.has_complex = False
         self._special: set[Storage] = set()
         """Those whose tensors may be more than `look` sees: lazily conjugated or negated, or a part of a flat one."""
@@ -268,6 +271,15 @@ class ValueTable:
     def died(self, known: LiveStorage) -> None:
         if self._live.pop(known.storage, None) is not None:
             self.freed.append(known.storage.id)
+            if self.departed is not None:
+                self.departed.append(known)
+
+    def made_since(self, first: int) -> list[Value]:
+        """The first value on each storage from this id on: on the live ones, and on those in `departed`."""
+        live = itertools.takewhile(lambda known: known.storage.id >= first, reversed(self._live.values()))
+        recent = [known for known in (*live, *(self.departed or ())) if known.storage.id >= first]
+        recent.sort(key=lambda known: known.storage.id)
+        return [next(iter(known.values.values())) for known in recent]
 
     def write_freed(self) -> None:
         self._writer.add(records.FreedRecord(self.freed))

@@ -1,0 +1,105 @@
+"""Tensors from `empty` that no op has written. If an op computes with one, something else must have filled it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from gradcapture.ir import Storage, Value
+from gradcapture.ir.ops import out_of_place_stem
+from gradcapture.record.observers.torch_literals import record_literal, will_hold_literal
+from gradcapture.record.tape.ops import Op, Ops
+from gradcapture.record.tape.tape import Tape
+from gradcapture.torchapi.frames import caller_file, is_users
+
+_COPIES = {"_to_copy", "clone", "_pin_memory", "repeat", "cat", "stack"}
+_FILLS_IN = {
+    *("scatter", "scatter_add", "scatter_reduce", "masked_scatter", "select_scatter", "slice_scatter"),
+    *("diagonal_scatter", "as_strided_scatter", "index_copy", "index_fill", "masked_fill", "where"),
+    *("index_put", "_index_put_impl", "_unsafe_index_put", "_unsafe_masked_index_put_accumulate"),
+    *("fill", "fill_diagonal", "_fill_mem_eff_dropout_mask", "chunk_cat", "_chunk_cat"),
+}
+"""Ops that jobs apply to a fresh `empty` tensor on purpose."""
+
+
+class Blank(NamedTuple):
+    whole: Value
+    by_torch: bool
+    """torch or a framework's sharding code made it, and may well compute with it as it is."""
+
+
+class Blanks:
+    """A copy of a blank tensor is blank too."""
+
+    def __init__(self, tape: Tape, ops: Ops) -> None:
+        self._tape = tape
+        self._blanks: dict[Storage, Blank] = {}
+        self._literals: set[Storage] = set()
+        """The blank ones that torch fills with a list of numbers."""
+        tape.interest.reasons.append(self._blanks)
+        ops.observers.append(self._before_op)
+        ops.followers.append(self._after_op)
+
+    def __bool__(self) -> bool:
+        return bool(self._blanks)
+
+    def of(self, value: Value) -> Blank | None:
+        """The blank tensor that this value is, or is a part of."""
+        if value.storage in self._tape.written or not value.numel:
+            return None
+        return self._blanks.get(value.storage)
+
+    def forget(self, storage: Storage) -> None:
+        if self._blanks.pop(storage, None):
+            self._tape.interest.review(storage)
+
+    def computes_with(self, op: Op, value: Value) -> bool:
+        """Whether an op that reads this blank value depends on what it holds."""
+        by_torch = self._blanks[value.storage].by_torch
+        name = op.effects.name
+        if op.effects.communicates or name == "copy_":
+            return by_torch or value.numel > 1  # a job may send one element only to synchronise
+        if name == "cat" and _is_sharding(op):
+            return by_torch  # padding, which goes into a collective with the rest
+        return name not in _COPIES and value not in op.writes and not _may_ignore(op, value)
+
+    def passes_on(self, op: Op, value: Value) -> bool:
+        """Whether an op updates this blank value in place, or joins it to others that are not blank."""
+        if op.effects.name in _COPIES:
+            return not all(map(self.of, op.reads))
+        return value in op.writes and not _may_ignore(op, value)
+
+    def _before_op(self, op: Op) -> None:
+        if self._literals and not op.effects.view:
+            for value in op.reads:
+                if value.storage in self._literals and self.of(value):
+                    record_literal(self._tape, value)
+
+    def _after_op(self, op: Op) -> None:
+        if op.effects.uninitialised:
+            self._note(Blank(op.values[-1], _is_sharding(op) or not is_users(caller_file())))
+            if will_hold_literal(op):
+                self._literals.add(op.values[-1].storage)
+        elif not self._blanks:
+            return
+        elif op.effects.name in _COPIES and op.reads and all(map(self.of, op.reads)):
+            self._note(Blank(op.values[-1], self._blanks[op.reads[0].storage].by_torch))
+            self._tape.written.pop(op.values[-1].storage, None)
+        else:
+            for value in op.writes:
+                self.forget(value.storage)
+
+    def _note(self, blank: Blank) -> None:
+        self._blanks[blank.whole.storage] = blank
+        self._tape.interest.storages.add(blank.whole.storage)
+
+
+def _is_sharding(op: Op) -> bool:
+    role = op.where[1].role
+    return role is not None and role.work == "sharding"
+
+
+def _may_ignore(op: Op, value: Value) -> bool:
+    unused_addend = op.signature.kwargs.get("beta") == 0 and value is op.values[0]
+    # Kernels pass workspaces that they may never fill from forward to backward.
+    takes_workspaces = op.effects.opaque or op.effects.name.endswith("_backward")
+    return unused_addend or takes_workspaces or out_of_place_stem(op.effects.op) in _FILLS_IN
