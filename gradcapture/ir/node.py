@@ -156,7 +156,7 @@ class Node(Struct, eq=False, gc=False):
     """The arguments and new results whose contents it sets. A view or `empty` writes nothing.
     A collective writes what it receives; its wait reads and writes the same, so that users depend on both."""
     opaque: bool = False
-    """Only the user's code can compute it: a `torch.library` op, a Triton kernel, an unseen write."""
+    """Only the user's code can compute it: a `torch.library` op, a Triton or extension's kernel, an unseen write."""
     forward: int | None = None
     """For a backward op, the id of the forward node that it differentiates."""
     phase: Phase = "other"
