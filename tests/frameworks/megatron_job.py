@@ -42,6 +42,7 @@ def model_config(plan):
         hidden_dropout=0.0,
         attention_dropout=0.0,
         gated_linear_unit="gated" in plan,
+        gradient_accumulation_fusion="fused" in plan,
         use_cpu_initialization=True,
         tensor_model_parallel_size=2 if "tp" in plan else 1,
         sequence_parallel="sp" in plan,

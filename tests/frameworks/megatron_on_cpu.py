@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import types
 import warnings
 
 import torch
@@ -50,7 +51,7 @@ torch.Tensor.type = _type_as_on_cuda
 for _name in ("empty", "full", "ones", "tensor", "zeros"):
     setattr(torch, _name, _with_cpu_for_cuda(getattr(torch, _name)))
 
-from megatron.core.tensor_parallel import random  # noqa: E402
+from megatron.core.tensor_parallel import layers, random  # noqa: E402
 from megatron.core.transformer.torch_norm import WrappedTorchNorm  # noqa: E402
 
 
@@ -62,6 +63,14 @@ def _layer_norm(cls, config, hidden_size, eps=1e-5, **options):
     return norm
 
 
+def _add_weight_gradient(inputs, grad, main_grad):
+    """In place of apex's kernel, which no dispatch mode sees either."""
+    with torch._C._DisableTorchDispatch():
+        main_grad.data.add_(grad.t() @ inputs)
+
+
+layers._grad_accum_fusion_available = True
+layers.fused_weight_gradient_mlp_cuda = types.SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient)
 WrappedTorchNorm.__new__ = _layer_norm
 random.CudaRNGStatesTracker.fork = lambda *args: contextlib.nullcontext()
 random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()

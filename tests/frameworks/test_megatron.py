@@ -25,6 +25,7 @@ REFERENCES = {
 }
 """Each plan has four ranks, and is data-parallel over those that are left."""
 FAULTY = "tp-sp-distopt-unreduced"
+FUSED = "tp-sp-overlap-fused"
 CLIP = 0.5
 BETA1 = 0.9
 
@@ -33,7 +34,7 @@ BETA1 = 0.9
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("megatron")
     torchrun(HERE / "megatron_job.py", *dict.fromkeys(REFERENCES.values()), nproc=1, cwd=folder, timeout=500)
-    torchrun(HERE / "megatron_job.py", *REFERENCES, FAULTY, nproc=4, cwd=folder, timeout=500)
+    torchrun(HERE / "megatron_job.py", *REFERENCES, FAULTY, FUSED, nproc=4, cwd=folder, timeout=500)
     return folder
 
 
@@ -66,6 +67,20 @@ def test_the_step_and_one_parameters_slice_replay(folder, plan):
     selected = select(run, "*layers.0.mlp.linear_fc1.weight")
     replay(selected)
     assert len(selected.graph().nodes) < len(run.graph().nodes) * 0.7
+
+
+def test_a_kernel_that_adds_into_main_grad_is_a_node_that_reads_the_gathered_input(folder):
+    run = gradcapture.load(folder / FUSED)
+    assert {gap.kind for gap in run.graph().gaps} == {"unseen_write"} and problems(run) == []
+    assert gradcapture.diff(gradcapture.load(folder / "one"), run) == []
+    replay(run)
+    selected = select(run, "*layers.0.mlp.linear_fc1.weight")
+    replay(selected)
+    graph = selected.graph()
+    kernels = [node for node in graph.nodes if node.opaque]
+    assert [node.module for node in kernels] == ["decoder.layers.0.mlp.linear_fc1"] * 2
+    awaited = [graph.node(node.wait.collective) for node in graph.producers(kernels[0]) if node.wait]
+    assert ("all_gather", "backward") in {(node.collective.kind, node.phase) for node in awaited}
 
 
 def own_part(whole, sharding, rank):

@@ -45,6 +45,8 @@ class _Pass:
     given: list[Value]
     first_storage: int
     first_node: int
+    received: list[Value] = field(default_factory=list)
+    """What its collectives deliver, which may lie in a buffer that is older than the Function."""
     zeroed: list[Storage] = field(default_factory=list)
     accumulators: dict[Accumulator, int | None] = field(default_factory=dict)
     """Each with the slot of its fingerprint at the start."""
@@ -127,6 +129,8 @@ class FunctionKernels:
     def _before_op(self, op: Op) -> None:
         if op.effects.view or not self.is_running():
             return
+        if op.effects.communicates:
+            self._running[-1].received += op.writes
         for value in op.reads:
             owner = self._owner(value)
             if owner is None:
@@ -285,7 +289,8 @@ class FunctionKernels:
             filled = filled + [whole for v in made if v.storage in on_hand and (whole := self._filled(current, v))]
         writes = list(dict.fromkeys([*filled, *changed]))
         results = {value.storage for value in (*writes, *returned)}
-        at_hand = [*current.given, *(value for value in made if value.storage not in results)]
+        received = [value for value in current.received if value not in returned]
+        at_hand = [*current.given, *received, *(value for value in made if value.storage not in results)]
         usable = [value for value in at_hand if value.numel and not (self._blanks.of(value) or value in tape.in_flight)]
         reads = list(dict.fromkeys([*usable, *changed]))
         args = list(dict.fromkeys([*reads, *writes]))
