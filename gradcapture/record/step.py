@@ -367,5 +367,4 @@ class Step:
         # The parts refer to each other, and so would keep the step's tables until a full garbage collection.
         self.ops.observers.clear()
         self.ops.followers.clear()
-        self.tape.before_naming.clear()
         forget_tables()

@@ -43,8 +43,8 @@ class UnseenWrites:
         self._placeholders: set[Storage] = set()
         """What a pipeline put in the place of an output that it freed, and whatever is computed from that."""
         tape.interest.reasons += self._watched, self._placeholders
-        tape.before_naming.append(self._before_naming)
-        kernels.before_return.append(self.check_all)
+        patches.add(tape.before_naming, self._before_naming)
+        patches.add(kernels.before_return, self.check_all)
         ops.observers.append(self._before_op)
         ops.followers.append(self._after_op)
         for name in ("numpy", "data_ptr", "__dlpack__"):
