@@ -1,4 +1,4 @@
-"""Carries markers and custom Functions from Dynamo's graph to the graphs that Inductor is given.
+"""Carries markers and custom Functions from Dynamo's graph to the graphs that its backend is given.
 
 Each node of AOTAutograd's trace gets a tag in its metadata, which the compiler's passes and its partitioner keep.
 `aot/kept_names.py` reads the tags.
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from torch import fx
 
 from gradcapture import signals
-from gradcapture.torchapi.compiler import notes
+from gradcapture.torchapi.compiler import inductor, notes
 from gradcapture.torchapi.patches import Patches
 
 if TYPE_CHECKING:
@@ -46,8 +46,14 @@ class Tag:
         return type(None), ()
 
 
-def watch_compiled_names(patches: Patches) -> None:
+def watch_compiled_names(patches: Patches, interpret: Callable[..., Any]) -> None:
+    """`interpret(graph, inputs, run)` is called for each graph with names that `aot_eager` is about to run."""
     notes.watch_dynamo(patches, _trace)
+    inductor.watch_interpreted_calls(patches, _has_tags, interpret)
+
+
+def _has_tags(module: fx.GraphModule) -> bool:
+    return any(TAG in node.meta for node in module.graph.nodes)
 
 
 def _trace(noted: notes.NotedGraph, run: Callable[[], Any]) -> Any:

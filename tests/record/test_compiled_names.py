@@ -69,10 +69,10 @@ class Model(nn.Module):
         return x
 
 
-def compiled_blocks():
+def compiled_blocks(backend="inductor"):
     model = Model()
     for block in model.blocks:
-        block.compile(fullgraph=True)
+        block.compile(fullgraph=True, backend=backend)
     return model
 
 
@@ -159,6 +159,19 @@ def test_markers_and_functions_are_kept_and_the_kernels_and_weights_are_the_same
     assert torch.equal(
         selected.gradients["checkpointed.grad"], gradcapture.replay(graph).gradients["checkpointed.grad"]
     )
+
+
+def test_under_aot_eager_every_marker_has_statistics_and_replay_is_exact():
+    plain = train(compiled_blocks("aot_eager"))
+    torch.compiler.reset()
+    assert train(compiled_blocks("aot_eager"), "compiled") == plain
+    train(Model(), "eager")
+    run = gradcapture.load("compiled")
+    graph = run.graph(0, 1)
+    assert_same_markers(graph, gradcapture.load("eager").graph(0, 1))
+    assert all(each.stats is not None for occurrences in graph.markers.values() for each in occurrences)
+    assert [call.name for call in graph.calls] == ["Lin"] * 4
+    assert graph.complete and gradcapture.replay(graph).tolerance == 0 and gradcapture.check(run) == []
 
 
 def test_warm_caches_lose_no_marker_and_a_capture_leaves_them_usable():

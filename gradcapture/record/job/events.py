@@ -72,7 +72,7 @@ class Events:
         for adapter, method in registry.update_methods():
             patches.when_imported(method.module, functools.partial(self._patch_update, adapter, method))
         watch_compiled_calls(patches, self._watch_compiled)
-        watch_compiled_names(patches)
+        watch_compiled_names(patches, self._interpret)
         stay_out_of_tracers(patches, self._session)
         patches.on_restore(register_optimizer_step_pre_hook(self._before_step).remove)
         self._post_hook = register_optimizer_step_post_hook(self._after_step)
@@ -203,6 +203,11 @@ class Events:
             return outputs
 
         return __call__
+
+    @passes_through
+    def _interpret(self, graph: Any, inputs: list[Any], run: Any) -> Any:
+        step = self._step()
+        return run(inputs) if step is None else step.regions.interpreted(graph, inputs, run)
 
     def _watch_exchange(self, original: Any) -> Any:
         def exchange(*args: Any, **kwargs: Any) -> Any:

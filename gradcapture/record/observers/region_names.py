@@ -1,4 +1,4 @@
-"""Records the markers and custom Functions of a compiled region, while its inner graph runs on fake tensors."""
+"""Records the markers and custom Functions of a compiled region, while its graph is run node by node."""
 
 from __future__ import annotations
 
@@ -125,7 +125,8 @@ class RegionNames:
             self.shared.marks[mark] = name, occurrence, context
 
     def _name(self, name: str, value: Value, context: Context, occurrence: int) -> None:
-        if value.storage.id < self._first_virtual:  # an input or a view of one, which the kernels may overwrite
+        # Real memory is measured at once: the kernels may overwrite an input.
+        if context.region is None or value.storage.id < self._first_virtual:
             self._markers.name_marker(name, value, context, occurrence)
         else:
             self._due.append(_Due(name, value, context, occurrence, self._tape.writer.next_node))

@@ -6,6 +6,7 @@ afterwards, `region_output` nodes tie the fake results to the real ones.
 
 from __future__ import annotations
 
+import functools
 import json
 import threading
 from collections.abc import Callable
@@ -16,7 +17,7 @@ import torch
 from msgspec import structs
 
 from gradcapture import signals
-from gradcapture.aot.kept_names import kept_names
+from gradcapture.aot.kept_names import KeptNames, kept_names
 from gradcapture.frameworks.modules import join
 from gradcapture.ir import Value
 from gradcapture.ir.node import REGION_OUTPUT
@@ -139,25 +140,17 @@ class Regions:
         tape.tracker.claim_nodes(None, False)
         forward, context = tape.tracker.now()
         context = structs.replace(context, region=self._new_region("compiled", f"compiled {context.phase}"))
-        body = self._body = InnerGraph((forward, context), tape.values.storages)
-        if context.phase == "backward":
-            # The Function that holds the forward region may end with a few ops of its own.
-            last = max((last for last in self._forwards if last <= (forward or 0)), default=None)
-            body.forward = None if last is None else self._forwards[last]
-        if kept is not None:
-            given = dict(zip(kept.placeholders, inputs, strict=True))
-            shared = body.forward.names if body.forward and kept.is_backward else None
-            body.names = RegionNames(tape, self._markers, self._functions, kept, shared, given)
-            for node, fake in zip(given, fakes, strict=True):
-                body.names.computed(node, fake, context)
+        body = self._body = self._begin((forward, context), kept, inputs, fakes)
         op_stats = tape.op_stats
         tape.op_stats = False
         self._thread = threading.get_ident()
         tape.tracker.push(fixed=body.where)
         try:
             with fake_mode, torch.no_grad(), torch.autocast("cpu", enabled=False):
-                traced = isinstance(graph, torch.fx.GraphModule)
-                results = _Interpreter(graph, self._run_node).run(*fakes) if traced else graph(*fakes)
+                if isinstance(graph, torch.fx.GraphModule):
+                    results = _Interpreter(graph, functools.partial(self._run_node, body)).run(*fakes)
+                else:
+                    results = graph(*fakes)
             body.outputs = [tape.values.find(each) if isinstance(each, torch.Tensor) else None for each in results]
         finally:
             tape.tracker.pop()
@@ -166,6 +159,47 @@ class Regions:
             self._body = None
         tape.flush()  # the region may hang in one of its collectives
         return body
+
+    def _begin(self, where: Origin, kept: KeptNames | None, inputs: list[Any], stand_ins: list[Any]) -> InnerGraph:
+        forward, context = where
+        body = InnerGraph(where, self._tape.values.storages)
+        if context.phase == "backward":
+            # The Function that holds the forward region may end with a few ops of its own.
+            last = max((last for last in self._forwards if last <= (forward or 0)), default=None)
+            body.forward = None if last is None else self._forwards[last]
+        if kept is not None:
+            given = {} if kept.is_backward else dict(zip(kept.placeholders, inputs, strict=True))
+            shared = body.forward.names if body.forward and kept.is_backward else None
+            body.names = RegionNames(self._tape, self._markers, self._functions, kept, shared, given)
+            for node, tensor in zip(kept.placeholders, stand_ins, strict=True):
+                body.names.computed(node, tensor, context)
+        return body
+
+    def _end(self, body: InnerGraph, returned: dict[Value, Value]) -> None:
+        shared = None
+        if body.names is not None:
+            body.names.finish(returned)
+            shared = body.names.shared
+        self._forwards[self._tape.writer.next_node - 1] = _Recorded(body.by_sequence_nr, shared)
+
+    @never_compiled
+    def interpreted(self, graph: torch.fx.GraphModule, inputs: list[Any], run: Callable[[list[Any]], Any]) -> Any:
+        """Run a graph with names op by op, as its backend would. Its ops are real, and so it is no region."""
+        tape = self._tape
+        body = tape.guarded(self._enter_interpreted, graph, inputs)
+        if body is None:
+            return run(inputs)
+        outputs = _Interpreter(graph, functools.partial(self._run_node, body)).boxed_run(inputs)
+        tape.guarded(self._exit_interpreted, body)
+        return outputs
+
+    def _enter_interpreted(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> InnerGraph:
+        self._tape.tracker.claim_nodes(None, False)
+        return self._begin(self._tape.tracker.now(), kept_names(graph), inputs, inputs)
+
+    def _exit_interpreted(self, body: InnerGraph) -> None:
+        self._tape.tracker.recorded(None, self._tape.writer.next_node - 1, body.where[1])
+        self._end(body, {})
 
     def _runs_on_fakes(self, graph: Callable[..., Any], inputs: list[Any]) -> bool:
         """Data-dependent shapes and the user's Triton kernels do not. A dry run, since nodes cannot be taken back."""
@@ -189,9 +223,20 @@ class Regions:
                 body.recomputable = False
             body.mutated.update({value: None for value in op.writes if value.storage.id < body.first_virtual})
 
-    def _run_node(self, node: torch.fx.Node, run: Callable[[], Any]) -> Any:
-        assert self._body is not None
-        body = self._body
+    def _run_node(self, body: InnerGraph, node: torch.fx.Node, run: Callable[[], Any]) -> Any:
+        tape = self._tape
+        entered = tape.guarded(self._enter_node, body, node)
+        if entered is None:
+            return run()
+        try:
+            result = run()
+        finally:
+            tape.guarded(tape.tracker.pop)
+        tape.guarded(self._exit_node, body, node, result, *entered)
+        return result
+
+    def _enter_node(self, body: InnerGraph, node: torch.fx.Node) -> tuple[int, Context]:
+        """Returns the id that the node's first op will have, and its context."""
         tracker = self._tape.tracker
         forward, context = body.where
         number = node.meta.get("seq_nr")
@@ -211,17 +256,15 @@ class Regions:
             recompute=recompute,
             annotations=json.dumps(custom, default=str, skipkeys=True) if custom else context.annotations,
         )
-        first = self._tape.writer.next_node
         tracker.push(fixed=(forward, context))
-        try:
-            result = run()
-        finally:
-            tracker.pop()
+        return self._tape.writer.next_node, context
+
+    def _exit_node(self, body: InnerGraph, node: torch.fx.Node, result: Any, first: int, context: Context) -> None:
+        number = node.meta.get("seq_nr")
         if number is not None and self._tape.writer.next_node > first:
             body.by_sequence_nr[number] = self._tape.writer.next_node - 1
         if body.names is not None:
             body.names.computed(node, result, context)
-        return result
 
     def _module(self, context: Context, path: str | None) -> tuple[int | None, str]:
         """Dynamo's path starts at some variable: most often the module being called, or else a whole model."""
@@ -248,11 +291,7 @@ class Regions:
                 REGION_OUTPUT, [inner], [inner], [value], body.where, detail, result=value, opaque=fed_back
             )
             tape.tracker.recorded(None, id, structs.replace(body.where[1], region=None))
-        shared = None
-        if body.names is not None:
-            body.names.finish(dict(pairs))
-            shared = body.names.shared
-        self._forwards[tape.writer.next_node - 1] = _Recorded(body.by_sequence_nr, shared)
+        self._end(body, dict(pairs))
 
     def _exit_unknown(self, call: opaque.OpaqueCall, outputs: Any) -> None:
         id = opaque.finish(self._tape, call, outputs)
@@ -264,6 +303,7 @@ class _Interpreter(torch.fx.Interpreter):
     def __init__(self, module: Any, around: Callable[[torch.fx.Node, Callable[[], Any]], Any]) -> None:
         super().__init__(module)
         self._around = around
+        self.extra_traceback = False  # an op's error reaches the job as it was raised
 
     @never_compiled
     def run_node(self, n: torch.fx.Node) -> Any:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import inspect
 import math
 import re
 import weakref
@@ -19,7 +20,7 @@ import torch
 from gradcapture import signals
 from gradcapture.torchapi.compiler.guards import keep_guards_true, keep_modes_out_of_dynamo
 from gradcapture.torchapi.patches import Patches
-from gradcapture.torchapi.private import hidden
+from gradcapture.torchapi.private import hidden, passes_through
 
 _graphs: dict[int, torch.fx.GraphModule] = {}
 """The graph that Inductor was given for each compiled region, by the region's id, for as long as the region lives."""
@@ -31,8 +32,7 @@ def watch_compiled_calls(patches: Patches, make: Callable[[Any], Any]) -> None:
 
     def keep_graph(original: Any) -> Any:
         def compile(module: Any, *args: Any, **kwargs: Any) -> Any:
-            given = torch.fx.GraphModule(module, copy.deepcopy(module.graph))  # the compiler's passes change it
-            given.meta[_IS_BACKWARD] = bool(kwargs.get("is_backward"))
+            given = _own_copy(module, bool(kwargs.get("is_backward")))
             compiled = original(module, *args, **kwargs)
             with contextlib.suppress(TypeError):  # an empty graph compiles to something that takes no weak reference
                 weakref.finalize(compiled, _graphs.pop, id(compiled), None)
@@ -51,6 +51,36 @@ def watch_compiled_calls(patches: Patches, make: Callable[[Any], Any]) -> None:
     patches.when_imported("torch._functorch.aot_autograd", skip_cache)
     keep_guards_true(patches)
     keep_modes_out_of_dynamo(patches)
+
+
+def watch_interpreted_calls(patches: Patches, wanted: Callable[[Any], bool], around: Callable[..., Any]) -> None:
+    """The backend `aot_eager` runs graphs op by op. Call `around(graph, inputs, run)` for the `wanted` ones."""
+
+    def watch(original: Any) -> Any:
+        def boxed_nop(module: Any, *args: Any, **kwargs: Any) -> Any:
+            if not wanted(module):
+                return original(module, *args, **kwargs)
+            is_backward = any(node.name.startswith("tangents") for node in module.graph.find_nodes(op="placeholder"))
+            given = _own_copy(module, is_backward)
+            run = original(module, *args, **kwargs)
+
+            @passes_through
+            def call(inputs: list[Any]) -> Any:
+                return around(given, inputs, run)
+
+            call._boxed_call = True  # type: ignore[attr-defined]
+            return call if inspect.isfunction(run) else run  # anything else is to be saved in a cache
+
+        return boxed_nop
+
+    patches.when_imported("torch._dynamo.backends.debugging", lambda module: patches.wrap(module, "boxed_nop", watch))
+
+
+def _own_copy(module: torch.fx.GraphModule, is_backward: bool) -> torch.fx.GraphModule:
+    """The compiler goes on to change its graph."""
+    given = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
+    given.meta[_IS_BACKWARD] = is_backward
+    return given
 
 
 def inner_graph(compiled: Any) -> Callable[..., Any] | None:
