@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left, bisect_right
 from weakref import WeakKeyDictionary
 
@@ -69,6 +70,20 @@ def microbatch_count(graph: Graph) -> int:
     if len(called) > 1 and any(node.collective and is_point_to_point(node.collective) for node in graph.nodes):
         called &= training_work(graph).microbatches
     return max(len(called), 1)
+
+
+def before_model(graph: Graph) -> list[Node]:
+    """What the step does before it gives the model a batch: preparing data, and generating it."""
+    first_call = min((snapshot.at for snapshot in graph.inputs.values()), default=0)
+    return [node for node in graph.nodes if node.id < first_call]
+
+
+def after_update(graph: Graph) -> list[Node]:
+    """What follows the last write to a trained weight: logging, say, or a moving average."""
+    trained = [state.after for name, state in graph.parameters.items() if state.after and name in graph.gradients]
+    writers = [node.id for snapshot in trained for node in graph.dataflow.writers[snapshot]]
+    last_update = max(writers, default=math.inf)
+    return [node for node in graph.nodes if node.id > last_update and node.phase != "backward"]
 
 
 def training_losses(graph: Graph) -> list[Snapshot]:

@@ -68,7 +68,7 @@ class Graph:
     inputs: dict[str, Snapshot] = field(default_factory=dict)
     """The model's tensor arguments, by their names in `forward`. Later calls add "@1", "@2", ..."""
     externals: dict[str, Snapshot] = field(default_factory=dict)
-    """Other tensors from outside the step that the forward pass read: labels, masks, constants."""
+    """Other tensors that the forward pass was given: labels, masks, constants."""
     outputs: dict[str, Snapshot] = field(default_factory=dict)
     """What the model returned ("output", "output.logits") and what backward started from ("loss")."""
     gradients: dict[str, Snapshot] = field(default_factory=dict)

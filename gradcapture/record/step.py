@@ -106,16 +106,51 @@ class Step:
         registry.watch(patches, self)
         patches.add(marker.listeners, self._markers.log_tensor)
 
-    def start(self, module: nn.Module | None, optimizers: Sequence[Any]) -> None:
-        """`module` is the one whose call begins the step."""
+    def name_models(self, module: nn.Module | None, optimizers: Sequence[Any]) -> None:
+        """`module` is the one that is about to be called."""
         held = [param for optimizer in optimizers for param in optimizer_parameters(optimizer)]
         if module is not None:
             self._models.adopt(module)
         self._models.adopt_owners(held)
         self._table.held.update(map(id, held))
         self._table.update()
+
+    def start_training(self, module: nn.Module | None, optimizers: Sequence[Any]) -> None:
+        self.name_models(module, optimizers)
+        self._table.training_begins([param for each in optimizers for param in optimizer_parameters(each)])
+        self._markers.batch_is_ready()
         self.tape.flush()
         private.set_mode(self.mode, on=True)
+
+    def start_early(self) -> None:
+        """Start inside an op that comes before the step trains. Autograd has already made its node, if it has one."""
+        self.tape.tracker.thread.sequence_nr -= 1
+        private.set_mode(self.mode, on=True)
+
+    def calls_teacher(self) -> None:
+        self._markers.batch_is_ready()
+
+    def prepares(self, named: bool) -> None:
+        """The next call of a model prepares the batch, as in generation. The names of inputs are for training's."""
+        self._markers.prepares(named)
+
+    def has_computed(self, tensor: torch.Tensor) -> bool:
+        return self.tape.value_of(tensor).storage in self.tape.written
+
+    def look_away(self) -> None:
+        """Leave out what the job does until `look_again`."""
+        self._waits.infer()
+        private.set_mode(self.mode, on=False)
+        self.tape.pause(True)
+
+    def look_again(self) -> None:
+        self.tape.pause(False)
+        private.set_mode(self.mode, on=self.tape.active)
+
+    def go_on(self) -> None:
+        """Another update follows in this step. Its backward pass may add to gradients that are already applied."""
+        self.tape.has_ended = False
+        self._gradients.keep_as_applied(self._updated)
 
     def subclass_op(self, func: Any, args: tuple[Any, ...]) -> None:
         tensors = tensors_in(args)
@@ -187,7 +222,7 @@ class Step:
     def exit_module(self, result: Any, is_root: bool) -> None:
         tracker = self.tape.tracker
         if is_root:
-            self._markers.outputs(tracker.thread.scopes[-1].model, "output", result)
+            self._markers.model_returned(tracker.thread.scopes[-1].model, result)
             self.tape.flush()
         tracker.pop()
 
@@ -333,17 +368,12 @@ class Step:
 
     def seal(self) -> None:
         """Put a whole step on disk. Recording may go on, and the step be sealed again."""
-        tape = self.tape
         self._waits.finish()
         self._unseen.check_all(self._table.values())
         self._gradients.apply(self._table.parameters)
         self._gradients.report_unknown()
         self._table.finish()
-        tape.finish_stats()
-        if tape.saver:
-            tape.saver.flush()
-        tape.writer.add(records.End(replayable=tape.saver is not None and tape.saver.whole))
-        tape.flush()
+        self.tape.end()
 
     def abandon(self, reason: str) -> None:
         """Put on disk what there is of a step that will not end."""

@@ -16,6 +16,7 @@ from torch.autograd import forward_ad
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _TORCH = str(Path(torch.__file__).parent) + os.sep
+_DATA_LOADING = os.path.join(_TORCH, "utils", "data", "")
 _OPS = f"{_TORCH}_ops.py"
 _TRANSFORMS = {f"{_TORCH}_functorch{os.sep}{name}.py" for name in ("vmap", "eager_transforms")}
 _C10D_FILES = ("distributed_c10d.py", "c10d_logger.py", "typing_extensions.py")
@@ -97,6 +98,13 @@ def user_called_c10d() -> bool:
     while frame is not None and frame.f_code.co_filename.endswith(_C10D_FILES):
         frame = frame.f_back
     return frame is not None and is_users(frame.f_code.co_filename)
+
+
+def in_data_loader() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not frame.f_code.co_filename.startswith(_DATA_LOADING):
+        frame = frame.f_back
+    return frame is not None
 
 
 def user_frames() -> Iterator[FrameType]:

@@ -51,6 +51,9 @@ JOIN_COUNT = "_set_forward_pass_work_handle"
 
 PIPELINE_STAGES = "torch.distributed.pipelining.stage"
 
+# The order of the dispatch modes, from the kernels up. A simulation stands in for the kernels.
+BENEATH_RECORDER, RECORDER, ABOVE_RECORDER, _THE_JOBS_OWN = range(4)
+
 HigherOrderOperator: Any = torch._ops.HigherOrderOperator
 Future: Any = _C.Future
 FakeTensor: Any = torch._subclasses.FakeTensor
@@ -169,17 +172,20 @@ def mode_is_on(mode: TorchDispatchMode) -> bool:
     return mode in map(_C._get_dispatch_stack_at, range(_C._len_torch_dispatch_stack()))
 
 
+def _layer(mode: TorchDispatchMode) -> int:
+    return getattr(mode, "gradcapture_layer", _THE_JOBS_OWN)
+
+
 def set_mode(mode: TorchDispatchMode, on: bool) -> bool:
-    """Put a mode beneath this thread's others, or take it out: their `with` blocks need not nest with ours.
+    """Put a mode of ours beneath the job's own, or take it out: their `with` blocks need not nest with ours.
 
     Returns whether it was on before.
     """
     modes = _modes()
     if (mode in modes) != on:
         others = [other for other in modes if other is not mode]
-        beneath = sum(hasattr(other, "beneath_recorder") for other in others)  # a simulation stands in for the kernels
         if on:
-            others.insert(beneath, mode)
+            others.insert(sum(_layer(other) < _layer(mode) for other in others), mode)
         _replace_modes(others)
     return mode in modes
 
@@ -193,8 +199,12 @@ def switched(mode: TorchDispatchMode, on: bool) -> Iterator[None]:
         set_mode(mode, before)
 
 
+# Leaving one of these restores the dispatch keys of its start, whatever modes came or went since. Every call of a
+# compiled function is inside the second.
+RESTORE_DISPATCH_KEYS = torch.inference_mode, _C._ForceDispatchKeyGuard
+
+
 def repair_dispatch_keys() -> None:
-    """Leaving `inference_mode` restores the dispatch keys of its start, whatever modes came or went since."""
     for key in (_KEY.Python, _KEY.PythonTLSSnapshot):
         _C._dispatch_tls_set_dispatch_key_included(key, _C._len_torch_dispatch_stack() > 0)
 
@@ -326,6 +336,7 @@ class PassiveMode(TorchDispatchMode):
     """A mode that leaves compiled code compiled. Its `__torch_dispatch__` must be `never_compiled`."""
 
     supports_higher_order_operators = True
+    gradcapture_layer = RECORDER
 
     only_watches = True
     """Otherwise it stands in for kernels, and stays on under a tracer."""

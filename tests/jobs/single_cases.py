@@ -125,7 +125,6 @@ def several_models():
 
 @case
 def gan():
-    """Each update is a step, so the captured ones are the critic's."""
     generator, critic = Block().to(DEVICE), Net()
     for_generator = torch.optim.Adam(generator.parameters())
     for_critic = torch.optim.Adam(critic.parameters())

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradcapture
 from gradcapture import signals
+from gradcapture.torchapi.private import BENEATH_RECORDER
 
 PACKAGE = str(Path(gradcapture.__file__).parent)
 
@@ -137,7 +138,7 @@ def test_a_handlers_exception_reaches_the_job_from_any_function_of_ours(handle):
 @pytest.mark.parametrize("op", [torch.ops.aten.relu_.default, torch.ops.aten.empty_like.default])
 def test_a_job_that_goes_on_after_a_signal_in_an_op_has_a_graph_that_says_so(handle, op):
     class Slow(TorchDispatchMode):
-        beneath_recorder = True
+        gradcapture_layer = BENEATH_RECORDER
 
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = func(*args, **(kwargs or {}))

@@ -38,16 +38,17 @@ def batches():
     return {step: [node.result.shape[0] for node in graph.nodes if node.op == MM] for step, graph in graphs.items()}
 
 
-def test_no_mode_is_on_outside_the_chosen_steps_and_the_hook_takes_itself_off():
+def test_no_mode_is_on_away_from_the_chosen_steps_and_the_hook_takes_itself_off():
     model, optimizer = setup()
     call, inside, between = nn.Module.__call__, [], []
     model.register_forward_hook(lambda *_: inside.append(_get_current_dispatch_mode() is not None))
-    hook = attach(model, optimizer)
-    for index in range(5):
-        between.append(_get_current_dispatch_mode())
+    hook = attach(model, optimizer, steps=[0, 4])
+    for index in range(7):
+        between.append(_get_current_dispatch_mode() is not None)
         train(model, optimizer, index + 1)
-    assert inside == [True, False, True, False, False] and between == [None] * 5
-    assert nn.Module.__call__ is call and batches() == {0: [1], 2: [3]}
+    assert inside == [True, False, False, False, True, False, False]
+    assert between == [True, True, False, False, True, True, False]
+    assert nn.Module.__call__ is call and batches() == {0: [1], 4: [5]}
     hook.close()
 
 
@@ -66,7 +67,7 @@ def test_nothing_falls_between_two_captured_steps_and_each_is_whole_at_its_updat
             train(model, optimizer, index + 1)
             assert gradcapture.load("out").graph(0, index).complete
             torch.eye(3)
-    assert gradcapture.load("out").graph(0, 0).nodes[-2].op == "aten.eye.default"
+    assert gradcapture.load("out").graph(0, 0).nodes[-1].op == "aten.eye.default"
 
 
 @pytest.mark.parametrize("no_gradients", [torch.no_grad, torch.inference_mode])
@@ -217,8 +218,8 @@ def test_a_job_that_dies_in_another_step_is_told_the_setting_and_keeps_its_trace
 
 
 def test_a_job_that_exits_between_steps_keeps_its_status(tmp_path):
-    done = run(tmp_path, LOOP.format(steps=9, top="if index == 1: sys.exit(7)", middle=""), check=False)
-    assert done.returncode == 7 and "capture.steps=[0,1]" in done.stderr and batches() == {0: [1]}
+    done = run(tmp_path, LOOP.format(steps=9, top="if index == 4: sys.exit(7)", middle=""), check=False)
+    assert done.returncode == 7 and "capture.steps=[3,4]" in done.stderr and batches() == {0: [1], 2: [3]}
 
 
 def test_attach_finishes_at_exit_and_forked_workers_write_nothing(tmp_path):

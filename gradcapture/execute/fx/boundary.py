@@ -1,6 +1,6 @@
 """Cuts a graph loose from its job, so that one process can call it on new tensors.
 
-The model's inputs become arguments even where the step made them itself, by slicing a batch or moving it to a device.
+Inputs and labels become arguments even where the step made them itself, by slicing a batch or moving it to a device.
 What a collective or an opaque op delivered becomes an argument, and what it was given becomes a result.
 """
 
@@ -49,7 +49,7 @@ class Boundary(WindowRewriter):
             last_write.update((value.storage, node.id) for value in node.writes)
         cuts = {}
         makers = []
-        for snapshot in graph.inputs.values():
+        for snapshot in (*graph.inputs.values(), *graph.externals.values()):
             value = snapshot.value
             producers = graph.producers(snapshot)
             if not producers or value.parts or not from_model.isdisjoint(producers):

@@ -1,4 +1,4 @@
-"""What the user is told when a job ends without the steps that were asked for, or fails outside them."""
+"""What the user is told when steps that were asked for are missing or leave something out, or the job fails."""
 
 from __future__ import annotations
 
@@ -17,14 +17,37 @@ def failed_in(step: int) -> str:
     return f"the job failed in step {step}, which was not captured; 'capture.steps=[{step}]' would catch it"
 
 
-def failed_after(step: int, capture: CaptureConfig) -> str:
+def failed_in_tail(step: int) -> str:
+    return f"the job failed after the update of step {step}, whose graph ends with the ops that ran since"
+
+
+def failed_after(step: int) -> str:
     """`step` is the last one that had its update, or -1."""
     if step < 0:
         return "the job failed before its first step; to capture what it did, put it in `with gradcapture.capture():`"
-    if capture.wants_step(step) and capture.wants_step(step + 1):
-        return f"the job failed after the update of step {step}, whose graph ends with the ops that ran since"
     setting = f"'capture.steps=[{step},{step + 1}]'"
     return f"the job failed between steps {step} and {step + 1}, outside the capture; {setting} would catch it"
+
+
+def evaluation_left_out(line: str) -> str:
+    return f"the model's passes without gradients at {line} are taken for evaluation, and left out of the steps"
+
+
+def too_many_passes(limit: int, line: str) -> str:
+    return f"a step keeps {limit} passes without gradients before it trains; the rest, at {line}, are left out"
+
+
+def too_many_ops(limit: int, line: str) -> str:
+    return f"a step keeps {limit:,} ops before it trains and after its update; the rest, from {line} on, are left out"
+
+
+def begins_inside_iteration(step: int) -> str:
+    setting = f"'capture.steps=[{step - 1}]'"
+    return f"step {step} is not its iteration's first update, and lacks what came before; {setting} would catch both"
+
+
+def optimizer_left_out(kind: str) -> str:
+    return f"one of the job's optimizers ({kind}) stepped in no captured step; capture.steps=all would catch its update"
 
 
 def only_predicted(capture: CaptureConfig) -> str:

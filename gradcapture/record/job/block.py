@@ -32,7 +32,7 @@ class _BlockListener:
     def _ignore(self, *args: Any) -> None:
         pass
 
-    forward = backward = exchange = optimizer_made = before_update = after_update = _ignore
+    forward = backward = after_backward = exchange = optimizer_made = before_update = after_update = _ignore
 
 
 class Capture:
@@ -59,7 +59,7 @@ class Capture:
                 with session.guard():
                     session.reached(0)
                     step = session.begin(0, self._events.engine_code)
-                    step.tape.guarded(step.start, None, [])
+                    step.tape.guarded(step.start_training, None, [])
             except BaseException as error:
                 self.__exit__(type(error), error, None)
                 raise

@@ -1,8 +1,8 @@
 """Tells a listener when the job calls a module, runs backward, steps an optimizer or talks to a pipeline neighbour.
 
-These wrappers are all that is in place outside the captured steps. They are inert while Dynamo traces. Global module
+These wrappers are all that is in place away from the captured steps. They are inert while Dynamo traces. Global module
 hooks would not do: `torch.compile` warns about them, and they end before a module's own hooks, where tensor
-parallelism and FSDP communicate.
+parallelism and FSDP communicate. They also lift the gate for as long as the job computes.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from gradcapture.aot.compiled_names import watch_compiled_names
 from gradcapture.frameworks import registry
 from gradcapture.frameworks.adapter import Adapter, Method
+from gradcapture.record.job.gate import Gate
 from gradcapture.record.job.session import Session
 from gradcapture.record.job.states import SessionState
 from gradcapture.record.job.tracers import stay_out_of_tracers
@@ -37,8 +38,9 @@ class Listener(Protocol):
     """Hears of the outermost calls only, on the thread that trains."""
 
     def is_model(self, module: nn.Module) -> bool: ...
-    def forward(self, module: nn.Module | None) -> None: ...
+    def forward(self, module: nn.Module | None, inputs: Any) -> None: ...
     def backward(self) -> None: ...
+    def after_backward(self) -> None: ...
     def exchange(self) -> None: ...
     def optimizer_made(self, optimizer: Any) -> None: ...
     def before_update(self, optimizer: Any) -> None: ...
@@ -57,6 +59,7 @@ class Events:
         """Between a GradScaler's `step` and its `update`."""
         self._in_update = False
         self.removed = False
+        self.gate = Gate()
         self.engine_code: CodeType = self._install()
 
     def _install(self) -> CodeType:
@@ -65,7 +68,8 @@ class Events:
         patches.wrap(torch.optim.Optimizer, "__init__", self._watch_optimizer_init)
         patches.wrap(torch.amp.GradScaler, "step", self._watch_scaler_step)
         patches.wrap(torch.amp.GradScaler, "update", self._watch_scaler_update)
-        patches.wrap(torch.inference_mode, "__exit__", _watch_inference_exit)
+        for guard in private.RESTORE_DISPATCH_KEYS:
+            patches.wrap(guard, "__exit__", _repair_keys_after)
         if dist.is_available():
             for name in ("send", "recv", "recv_anysource"):
                 patches.wrap(dist.ProcessGroup, name, self._watch_exchange)
@@ -83,6 +87,8 @@ class Events:
 
     def remove(self) -> None:
         self.removed = True
+        self.gate.listener = None
+        self.gate.lift()
         self._patches.restore()
 
     @never_compiled
@@ -92,6 +98,15 @@ class Events:
                 getattr(self._listener, event)(*args)
             except Exception as error:
                 self._session.fail(error)
+            self.set_gate()
+
+    @never_compiled
+    def set_gate(self) -> None:
+        gate = self.gate
+        if gate.listener is None or self.is_computing:
+            gate.lift()
+        elif self.is_training_thread():
+            gate.lower()
 
     def is_training_thread(self) -> bool:
         if self._thread is not None and self._thread != threading.get_ident():
@@ -118,12 +133,17 @@ class Events:
         return None
 
     @never_compiled
-    def _enter_root(self, module: nn.Module) -> bool:
-        if not self.is_training_thread() or not self._listener.is_model(module):
+    def _enter_root(self, module: nn.Module, inputs: Any) -> bool:
+        if not self.is_training_thread():
+            return False
+        if not self._listener.is_model(module):
+            if self.gate.is_on:
+                self.gate.notice()  # a transform's ops belong to it
             return False
         if not self._in_update:  # a closure's forward passes belong to the update
-            self._tell("forward", module)
+            self._tell("forward", module, inputs)
         self.inside += 1
+        self.gate.lift()
         return True
 
     def _watch_module(self, original: Any) -> Any:
@@ -138,7 +158,7 @@ class Events:
                     compiled = module._compiled_call_impl
                     return (module._call_impl if compiled is None else compiled)(*args, **kwargs)
                 return original(module, *args, **kwargs)
-            is_root = not self.inside and self._enter_root(module)
+            is_root = not self.inside and self._enter_root(module, (args, kwargs))
             entered = result = scopes = None
             try:
                 step = self._step(module)
@@ -153,6 +173,8 @@ class Events:
                     scopes.pop()
                 if entered is not None:
                     entered.tape.guarded(entered.exit_module, result, is_root)
+                if is_root:
+                    self.set_gate()
 
         return __call__
 
@@ -165,8 +187,10 @@ class Events:
                 names = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs")
                 named = {**dict(zip(names, args, strict=False)), **kwargs}
                 counted = events.is_training_thread()
-                if counted and not events.inside:
+                is_outermost = counted and not events.inside
+                if is_outermost:
                     events._tell("backward")
+                    events.gate.lift()
                 step = events._step()
                 if step and not step.tape.guarded(step.enter_backward, named["tensors"], named["create_graph"]):
                     step = None
@@ -183,19 +207,27 @@ class Events:
                     events.inside -= counted
                     if step is not None:
                         step.tape.guarded(step.exit_backward, named.get("inputs") or (), result, raised)
+                    if is_outermost:
+                        events._tell("after_backward")
 
         return Engine()
 
     def _watch_compiled(self, original: Any) -> Any:
         def __call__(region: Any, inputs: list[Any]) -> Any:
             if not self.inside and not self._in_update and private.in_function_forward():
-                self._tell("forward", None)  # a compiled function, whose module calls were traced away
+                self._tell("forward", None, inputs)  # a compiled function, whose module calls were traced away
+            elif self.gate.is_on:
+                self.gate.notice()
             # A compiled optimizer step has had its hooks traced away too.
             updates = not self.inside and not self._in_update and updates_parameters(region, inputs)
             step = self._step()
             if step is not None and updates:
                 step.tape.guarded(step.enter_compiled_update)
-            outputs = original(region, inputs) if step is None else step.regions.compiled(region, inputs, original)
+            self.gate.lift()
+            try:
+                outputs = original(region, inputs) if step is None else step.regions.compiled(region, inputs, original)
+            finally:
+                self.set_gate()
             if updates:
                 if step is not None:
                     step.tape.guarded(step.exit_compiled_update)
@@ -211,7 +243,7 @@ class Events:
 
     def _watch_exchange(self, original: Any) -> Any:
         def exchange(*args: Any, **kwargs: Any) -> Any:
-            if not _is_compiling() and not self.inside and not self._in_update and torch.is_grad_enabled():
+            if not _is_compiling() and not self.inside and not self._in_update:
                 self._tell("exchange")
             return original(*args, **kwargs)
 
@@ -270,6 +302,7 @@ class Events:
         def update(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
             if _is_compiling() or not self.is_training_thread():
                 return original(owner, *args, **kwargs)
+            self.gate.lift()
             if step := self._step():
                 shards = functools.partial(adapter.optimizer_shards, owner, method)
                 step.tape.guarded(step.enter_framework_update, shards)
@@ -312,7 +345,8 @@ class Events:
         return update
 
 
-def _watch_inference_exit(original: Any) -> Any:
+def _repair_keys_after(original: Any) -> Any:
+    @never_compiled
     def __exit__(*args: Any) -> None:
         original(*args)
         if not _is_compiling():

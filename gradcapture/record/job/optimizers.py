@@ -8,10 +8,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
 from gradcapture.errors import ConfigError
 from gradcapture.frameworks import registry
+from gradcapture.frameworks.modules import parameters
 from gradcapture.record.job.states import OptimizerUse
+from gradcapture.record.observers.parameters import optimizer_parameters
 
 
 class FollowedOptimizers:
@@ -27,6 +30,8 @@ class FollowedOptimizers:
         self.use = OptimizerUse.MADE if optimizers else OptimizerUse.NONE
         self.latest_is_followed = True
         """Whether the optimizer that last began an update is one of them."""
+        self.latest: set[int] = set()
+        """The ids of those that stepped in the latest step."""
 
     def made(self, optimizer: Any) -> None:
         self.members[optimizer] = None
@@ -40,6 +45,15 @@ class FollowedOptimizers:
         else:
             self.members[optimizer] = None
         return self.latest_is_followed
+
+    def left_out(self, stepped: set[int], models: Iterable[nn.Module]) -> list[Any]:
+        """Those that train a part of these models which none of the `stepped`, given by their ids, trains."""
+        if all(id(optimizer) in stepped for optimizer in self.members):
+            return []
+        trainable = {id(param) for model in models for param in parameters(model) if param.requires_grad}
+        held = {optimizer: set(map(id, optimizer_parameters(optimizer))) for optimizer in self.members}
+        updated = set().union(*(params for optimizer, params in held.items() if id(optimizer) in stepped))
+        return [optimizer for optimizer, params in held.items() if params & trainable and not params & updated]
 
 
 def existing_optimizers() -> list[Any]:

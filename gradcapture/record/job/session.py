@@ -11,6 +11,7 @@ import warnings
 import weakref
 import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
@@ -36,10 +37,11 @@ from gradcapture.text.terminal import say
 from gradcapture.torchapi import identity
 from gradcapture.torchapi.environment import environment
 from gradcapture.torchapi.patches import Patches
-from gradcapture.torchapi.private import hidden
+from gradcapture.torchapi.private import hidden, set_mode
 from gradcapture.torchapi.rank_info import capture_folder, new_rank_info
 
 _GOES_ON = "Training goes on; capture.strict=true raises the error instead"
+_SET_ASIDE = "first-pass"
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
@@ -50,6 +52,7 @@ def _close_in_forked_child() -> None:
         if session.step is not None:
             session.step.tape.stop()
             session.step.tape.lock = threading.RLock()
+            set_mode(session.step.mode, on=False)
 
 
 if hasattr(os, "register_at_fork"):
@@ -76,6 +79,7 @@ class Session:
         run_id = identity.run_id(capture.dir, world_size)
         self.dir = capture_folder(config, run_id)
         self.step: Step | None = None
+        self._on_trial = False
         self.captured: list[int] = []
         self.failure: str | None = None
         """Why the capture stopped early. The user is told once, and not of what follows from it."""
@@ -119,29 +123,23 @@ class Session:
     def reached(self, index: int) -> None:
         self._folder.note_progress(index)
 
+    def graph_file(self, index: int) -> Path:
+        return step_folder(self._folder.path, index) / GRAPH
+
     def begin(
-        self,
-        index: int,
-        engine: CodeType,
-        global_step: int | None = None,
-        end_waiting_step: EndWaitingStep | None = None,
+        self, index: int, engine: CodeType, end_waiting_step: EndWaitingStep | None = None, on_trial: bool = False
     ) -> Step:
+        """What is recorded `on_trial` may turn out to be no step, so a fault of ours in it costs only itself."""
+        self._on_trial = on_trial
         folder = step_folder(self._folder.path, index)
         shutil.rmtree(folder, ignore_errors=True)  # a pass that turned out not to be training
         folder.mkdir()
-        with hidden():
-            random_state = zlib.crc32(torch.get_rng_state().numpy().data)
-            settings = {**environment(), "random_state": f"{random_state:08x}"}
-        header = Header(self.rank, self.world_size, index, threads=torch.get_num_threads(), environment=settings)
-        if self.config.simulate.world_size is not None:
-            header.origin = "simulated"
-        header.global_step = global_step
         if self._needs_finisher:
             self._finisher.begin(index)
         if self._publisher is not None:
             self._publisher.step_begins(end_waiting_step)
         patches = Patches()
-        writer = GraphWriter(folder / GRAPH, header)
+        writer = GraphWriter(folder / GRAPH, self._header(index, None))
         try:
             self.step = Step(self._tape(writer, index, engine), self._models, self.rank, patches)
         except BaseException:
@@ -149,6 +147,32 @@ class Session:
             writer.close()
             raise
         return self.step
+
+    def _header(self, index: int, global_step: int | None) -> Header:
+        with hidden():
+            random_state = zlib.crc32(torch.get_rng_state().numpy().data)
+            settings = {**environment(), "random_state": f"{random_state:08x}"}
+        header = Header(self.rank, self.world_size, index, threads=torch.get_num_threads(), environment=settings)
+        if self.config.simulate.world_size is not None:
+            header.origin = "simulated"
+        header.global_step = global_step
+        return header
+
+    @property
+    def step_is_sound(self) -> bool:
+        return self.step is not None and self.step.tape.active
+
+    def confirm(self, index: int, global_step: int | None) -> None:
+        """The step begins to train. A later header replaces an earlier one, so its settings are those of now."""
+        self._on_trial = False
+        shutil.rmtree(self._folder.path / _SET_ASIDE, ignore_errors=True)
+        if self.step is not None:
+            self.step.tape.guarded(self.step.tape.writer.add, self._header(index, global_step))
+
+    def set_aside(self, index: int) -> None:
+        """Make room for another try at this step. `keep` brings the earlier one back if there is no other."""
+        if self.graph_file(index).exists():
+            step_folder(self._folder.path, index).rename(self._folder.path / _SET_ASIDE)
 
     def _tape(self, writer: GraphWriter, index: int, engine: CodeType) -> Tape:
         capture = self.config.capture
@@ -176,12 +200,20 @@ class Session:
 
     def keep(self, index: int) -> None:
         """The closed step is one of the capture's."""
-        (step_folder(self._folder.path, index) / GRAPH).stat()  # writes to a file that was deleted do not fail
+        set_aside = self._folder.path / _SET_ASIDE
+        if set_aside.exists() and not self.graph_file(index).exists():
+            set_aside.rename(step_folder(self._folder.path, index))
+        self.graph_file(index).stat()  # writes to a file that was deleted do not fail
         self.captured.append(index)
         if self._needs_finisher:
             self._finisher.finish(index)
 
     def discard(self, index: int) -> None:
+        """What is being recorded is no step."""
+        step = self.step
+        self.step = None
+        if step is not None:
+            step.close()
         shutil.rmtree(step_folder(self._folder.path, index), ignore_errors=True)
 
     @contextlib.contextmanager
@@ -200,6 +232,9 @@ class Session:
         if self.stopped:
             if self.config.capture.strict or from_signal_handler:
                 raise error  # on its way out, through another of our frames
+            return
+        if self.step is not None and self._on_trial and not from_signal_handler and not self.config.capture.strict:
+            self.step.tape.stop()
             return
         self.state = SessionState.STOPPED
         message = self.failure = f"the capture was stopped by {describe_error(error)}"

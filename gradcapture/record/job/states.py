@@ -1,4 +1,4 @@
-"""The states of a `Session` and a `Watcher`, and how one leads to the next. docs/recording.md gives the rules."""
+"""The states of a `Session`, a `Watcher` and a `Recording`, and how one leads to the next."""
 
 from __future__ import annotations
 
@@ -39,8 +39,6 @@ class Boundaries(Enum):
 class StepStage(Enum):
     """How far the open step has got. The `after_` methods are all the transitions, and none leads back."""
 
-    PREVIEW = auto()
-    """It began with a pass without gradients before any training, and is kept only if no training follows."""
     BEGUN = auto()
     """Nothing has trained yet. It began with a teacher's pass, a pipeline's exchange, a mark or an optimizer."""
     FORWARD = auto()
@@ -50,11 +48,8 @@ class StepStage(Enum):
 
     def __init__(self, value: int) -> None:
         # Attributes and not properties, because every step of the job reads them, captured or not.
-        self.has_trained = self.name not in ("PREVIEW", "BEGUN")
+        self.has_trained = self.name != "BEGUN"
         self.has_updated = self.name in ("UPDATED_WITHOUT_BACKWARD", "UPDATED")
-
-    def after_exchange(self) -> StepStage:
-        return StepStage.BEGUN if self is StepStage.PREVIEW else self
 
     def after_forward(self) -> StepStage:
         """The pass is one with gradients."""
@@ -72,14 +67,28 @@ class StepStage(Enum):
 class OpenStep:
     """The step that the job is in, whether or not it is recorded."""
 
-    __slots__ = ("called_without_gradients", "stage", "stepped_optimizers")
+    __slots__ = ("is_whole", "stage", "stepped_optimizers")
 
-    def __init__(self, stage: StepStage) -> None:
-        self.stage = stage
-        self.called_without_gradients: set[int] = set()
-        """The ids of those models."""
+    def __init__(self) -> None:
+        self.stage = StepStage.BEGUN
+        self.is_whole = False
+        """It is recorded, and the optimizers that have stepped cover every gradient."""
         self.stepped_optimizers: set[int] = set()
         """Their ids."""
+
+
+class RecordingStage(Enum):
+    """Which part of a chosen step is being recorded. The gate is on in WAITING, HEAD and TAIL."""
+
+    OFF = auto()
+    WAITING = auto()
+    """The next step is chosen, and its iteration has not begun."""
+    HEAD = auto()
+    """From the top of the iteration to its first training pass."""
+    CORE = auto()
+    """From there to the update. A further update in the same iteration leads back here from TAIL."""
+    TAIL = auto()
+    """From the update to the bottom of the iteration."""
 
 
 class OptimizerUse(Enum):

@@ -1,4 +1,4 @@
-"""Counts a job's steps as its user would, and has the chosen ones recorded. docs/recording.md gives the rules."""
+"""Counts a job's steps as its user would, and tells `Recording` of each. docs/recording.md gives the rules."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ from gradcapture.frameworks.modules import has_parameters, parameters
 from gradcapture.record.job import advice
 from gradcapture.record.job.events import Events
 from gradcapture.record.job.optimizers import FollowedOptimizers
+from gradcapture.record.job.recording import Recording
 from gradcapture.record.job.session import Session
-from gradcapture.record.job.states import Boundaries, OpenStep, OptimizerUse, StepStage
+from gradcapture.record.job.states import Boundaries, OpenStep, OptimizerUse, RecordingStage, StepStage
 from gradcapture.record.job.trainers import GlobalStep
 from gradcapture.record.models import any_model_in_sight
 from gradcapture.record.observers.parameters import optimizer_parameters
@@ -54,9 +55,16 @@ class Watcher:
         """The open step, or the next one."""
         self._open: OpenStep | None = None
         self._boundaries = Boundaries.MODULE_CALLS
-        self._has_preview = False
-        """A step has ended in the stage PREVIEW. It stands in for step 0 if the job never trains."""
+        self._has_predicted = False
+        self._is_done = False
+        """No chosen step is left."""
         self._events = Events(session, self)
+        self._recording = Recording(
+            session, self._events, self._optimizers, self._before_training, self._end_waiting_step
+        )
+        if not options.whole_job:
+            self._recording.expect_first_step()
+            self._events.set_gate()
 
     @property
     def is_computing(self) -> bool:
@@ -69,50 +77,56 @@ class Watcher:
 
     # Beginning and ending steps
 
-    def _begin(self, module: nn.Module | None, stage: StepStage = StepStage.BEGUN) -> OpenStep:
+    def _begin(self) -> OpenStep:
         """Where no step may begin, the one that is returned is not kept."""
-        opened = OpenStep(stage)
+        opened = OpenStep()
         if self._boundaries is Boundaries.PAUSED or self._events.removed:
             return opened
         self._open = opened
         self._events.bind_thread()
-        session = self._session
-        if session.stopped:
-            return opened
-        session.reached(self.index)
-        if self.index == 0:
-            self._global_step.note_first_step(self._optimizers.members)
-        if self._capture.wants_step(self.index):
-            self._before_recording()
-            global_step = self._global_step.of(self.index)
-            step = session.begin(self.index, self._events.engine_code, global_step, self._end_waiting_step)
-            step.tape.guarded(step.start, module, list(self._optimizers.members))
+        if not self._session.stopped:
+            self._session.reached(self.index)
+            if self.index == 0:
+                self._global_step.note_first_step(self._optimizers.members)
         return opened
 
-    def _end(self, interruption: str | None = None, job_goes_on: bool = True) -> None:
+    def _before_training(self, index: int) -> int | None:
+        self._before_recording()
+        if index == 0:
+            self._global_step.note_first_step(self._optimizers.members)
+        return self._global_step.of(index)
+
+    def _end(self) -> None:
+        """The step is counted here. Its recording may go on to the bottom of the iteration."""
         ended = self._open
-        if ended is None:
-            return
         self._open = None
-        session = self._session
-        was_recorded = session.step is not None
-        if was_recorded:
-            session.end(interruption)
-        if ended.stage.has_trained or interruption:
-            if was_recorded:
-                with session.guard():
-                    session.keep(self.index)
+        if ended is not None and ended.stage.has_trained:
             self.index += 1
-        elif ended.stage is StepStage.PREVIEW:
-            self._has_preview = True
-        elif was_recorded:
-            session.discard(self.index)
-        if session.stopped or not self._capture.wants_after(self.index - 1):
-            session.seal()
-            if not self._options.whole_job:
-                self._events.remove()
-            if job_goes_on and self._options.after_last_step is not None:
-                self._options.after_last_step()
+        elif ended is not None:
+            self._recording.cancel(self.index)
+
+    def _end_here(self) -> None:
+        self._end()
+        self._recording.end()
+        self._leave_if_done()
+
+    def _leave_if_done(self) -> None:
+        if self._is_done or not self._recording.is_done:
+            return
+        self._is_done = True
+        self._recording.finish()
+        if not self._options.whole_job:
+            self._events.remove()
+        if self._options.after_last_step is not None:
+            self._options.after_last_step()
+
+    def _begin_here(self) -> OpenStep:
+        """The step's recording begins here too, and not where its iteration does."""
+        self._end_here()
+        opened = self._begin()
+        if self._open is not None:
+            self._recording.begin(self.index)
+        return opened
 
     def _is_over(self) -> bool:
         """Whether new work begins a new step: after the update, or without optimizers, after backward."""
@@ -125,11 +139,14 @@ class Watcher:
         """The step to which new training work belongs."""
         if self._is_over():
             self._end()
-        return self._open or self._begin(module)
+        if not self._boundaries.set_by_job and not self._is_done:
+            self._recording.trains(self.index, module)
+            self._leave_if_done()
+        return self._open or self._begin()
 
     def _end_waiting_step(self) -> bool:
-        if self._events.is_training_thread() and self._is_over():
-            self._end()
+        if self._events.is_training_thread() and (self._is_over() or self._recording.stage is RecordingStage.TAIL):
+            self._end_here()
         return self._open is None and not self._capture.wants_after(self.index - 1)
 
     def _infer_boundaries(self, boundaries: Boundaries) -> None:
@@ -142,34 +159,31 @@ class Watcher:
         """Losses and data transforms are modules too, and must not begin a step."""
         return id(module) in self._trained_models or has_parameters(module)
 
-    def forward(self, module: nn.Module | None) -> None:
-        with_gradients = torch.is_grad_enabled() or private.in_function_forward()
-        no_module_was_seen = self._boundaries is Boundaries.NO_MODULE_SEEN
-        opened = self._open
-        if opened is not None and not opened.stage.has_trained and not self._boundaries.set_by_job:
-            repeats_preview = opened.stage is StepStage.PREVIEW and id(module) in opened.called_without_gradients
-            if repeats_preview or (no_module_was_seen and self.index == 0):
+    def forward(self, module: nn.Module | None, inputs: Any) -> None:
+        if self._boundaries is Boundaries.NO_MODULE_SEEN:
+            if self.index == 0 and self._open is not None and not self._open.stage.has_trained:
                 self._end()
-        if no_module_was_seen:
             self._boundaries = Boundaries.MODULE_CALLS
-        if not with_gradients:
-            self._forward_without_gradients(module)
+        if not (torch.is_grad_enabled() or private.in_function_forward()):
+            self._forward_without_gradients(module, inputs)
             return
         opened = self._current(module)
         opened.stage = opened.stage.after_forward()
         if module is not None and id(module) not in self._trained_models:
             self._trained_models[id(module)] = module
 
-    def _forward_without_gradients(self, module: nn.Module | None) -> None:
+    def _forward_without_gradients(self, module: nn.Module | None, inputs: Any) -> None:
+        self._has_predicted = True
         if self._is_over():
             self._end()
-        if self._open is None and not self._events.removed:
-            if self._optimizers.members and not self._is_trained(module):
-                self._begin(module)  # a teacher, or a frozen encoder
-            elif self.index == 0 and not self._has_preview:
-                self._begin(module, StepStage.PREVIEW)
-        if self._open is not None:
-            self._open.called_without_gradients.add(id(module))
+        if self._boundaries.set_by_job or (self._open is not None and self._open.stage.has_trained):
+            return
+        is_teacher = bool(self._optimizers.members) and not self._is_trained(module)  # or a frozen encoder
+        if not self._is_done:
+            self._recording.passes_without_gradients(module, inputs, is_teacher)
+            self._leave_if_done()
+        if is_teacher and self._open is None:
+            self._begin()
 
     def _is_trained(self, module: nn.Module | None) -> bool:
         if module is None:
@@ -185,35 +199,45 @@ class Watcher:
         opened = self._open
         if opened is None or self._is_backward_of_next_step(opened):
             self._infer_boundaries(Boundaries.NO_MODULE_SEEN)
-            opened = self._current()
+            opened = self._begin_here()
             if step := self._session.step:
                 message = "the forward pass called no nn.Module, and was over before the step was seen to begin"
                 step.tape.guarded(step.tape.gap, "missed_forward", message)
+        elif not opened.stage.has_trained:
+            self._current()
+        else:
+            self._recording.runs_backward()
         opened.stage = opened.stage.after_backward()
 
     def _is_backward_of_next_step(self, opened: OpenStep) -> bool:
         if self._boundaries is not Boundaries.NO_MODULE_SEEN:
-            return False
+            return opened.is_whole and len(self._optimizers.members) == 1
         return opened.stage in (StepStage.BACKWARD, StepStage.UPDATED) and self._is_over()
+
+    def after_backward(self) -> None:
+        if self._boundaries is Boundaries.MODULE_CALLS and not self._optimizers.members and not self._is_done:
+            self._recording.updated(is_whole=False)  # by hand, in the ops to come
 
     def exchange(self) -> None:
         """A pipeline stage receives before it calls its model. The sender's step must begin by the same rule."""
-        if self._open is not None and self._open.stage is StepStage.BACKWARD:
-            return  # gradients on their way
-        opened = self._current()
-        opened.stage = opened.stage.after_exchange()
+        if not torch.is_grad_enabled():
+            self._recording.exchanges_without_gradients()
+        elif self._open is None or self._open.stage is not StepStage.BACKWARD:  # or else, gradients on their way
+            self._current()
 
     def optimizer_made(self, optimizer: Any) -> None:
         if self._optimizers.are_given:
             return
         self._optimizers.made(optimizer)
-        if self._open is not None or self.index > 0 or any_model_in_sight():
+        has_trained = self.index > 0 or (self._open is not None and self._open.stage.has_trained)
+        if has_trained or self._boundaries is not Boundaries.MODULE_CALLS or self._events.is_computing:
             return
-        if any(isinstance(param, nn.Parameter) for param in optimizer_parameters(optimizer)):
-            self._infer_boundaries(Boundaries.MODULE_CALLS)
+        self._end()
+        if any(isinstance(param, nn.Parameter) for param in optimizer_parameters(optimizer)) or any_model_in_sight():
+            self._recording.expect_first_step()
         else:
-            self._infer_boundaries(Boundaries.NO_MODULE_SEEN)
-            self._begin(None)
+            self._boundaries = Boundaries.NO_MODULE_SEEN
+            self._begin_here()
 
     def before_update(self, optimizer: Any) -> None:
         if not self._optimizers.begins_update(optimizer):
@@ -222,8 +246,12 @@ class Watcher:
         steps_again = self._open is not None and id(optimizer) in self._open.stepped_optimizers
         if steps_again and self._is_over() and not self._events.inside:
             self._end()
-        opened = self._open or self._begin(None)
+        opened = self._open
+        if opened is None or not opened.stage.has_trained:
+            opened = self._current()
         opened.stepped_optimizers.add(id(optimizer))
+        self._optimizers.latest = opened.stepped_optimizers
+        self._recording.optimizer_steps(optimizer)
 
     def after_update(self, may_end: bool) -> None:
         opened = self._open
@@ -235,19 +263,25 @@ class Watcher:
             return
         opened.stage = opened.stage.after_update()
         self._optimizers.use = OptimizerUse.STEPPED
-        if boundaries.set_by_job or not may_end:
+        if boundaries.set_by_job or self._is_done:
             return
         step = self._session.step
-        is_whole = step is not None and step.tape.guarded(step.update_is_whole)
-        if boundaries is Boundaries.NO_MODULE_SEEN and (is_whole or step is None):
-            self._end()
-            self._current()
-        elif step is None:
-            return  # a step that is not recorded ends when the next begins
-        elif is_whole and (self._options.keep_steps_open or self._capture.wants_step(self.index + 1)):
-            step.tape.guarded(step.seal)  # it stays open, so that nothing falls between two captured steps
-        elif is_whole or self._session.stopped:
-            self._end()
+        opened.is_whole = may_end and step is not None and bool(step.tape.guarded(step.update_is_whole))
+        if boundaries is Boundaries.NO_MODULE_SEEN:
+            if opened.is_whole or (may_end and step is None):
+                self._begin_here()
+        elif may_end and (self._session.stopped or (opened.is_whole and self._job_ends_with_update())):
+            self._end_here()
+        else:
+            self._recording.updated(opened.is_whole)
+            if may_end:
+                self._leave_if_done()
+
+    def _job_ends_with_update(self) -> bool:
+        options = self._options
+        if options.after_last_step is None or options.keep_steps_open:
+            return False
+        return not self._capture.wants_after(self.index)
 
     # What the owner asks
 
@@ -257,9 +291,11 @@ class Watcher:
         if self._events.removed or self._session.closed:
             return
         with self._session.guard():
-            self._end()
             if inside_step:
-                self._current()
+                self._begin_here()
+            else:
+                self._end_here()
+        self._events.set_gate()
 
     def withdraw(self) -> bool:
         """Take back a capture that has seen no training. False if it has."""
@@ -288,30 +324,37 @@ class Watcher:
 
     def _end_last_step(self, interruption: str | None) -> None:
         with self._session.guard():
-            self._end(interruption, job_goes_on=False)
-            if self._has_preview and self.index == 0 and self._capture.wants_step(0):
+            if interruption is None:
+                self._end()
+            self._recording.end(interruption)
+            if interruption is None and self._recording.has_preview:
                 self._session.keep(0)
+            self._recording.finish()
 
     def _close_failed_job(self, failure: str) -> None:
         session = self._session
         last_begun = self.index - 1 if self._open is None else self.index
         in_step = self._open is not None and not self._open.stage.has_updated
-        caught = in_step and session.step is not None
-        self._end_last_step(f"the job raised {failure} during this step" if in_step else None)
+        stage = self._recording.stage
+        caught = stage is RecordingStage.HEAD or (in_step and stage is RecordingStage.CORE)
+        was_done = self._recording.is_done
+        self._end_last_step(f"the job raised {failure} during this step" if caught else None)
         if caught or session.config.simulate.world_size is not None:
             return
-        if self._events.removed and not self._options.whole_job:
+        if stage in (RecordingStage.CORE, RecordingStage.TAIL):
+            message = advice.failed_in_tail(self._recording.index)
+        elif was_done and not self._options.whole_job:
             message = advice.FAILED_AFTER_LAST_STEP
         elif in_step:
             message = advice.failed_in(last_begun)
         else:
-            message = advice.failed_after(last_begun, self._capture)
+            message = advice.failed_after(last_begun)
         session.note(message, every_rank=True)
 
     def _explain_missing_steps(self) -> None:
         note = self._session.note
         if self.index == 0:
-            note(advice.only_predicted(self._capture) if self._has_preview else advice.NOTHING_RAN)
+            note(advice.only_predicted(self._capture) if self._has_predicted else advice.NOTHING_RAN)
             return
         if self._optimizers.use is not OptimizerUse.STEPPED and not self._boundaries.set_by_job:
             note(advice.never_updated(self._optimizers.use))

@@ -136,6 +136,8 @@ class Collectives:
             self._waits.run_deferred()
         else:
             self._after_launch(op, detail, result)
+        if op.is_wait or op.effects.name in _BLOCKING or op.blocking:
+            tape.end_again()
 
     def _after_launch(self, op: CommunicationOp, detail: Detail, result: Any) -> None:
         pending = PendingCollective(op.id, op.signature, op.values, op.where, detail, receives=op.writes)

@@ -43,6 +43,8 @@ class GradientObserver:
         self._held: set[TableEntry] = set()
         """Those that have been measured or clipped."""
         self._applied: set[TableEntry] = set()
+        self._kept: set[TableEntry] = set()
+        """Those that an earlier update of this step has applied. Their names stay, whatever is added to them later."""
         self._carriers: set[Storage] = set()
         """Storages that hold gradients, or copies of them."""
         self._hooked: dict[int, torch.Tensor] = {}
@@ -73,6 +75,8 @@ class GradientObserver:
             if is_kept_elsewhere:
                 return
             for entry in entries:
+                if entry in self._kept:
+                    continue
                 value = self._table.part(entry, whole)
                 tape.name("local_gradients", entry.traits.model, entry.traits.name, value, context, stats=False)
 
@@ -105,7 +109,7 @@ class GradientObserver:
     def after_backward(self, inputs: Sequence[Any], returned: Sequence[Any] | None) -> None:
         """`returned` is what `autograd.grad` gave for `inputs`."""
         self._held.clear()
-        self._applied.clear()
+        self._applied = set(self._kept)
         self._refresh(self._table.parameters, final=False)
         for tensor, grad in zip(inputs, returned or (), strict=False):
             if grad is None:
@@ -140,6 +144,9 @@ class GradientObserver:
         """An update is about to use these gradients, or the step is over."""
         self._refresh(entries, final=True)
         self._applied.update(entries)
+
+    def keep_as_applied(self, entries: Iterable[TableEntry]) -> None:
+        self._kept.update(entries)
 
     def apply_part(self, entry: TableEntry, gradient: LocalPart, loss_scale: float) -> None:
         """An update is about to use this gradient, whatever the parameter itself holds."""

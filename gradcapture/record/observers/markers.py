@@ -41,6 +41,39 @@ class Markers:
         tape.interest.reasons.append(self._spans)
         self._received: set[Storage] = set()
         """The storages that a point-to-point receive has filled."""
+        self._prepared: dict[Storage, int | None] | None = None
+        """What the step had touched when it gave the model its batch, with each one's last writer. None till then."""
+        self._names_call = True
+        self._uses_before_call: Counter[tuple[Table, int | None, str]] | None = None
+
+    def batch_is_ready(self) -> None:
+        """From here on, labels and masks are named as externals, whether or not the step has made them itself."""
+        if self._prepared is None:
+            tape = self._tape
+            self._prepared = {storage: tape.written.get(storage) for storage in tape.values.live_storages()}
+            tape.interest.reasons.append(self._prepared)
+            tape.interest.storages.update(self._prepared.keys() - tape.named)
+
+    def _is_given(self, storage: Storage) -> bool:
+        writer = self._tape.written.get(storage)
+        if self._prepared and storage in self._prepared:
+            return writer == self._prepared[storage]
+        return storage.external and writer is None
+
+    def prepares(self, named: bool) -> None:
+        """The next call of a model gets no names, or ones that a later call may take from it."""
+        self._names_call = named
+        self._uses_before_call = self._uses.copy() if named else None
+
+    def model_returned(self, model: int | None, result: Any) -> None:
+        if self._names_call:
+            self.outputs(model, "output", result)
+        if self._uses_before_call is not None:
+            for key in self._uses:
+                if key[0] in ("inputs", "outputs"):
+                    self._uses[key] = self._uses_before_call[key]
+        self._names_call = True
+        self._uses_before_call = None
 
     def _count(self, table: Table, model: int | None, name: str) -> int:
         self._uses[table, model, name] += 1
@@ -123,6 +156,8 @@ class Markers:
         return f"{name}@{use}" if use else name
 
     def inputs(self, model: int | None, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not self._names_call:
+            return
         for path, tensor in _tensors("", {**dict(zip(_argument_names(module), args, strict=False)), **kwargs}):
             self._input(model, self._numbered("inputs", model, path), tensor)
         if self._received:
@@ -166,15 +201,11 @@ class Markers:
         tape = self._tape
         if op.effects.communicates and op.effects.name.startswith("recv"):
             self._received.update(value.storage for value in op.writes)
-        if context.phase != "forward":
+        if context.phase != "forward" or self._prepared is None:
             return
         for position, value in enumerate(op.values):
             storage = value.storage
-            if (
-                not storage.external
-                or storage in tape.written
-                or (storage in tape.named and storage not in self._spans)
-            ):
+            if not self._is_given(storage) or (storage in tape.named and storage not in self._spans):
                 continue
             spans = self._spans.setdefault(storage, [])
             tape.interest.storages.add(storage)

@@ -41,6 +41,8 @@ class ParameterTable:
         self.known_paths: dict[int | None, set[str]] = {}
         self.replicating: set[int] = set()
         """The ids of the wrappers that keep parameters equal over ranks."""
+        self._used_early: set[int] | None = set()
+        """Until the step trains, the ids of the trainable tensors that it has used. Any may be an input."""
         self._modules: list[nn.Module] = []
         self._entries: dict[tuple[Table, int | None, str], TableEntry] = {}
         self._by_holder: dict[int, list[TableEntry]] = {}
@@ -194,7 +196,15 @@ class ParameterTable:
                 self._considered.add(storage)  # a pipeline stage's input
             else:
                 loose.append(tensor)
-        self.add_loose(loose)
+        if self._used_early is None:
+            self.add_loose(loose)
+        else:
+            self._used_early.update(map(id, loose))
+
+    def training_begins(self, held: list[torch.Tensor]) -> None:
+        used_early = self._used_early or ()
+        self._used_early = None
+        self.add_loose([tensor for tensor in held if id(tensor) in used_early and not self.entries_of(tensor)])
 
     def add_loose(self, tensors: list[torch.Tensor]) -> None:
         """Name tensors after the user's variables."""

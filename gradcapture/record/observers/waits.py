@@ -180,6 +180,7 @@ class Waits:
             if entered is not None:
                 pending, where, id = entered
                 self._tape.guarded(self.record, pending, True, where, id)
+                self._tape.guarded(self._tape.end_again)
             return result
 
         return wait

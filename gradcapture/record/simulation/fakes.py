@@ -27,7 +27,15 @@ from gradcapture.torchapi.compiler.inductor import fake_like
 from gradcapture.torchapi.effects import WRITE, effects_of
 from gradcapture.torchapi.frames import caller_file, is_in_package
 from gradcapture.torchapi.patches import Patches
-from gradcapture.torchapi.private import has_own_dispatch, hidden, is_tracing, loaded, schema, set_mode
+from gradcapture.torchapi.private import (
+    BENEATH_RECORDER,
+    has_own_dispatch,
+    hidden,
+    is_tracing,
+    loaded,
+    schema,
+    set_mode,
+)
 from gradcapture.torchapi.tensors import tensors_in
 
 _SMALL = 4096
@@ -47,7 +55,7 @@ def _invented(dtype: torch.dtype, op: str) -> float:
 
 
 class FakeTensors(TorchDispatchMode):
-    beneath_recorder = True
+    gradcapture_layer = BENEATH_RECORDER
 
     def __init__(self, in_step: Callable[[], bool], on_invented: Callable[[], None]) -> None:
         super().__init__()

@@ -14,14 +14,21 @@ from gradcapture.ir.ops import family
 from gradcapture.torchapi.collectives import FORMS
 from gradcapture.torchapi.effects import effects_of
 from gradcapture.torchapi.patches import Patches
-from gradcapture.torchapi.private import PassiveMode, has_own_dispatch, never_compiled, set_mode, work_from_future
+from gradcapture.torchapi.private import (
+    BENEATH_RECORDER,
+    PassiveMode,
+    has_own_dispatch,
+    never_compiled,
+    set_mode,
+    work_from_future,
+)
 from gradcapture.torchapi.tensors import tensors_in
 
 
 class FakeDeliveries(PassiveMode):
     """What torch's fake backend leaves out: futures that hold the result, as DDP needs, and defined contents."""
 
-    beneath_recorder = True
+    gradcapture_layer = BENEATH_RECORDER
     only_watches = False
 
     @never_compiled

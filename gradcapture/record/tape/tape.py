@@ -70,6 +70,8 @@ class Tape:
         self.lock = threading.RLock()
         self.active = True
         self.paused = False
+        self.has_ended = False
+        """The step is whole on disk, though recording goes on."""
         self.busy = False
         """The thread that holds the lock is running our code, not the job's."""
         self.fast_path_ok = False
@@ -107,7 +109,8 @@ class Tape:
                     self.flush_if_full()
                 with private.no_torch_function():  # looking at a tensor must not run its subclass's code
                     result = action(*args)
-                self.fast_path_ok = self.active and not self.interest.held and self.tracker.in_main_phase
+                is_recording = self.active and not self.paused
+                self.fast_path_ok = is_recording and not self.interest.held and self.tracker.in_main_phase
                 return result
             except BaseException as error:
                 if not isinstance(error, Exception) or signals.from_handler(error):
@@ -227,8 +230,22 @@ class Tape:
         self.measurements.write_ready()
         self.writer.flush()
 
+    def end(self) -> None:
+        """Put the step on disk as whole. It reads so for as long as no later record is written."""
+        self.finish_stats()
+        if self.saver:
+            self.saver.flush()
+        self.writer.add(records.End(replayable=self.saver is not None and self.saver.whole))
+        self.flush()
+        self.has_ended = True
+
+    def end_again(self) -> None:
+        """A collective after the update is over, so a step that was whole is so again."""
+        if self.has_ended and not self.in_flight:
+            self.end()
+
     def flush_if_full(self) -> None:
-        if len(self.writer.pending) > _RECORDS_PER_CHUNK:
+        if len(self.writer.pending) > _RECORDS_PER_CHUNK and not self.has_ended:
             self.flush()
             if self.writer.next_node > MAX_NODES:
                 raise RuntimeError(f"the step has passed {MAX_NODES:,} ops; if it is many steps, call hook.step()")

@@ -212,6 +212,9 @@ class ValueTable:
             self._unreadable.add(message)
             self._writer.add(records.GapRecord(Gap("unreadable_tensor", message)))
 
+    def live_storages(self) -> list[Storage]:
+        return list(self._live)
+
     def storage_of(self, tensor: torch.Tensor) -> Storage | None:
         """A strided tensor's storage, if it has been seen."""
         memory = tensor.untyped_storage()

@@ -126,10 +126,11 @@ def test_no_job_of_the_support_matrix_raises_an_alarm(matrix, name):
 
 
 @pytest.mark.parametrize(("name", "model"), [("gan", "generator"), ("ema_teacher", "teacher")])
-def test_a_model_that_is_updated_between_the_captured_steps_gets_only_a_note(matrix, name, model):
-    (note,) = gradcapture.check(matrix[name].run)
-    assert note.severity == "note"
-    assert {parameter.partition(".")[0] for parameter in note.parameters} == {model}
+def test_a_model_that_is_updated_later_in_the_iteration_gets_no_finding(matrix, name, model):
+    run = matrix[name].run
+    assert gradcapture.check(run) == []
+    states = [state for each, state in run.graph(0, 2).parameters.items() if each.startswith(f"{model}.")]
+    assert states and all(state.stats.hash != state.after.stats.hash for state in states)
 
 
 def test_a_generator_whose_update_is_not_captured_gets_a_note_and_a_teacher_nothing(faults):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from gradcapture.analysis.training import training_work
+from gradcapture.analysis.training import after_update, before_model, training_work
 from gradcapture.ir import Graph, Node, Storage
 from gradcapture.ir.matching import is_point_to_point
 from gradcapture.ir.ops import stem
@@ -22,9 +22,29 @@ def expected_nodes(graph: Graph, other: Graph) -> set[Node]:
         tests += _tests_between_steps(graph, other)
     if graph.rank != other.rank:
         tests += _tests_between_ranks(graph, other)
-    if not tests:
-        return set()
-    return {node for node in graph.nodes if any(test(node) for test in tests)}
+    found = _around_training(graph, other)
+    if tests:
+        found.update(node for node in graph.nodes if any(test(node) for test in tests))
+    return found
+
+
+def _around_training(graph: Graph, other: Graph) -> set[Node]:
+    """Data is prepared, and results are logged, as the step and the rank require.
+
+    Where the other graph has none of that, it may be a block's, or an older release's, which began at the model.
+    """
+    found: set[Node] = set()
+    for part in (before_model, after_update):
+        nodes = [node for node in part(graph) if not _is_pipelines(node)]
+        if graph.step != other.step or not part(other):
+            found.update(nodes)
+        elif graph.rank != other.rank:
+            found.update(node for node in nodes if node.collective is None)
+    return found
+
+
+def _is_pipelines(node: Node) -> bool:
+    return node.collective is not None and is_point_to_point(node.collective)
 
 
 def _handles_gradients(node: Node) -> bool:
