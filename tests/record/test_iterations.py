@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import gradcapture
-from gradcapture.record.job import positions, recording
+from gradcapture.record.job.iterations import positions, recording
 
 
 @pytest.fixture(autouse=True)
@@ -195,6 +195,25 @@ def test_an_ema_update_is_in_the_step_and_training_is_unchanged():
     graph = gradcapture.load("out").graph(0, 2)
     assert graph.parameters["teacher.weight"].after.stats.sum == pytest.approx(weight.sum().item())
     assert sum(node.op == "aten.randn.default" for node in graph.nodes) == 2 and gradcapture.replay(graph).ok
+
+
+def test_ops_around_the_step_give_the_same_bits():
+    def job():
+        model, optimizer = setup()
+        results = []
+        yield model, optimizer
+        for _ in range(5):
+            results.append(torch.linalg.svdvals(torch.randn(40, 40)))
+            update(model, optimizer)
+            with torch.inference_mode():
+                results.append(nn.functional.linear(torch.randn(3, 5, 2).mT.contiguous().mT, model.weight, model.bias))
+            results.append(torch.linalg.pinv(torch.randn(4, 3, dtype=torch.cfloat)))
+        yield results
+
+    captured = job()
+    with attach(*next(captured)):
+        results = next(captured)
+    assert all(map(torch.equal, results, list(job())[1]))
 
 
 def evaluate(model):

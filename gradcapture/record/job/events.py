@@ -20,7 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from gradcapture.aot.compiled_names import watch_compiled_names
 from gradcapture.frameworks import registry
 from gradcapture.frameworks.adapter import Adapter, Method
-from gradcapture.record.job.gate import Gate
+from gradcapture.record.job.iterations.gate import Gate
 from gradcapture.record.job.session import Session
 from gradcapture.record.job.states import SessionState
 from gradcapture.record.job.tracers import stay_out_of_tracers

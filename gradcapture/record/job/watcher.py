@@ -13,8 +13,8 @@ from torch import nn
 from gradcapture.frameworks.modules import has_parameters, parameters
 from gradcapture.record.job import advice
 from gradcapture.record.job.events import Events
+from gradcapture.record.job.iterations.recording import Recording
 from gradcapture.record.job.optimizers import FollowedOptimizers
-from gradcapture.record.job.recording import Recording
 from gradcapture.record.job.session import Session
 from gradcapture.record.job.states import Boundaries, OpenStep, OptimizerUse, RecordingStage, StepStage
 from gradcapture.record.job.trainers import GlobalStep

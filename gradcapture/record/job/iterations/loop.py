@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from gradcapture.record.job.positions import Position, Stretch, calls_around, is_before, loops_around
+from gradcapture.record.job.iterations.positions import Position, Stretch, calls_around, is_before, loops_around
 
 
 class Iteration:

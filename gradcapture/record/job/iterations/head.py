@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from gradcapture.frameworks.modules import parameters
-from gradcapture.record.job.positions import Position, Stretch
+from gradcapture.record.job.iterations.positions import Position, Stretch
 from gradcapture.record.tape.tape import Tape
 from gradcapture.store.reader import read_graph
 from gradcapture.torchapi.tensors import tensors_in

@@ -8,7 +8,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from gradcapture.record.tape.corrections import Corrections
+from gradcapture.record.tape.corrections.call import Call
 from gradcapture.torchapi import private
+from gradcapture.torchapi.dispatch_keys import switched_on
 from gradcapture.torchapi.private import PassiveMode, never_compiled
 
 OpListener = Callable[[Any, tuple[Any, ...]], contextlib.AbstractContextManager[Any] | None]
@@ -28,6 +31,7 @@ class Gate(PassiveMode):
         self.listener: OpListener | None = None
         self.is_on = False
         self._in_listener = False
+        self._corrections = Corrections(self)
         _gates.add(self)
 
     @never_compiled
@@ -57,8 +61,17 @@ class Gate(PassiveMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        with self.notice(func, args) or contextlib.nullcontext(), private.lazy_bits():
-            return func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        with self.notice(func, args) or contextlib.nullcontext():
+            is_subclass_op = any(map(private.has_own_dispatch, types))
+            if private.watching_modes() or is_subclass_op or isinstance(func, private.HigherOrderOperator):
+                return func(*args, **kwargs)
+            return self._corrections.run(Call(func, args, kwargs), _run)  # with no recorder beneath to do that
+
+
+def _run(call: Call) -> Any:
+    with switched_on(call.layers) if call.layers else contextlib.nullcontext(), private.lazy_bits():
+        return call.func(*call.args, **call.kwargs)
 
 
 _gates: weakref.WeakSet[Gate] = weakref.WeakSet()

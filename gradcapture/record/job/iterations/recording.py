@@ -13,14 +13,15 @@ from typing import Any
 
 from torch import nn
 
-from gradcapture.record.job import advice, positions
+from gradcapture.record.job import advice
 from gradcapture.record.job.destination import EndWaitingStep
 from gradcapture.record.job.events import Events
-from gradcapture.record.job.head import Head, comes_from_weights
-from gradcapture.record.job.iteration import Iteration, outermost_loop
-from gradcapture.record.job.loading import is_loading
+from gradcapture.record.job.iterations import positions
+from gradcapture.record.job.iterations.head import Head, comes_from_weights
+from gradcapture.record.job.iterations.loading import is_loading
+from gradcapture.record.job.iterations.loop import Iteration, outermost_loop
+from gradcapture.record.job.iterations.positions import Position, Stretch
 from gradcapture.record.job.optimizers import FollowedOptimizers
-from gradcapture.record.job.positions import Position, Stretch
 from gradcapture.record.job.session import Session
 from gradcapture.record.job.states import RecordingStage as Stage
 from gradcapture.record.step import Step
