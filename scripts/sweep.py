@@ -37,7 +37,6 @@ _SECONDS_PER_CHECK = 120
 
 def work(cases: list[Case], samples: int, parent: Connection) -> None:
     """Sends (sample, check) before each check, and a row after each case."""
-    torch.backends.__dict__["m"].__dict__["__allow_nonbracketed_mutation_flag"] = True  # TEMP
     for case in cases:
         outcomes = {}
         parent.send((0, "plain"))

@@ -132,6 +132,8 @@ def _op_recipes(case: Case) -> Iterator[Recipe]:
     differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
     function = functools.partial(_filled, info.op) if _leaves_memory_unset(info) else info.op
     for number, sample in enumerate(info.sample_inputs("cpu", dtype, requires_grad=differentiable, set_seed=False)):
+        if info.name == "linalg.lstsq" and sample.kwargs.get("driver", "gelsy") == "gelsy":
+            continue  # Two runs of it differ, also without a capture.
         arguments = (sample.input, *sample.args), sample.kwargs
         yield functools.partial(_call_program, case, function, arguments, number)
 

@@ -7,6 +7,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import gradcapture
+from gradcapture.execute.fx.export_script import render_script
+from gradcapture.render.excerpt import Excerpt
 
 
 class Call(nn.Module):
@@ -69,3 +71,16 @@ def test_losses_that_count_their_targets_run_without_saved_tensors(function):
     outside = [] if function is _smoothed_cross_entropy else [torch.tensor([[1, 2, 3], [3, 1, 2]])]
     for form in (capture.graph, gradcapture.functionalize(capture.graph)):
         assert torch.equal(gradcapture.to_fx(form)(other, *outside)["x.grad"], gradient(model, other))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_lstm_that_ran_without_gradients_keeps_its_kernel(mode):
+    torch.manual_seed(0)
+    model, x = nn.LSTM(16, 32), torch.randn(9, 5, 16)
+    with gradcapture.capture(model, dir="out", formats=[], strict=True) as capture, mode():
+        expected = model(x)[0]
+    script = {"__name__": "script"}
+    exec(render_script(Excerpt(capture.graph, "joint", None)), script)
+    for step in (gradcapture.to_fx(capture.graph), script["step"]):
+        results = step(x, *model.state_dict().values())
+        assert torch.equal(results["output.0"], expected)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import warnings
 
+import torch
 from torch import fx
 
 from gradcapture.errors import GradcaptureWarning
+from gradcapture.execute.by_products import rnn_layer_without_grad
 from gradcapture.execute.functionalize import require_graph
 from gradcapture.execute.fx.builder import FxBuilder
 from gradcapture.execute.fx.decompose import Table, check_decompositions, decompose
@@ -32,10 +34,20 @@ def to_fx(graph: Graph, decompositions: str | Table | None = None, *, guards: bo
     builder = FxBuilder(program)
     if decompositions is not None:
         decompose(builder.graph, decompositions, builder.fake_mode)
+    _keep_out_of_grad_mode(builder.graph)
     module = StepModule(builder.constants, builder.graph, "Step")
     module.meta["assumptions"] = [*program.unguarded, *program.notes]
     warn_of_assumptions(program)
     return module
+
+
+def _keep_out_of_grad_mode(graph: fx.Graph) -> None:
+    for node in list(graph.nodes):
+        if node.meta.get("no_grad") and node.target is torch.ops.aten.mkldnn_rnn_layer.default:
+            with graph.inserting_before(node):
+                call = graph.call_function(rnn_layer_without_grad, node.args)
+            node.replace_all_uses_with(call, propagate_meta=True)
+            graph.erase_node(node)
 
 
 def warn_of_assumptions(program: FxProgram) -> None:

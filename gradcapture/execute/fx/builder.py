@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from gradcapture.analysis.overwritten import overwritten_later
-from gradcapture.execute.by_products import argument_to_track
+from gradcapture.execute.by_products import argument_to_track, needs_no_grad
 from gradcapture.execute.functionalize.rewriter import is_view
 from gradcapture.execute.fx.guards import guard_read, guard_shapes, reads_into_python
 from gradcapture.execute.fx.program import FxProgram
@@ -129,6 +129,8 @@ class FxBuilder:
             alias = self._result(aten.alias.default, [args[position]], {}, node.args[position])
             args[position] = self._result(aten.requires_grad_.default, [alias], {}, node.args[position])
         made = self._result(target, args, kwargs, node.result, new)
+        if needs_no_grad(node):
+            made.meta["no_grad"] = True
         if position is not None:
             product = self._tensors[node.result[0]]
             self._tracked.add(product)

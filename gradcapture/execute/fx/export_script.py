@@ -151,7 +151,11 @@ def _function(program: FxProgram, builder: FxBuilder) -> Iterator[str]:
         if _heading(node) not in ("", heading):
             heading = _heading(node)
             yield from ("", f"{INDENT}# {printable(heading)}")
-        yield from (INDENT + line for line in _statement(node, builder))
+        indent = INDENT
+        if node.meta.get("no_grad"):
+            yield f"{INDENT}with torch.no_grad():"
+            indent += INDENT
+        yield from (indent + line for line in _statement(node, builder))
 
 
 def _heading(node: fx.Node) -> str:
