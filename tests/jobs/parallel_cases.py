@@ -39,6 +39,27 @@ def ddp_buffers():
     return loop(DDP(nn.Sequential(nn.Conv1d(4, 4, 3), nn.BatchNorm1d(4)).to(DEVICE)))
 
 
+class Codebook(nn.Module):
+    """Its gradient needs a buffer that DDP broadcasts, and a broadcast for which only a barrier waits."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(WIDTH, WIDTH)
+        self.register_buffer("codes", torch.randn(WIDTH))
+        self.register_buffer("counts", torch.ones(WIDTH))
+
+    def forward(self, x):
+        sample = x.flatten()[:WIDTH].clone()
+        dist.broadcast(sample, src=1, async_op=True)
+        dist.barrier()
+        return self.linear(x) * self.codes * sample
+
+
+@case
+def ddp_codebook():
+    return loop(DDP(Codebook().to(DEVICE)))
+
+
 @case
 def ddp_no_sync():
     model = DDP(Net())

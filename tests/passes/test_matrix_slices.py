@@ -26,3 +26,10 @@ def test_a_slice_and_the_halves_of_backward_replay(matrix, case):
     for half in (halves.input_graph, halves.weight_graph):
         validate(half)
         replay(half)
+
+
+def test_the_root_of_a_broadcast_alone_keeps_what_it_sent_and_uses_afterwards(matrix):
+    run = matrix["ddp_codebook"].run
+    small = gradcapture.select(run.graph(0, run.steps[-1]), "linear.weight")
+    assert "codes" in small.buffers
+    replay(small)

@@ -211,7 +211,8 @@ class LivenessSweep:
         mine = exchange.parcels[self.rank]
         if exchange.unheard and (mine is None or mine.sends):
             yield exchange
-        received = node.writes if mine is None else mine.receives.values()
+        # The root of a broadcast writes nothing, so what it holds afterwards still comes from before.
+        received = node.writes if mine is None or not node.writes else mine.receives.values()
         for value in received:
             self.live.remove(value)
         assert node.collective is not None

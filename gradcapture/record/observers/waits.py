@@ -99,7 +99,17 @@ class Waits:
         where = pending.where if where is None else _place_of_wait(pending, where)
         id = tape.append_plain(WAIT, [pending.receives], pending.receives, writes, where, detail, id=id)
         pending.wait = id, where, detail
+        self._note_barrier(pending)
         self.run_deferred()
+
+    def _note_barrier(self, ended: PendingCollective) -> None:
+        barrier = ended.detail.collective
+        if barrier is None or barrier.kind != "barrier":
+            return
+        for pending in self._pending:
+            earlier = pending.detail.collective
+            if earlier is not None and pending.node < ended.node and not pending.functional:
+                pending.behind_barrier |= (earlier.ranks, earlier.group) == (barrier.ranks, barrier.group)
 
     def before_op(self, op: Op) -> None:
         """An op that uses what a collective delivers shows that its unseen wait is over."""
@@ -112,8 +122,8 @@ class Waits:
                 self.record(pending, observed=False, where=here)
         for value in (*op.reads, *op.writes):
             for pending in self._in_flight.writing(value):
-                if pending.unseen_wait:
-                    self.record(pending, observed=False, where=here)
+                if pending.unseen_wait or pending.behind_barrier:
+                    self.record(pending, observed=not pending.unseen_wait, where=here)
 
     def infer(self, since: int = 0) -> None:
         """The job is past the unseen waits of the collectives from node `since` on."""
@@ -125,6 +135,9 @@ class Waits:
     def finish(self) -> None:
         """At the end of the step. It may be called again, if recording goes on."""
         self.infer()
+        for pending in list(self._pending):
+            if pending.behind_barrier:
+                self.record(pending, observed=True)
         self.run_deferred(everything=True)
         for pending in self._pending:
             if pending.handle is not None:

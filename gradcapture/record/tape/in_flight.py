@@ -28,6 +28,8 @@ class PendingCollective:
     functional: bool = False
     unseen_wait: bool = False
     """It will be waited for in C++ or through a future, so the wait has to be inferred."""
+    behind_barrier: bool = False
+    """The job has waited for a later barrier of its group, and so may use the results with no wait of their own."""
     sparse: weakref.ref[Any] | None = None
     """A sparse tensor that it reduces. The backend gives it new index and value tensors, out of sight."""
     handle: weakref.ref[Any] | None = None
