@@ -56,7 +56,7 @@ def test_the_step_and_one_parameters_slice_replay(folder, case):
     replay(selected)
 
 
-@pytest.mark.parametrize("case", ["grpo_callback"])
+@pytest.mark.parametrize("case", ["grpo", "grpo_callback"])
 def test_a_grpo_step_holds_its_generation_and_its_reference_pass(folder, case):
     for step in job.CAPTURED:
         graph = gradcapture.load(folder / case).graph(0, step)
