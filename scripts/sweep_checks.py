@@ -157,7 +157,8 @@ def _facts(tensor: torch.Tensor, layout: bool) -> Iterator[tuple[str, object]]:
         yield "flags", {"requires_grad": tensor.requires_grad, "inference": tensor.is_inference()}
         if tensor.layout is torch.strided and tensor.numel():
             yield "strides", [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
-    dense = tensor.detach().to_dense()
+    with torch.inference_mode(tensor.is_inference()):  # `to_dense` fails on a sparse inference tensor outside it.
+        dense = tensor.detach().to_dense()
     flat = torch.empty(dense.numel(), dtype=dense.dtype)
     flat.view(dense.shape).copy_(dense)
     yield "bits", flat.view(torch.uint8).numpy().tobytes()
