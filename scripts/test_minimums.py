@@ -25,6 +25,8 @@ JOB_TESTS = (
     "tests/integrations/test_hydra.py",
     "tests/integrations/test_trainers.py",
     "tests/integrations/test_wandb.py",
+    # Their job resumes on several CPU ranks, which the oldest Trainer cannot do, with or without a capture.
+    "--deselect=tests/integrations/test_trainers.py::test_the_trainers_steps_are_its_own",
 )
 
 
