@@ -94,6 +94,8 @@ class Step:
         self.ops.followers.append(self._gradients.after_op)
         self._calls: Counter[int] = Counter()
         self._called_models: set[int] = set()
+        self._function_calls: dict[int, int | None] = {}
+        """By a model's id, the call of a Function in which it was last counted."""
         self._given_microbatch: int | None = None
         """As a framework numbers it. Without one, a model's calls are counted."""
         self._waits_in_backward = False
@@ -190,7 +192,14 @@ class Step:
         return True
 
     def _count_call(self, module: nn.Module, path: tuple[int, str] | None) -> None:
-        """A part that is first called after its whole model, as a head is by a chunked loss, begins no micro-batch."""
+        """A part that is first called after its whole model, as a head is by a chunked loss, begins no micro-batch.
+
+        Nor does a model's second call inside one Function, since they have one backward.
+        """
+        function_call = self.tape.tracker.thread.scopes[-1].call_id
+        if function_call is not None and self._function_calls.get(id(module)) == function_call:
+            return
+        self._function_calls[id(module)] = function_call
         if path is not None:
             model, name = path
             if not name:

@@ -98,7 +98,9 @@ class Replayer:
     def _list_checks(self) -> list[_Check]:
         graph = self.graph
         result = self.result
-        checks = [_Check(f"input {name}", each) for name, each in (graph.inputs | graph.externals).items()]
+        # One that the step made before it called the model may be a buffer that is not yet filled.
+        externals = {name: each for name, each in graph.externals.items() if each.value.storage.external}
+        checks = [_Check(f"input {name}", each) for name, each in (graph.inputs | externals).items()]
         for kind, states, into in (
             ("parameter", graph.parameters, result.parameters),
             ("buffer", graph.buffers, result.buffers),
