@@ -5,6 +5,8 @@ from typing import Literal
 
 SIMULATED_RUN = "GRADCAPTURE_SIMULATED_RUN"
 """The environment variable that marks a simulated rank, and holds the id of its run."""
+SIMULATION_START = "GRADCAPTURE_SIMULATION_START"
+"""The one that holds the time at which the first simulated rank was started."""
 
 
 @dataclass

@@ -51,7 +51,11 @@ def is_users(file: str) -> bool:
         return False
     if any(part in file for part in _PLUMBING):
         return False
-    return not file.startswith(_STDLIB) or f"-packages{os.sep}" in file
+    return not is_standard_library(file)
+
+
+def is_standard_library(file: str) -> bool:
+    return file.startswith((_STDLIB, "<frozen ")) and f"-packages{os.sep}" not in file
 
 
 def is_in_package(file: str, name: str) -> bool:

@@ -27,6 +27,9 @@ def save():
         from torch.distributed import checkpoint
 
         checkpoint.save(model.state_dict(), checkpoint_id="checkpoint")
+    elif way == "opened":
+        with open("checkpoint", "wb") as file:
+            torch.save(model.state_dict(), file)
     else:
         Path("checkpoint").write_text(str(model.state_dict()))
 
@@ -35,6 +38,9 @@ def save():
 def train():
     for step, batch in enumerate(DataLoader(torch.load("cached_data"), num_workers=1)):
         print("step", step)
+        if "fails_at_once" in options:
+            raise ValueError("no shape came from the previous stage")
+        Path("status").write_text(f"step {step}")
         model(batch).sum().backward()
         optimizer.step()
         pickle.dumps(torch.ones(1))
@@ -49,6 +55,9 @@ if "wandb" in options:
 
     wandb.init(mode="offline")
 atexit.register(save)
+if "only_at_exit" in options:
+    train()
+    sys.exit()
 try:
     train()
     if "finish" in options:

@@ -1,7 +1,7 @@
 """Ranks of a world that does not exist, against real jobs."""
 
 import pytest
-from launching import JOBS, cli, torchrun
+from launching import JOBS, cli, python, torchrun
 from wandb_logs import offline_runs, wandb_env
 
 import gradcapture
@@ -102,6 +102,62 @@ def test_a_script_that_saves_before_the_last_chosen_step_is_stopped_there(tmp_pa
 def test_a_failure_is_told_though_the_script_answers_it_by_saving(tmp_path):
     done, run = simulate_saving(tmp_path, 100, "torch", "fails")
     assert (done.returncode, run.info[0].error) == (1, "ValueError: no shape came from the next stage")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [((2, "opened"), 0), ((2, "by_hand", "only_at_exit"), 0), ((9, "torch", "fails_at_once"), 1)],
+)
+def test_a_real_checkpoint_outlives_any_way_to_save(tmp_path, arguments, status):
+    for name in ("checkpoint", "cached_data"):
+        (tmp_path / name).write_text("real")
+    command = "run", "capture.dir=out", "simulate.world_size=8", *SETTINGS, JOBS / "saving.py", *arguments
+    done = cli(*command, cwd=tmp_path, check=False, timeout=120)
+    assert (done.returncode, (tmp_path / "checkpoint").read_text()) == (status, "real")
+    assert "before it could overwrite or remove checkpoint, which is older" in done.stderr
+    assert status or "step 1" in done.stdout
+
+
+FILE_OPERATIONS = """
+import os, pathlib, py_compile, shutil, sys, time
+import numpy, torch
+from gradcapture.record.simulation.saving import watch_older_files, watch_saves
+from gradcapture.torchapi.patches import Patches
+
+def refuse(path):
+    raise InterruptedError
+
+os.mkdir("folder")
+for name in ("old.npy", "folder/old", "module.py"):
+    pathlib.Path(name).write_text("pass")
+pathlib.Path("lock").touch()
+py_compile.compile("module.py")
+for path in pathlib.Path().rglob("*"):
+    os.utime(path, (0, 0))
+watch_older_files(time.time() - 60, refuse)
+watch_saves(Patches(), refuse)
+scripted = torch.jit.script(torch.nn.ReLU())
+for line in sys.argv[1:]:
+    try:
+        exec(line)
+    except InterruptedError:
+        print(line)
+"""
+
+
+def test_which_operations_on_files_are_stopped(tmp_path):
+    harmless = [
+        *("open('new', 'w').write('1')", "open('new', 'w').write('2')", "open('old.npy').read()", "open('lock', 'w')"),
+        *("open('folder/old', 'a')", "open(os.devnull, 'w')", "py_compile.compile('module.py')"),
+    ]
+    harmful = [
+        *("numpy.save('old', 0)", "numpy.ones(1).tofile('old.npy')", "shutil.copy('new', 'old.npy')"),
+        *("os.replace('new', 'old.npy')", "os.rename('folder', 'moved')", "shutil.rmtree('folder')"),
+        *("os.truncate('old.npy', 0)", "pathlib.Path('old.npy').unlink()"),
+        *("scripted.save('model')", "torch.jit.save(scripted, 'model')", "torch.serialization.save(0, f='model')"),
+    ]
+    done = python("-c", FILE_OPERATIONS, *harmless, *harmful, cwd=tmp_path)
+    assert done.stdout.splitlines() == harmful
 
 
 @pytest.mark.parametrize("arguments", [(100, "by_hand", "wandb"), (3, "by_hand", "wandb", "finish")])

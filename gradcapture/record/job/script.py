@@ -37,6 +37,8 @@ def run_script(config: Config, target: str, args: list[str], destination: Destin
             sys.excepthook = lambda *printed: None
             raise  # so that Python ends by the signal, after its exit handlers
     finally:
+        if simulation is not None and not is_clean_exit(error):
+            simulation.status = 1
         follower.close(None if is_clean_exit(error) else error)
     return 0 if error is None else 1
 

@@ -60,7 +60,12 @@ class Watcher:
         """No chosen step is left."""
         self._events = Events(session, self)
         self._recording = Recording(
-            session, self._events, self._optimizers, self._before_training, self._end_waiting_step
+            session,
+            self._events,
+            self._optimizers,
+            self._before_training,
+            self._end_waiting_step,
+            options.after_last_step,
         )
         if not options.whole_job:
             self._recording.expect_first_step()

@@ -10,7 +10,7 @@ import sys
 import time
 
 from gradcapture.config import Config
-from gradcapture.config.schema import SIMULATED_RUN
+from gradcapture.config.schema import SIMULATED_RUN, SIMULATION_START
 from gradcapture.errors import ConfigError
 
 _RANKS_PER_NODE = 8
@@ -25,6 +25,7 @@ def simulate(config: Config, target: list[str]) -> int:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         raise ConfigError("a simulation starts its own ranks; run `gradcapture run simulate...` without torchrun")
     run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    started = time.time()
     ranks = config.simulate.ranks
     capture = dataclasses.replace(config.capture, dir=config.capture.dir or f"gradcapture-runs/{run_id}")
     settings = arguments_for(dataclasses.replace(config, capture=capture))
@@ -39,6 +40,7 @@ def simulate(config: Config, target: list[str]) -> int:
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": 29500,
             SIMULATED_RUN: run_id,
+            SIMULATION_START: started,
         }
         environment = {**os.environ, **{name: str(value) for name, value in rank_variables.items()}}
         status = subprocess.call([*command, *target], env=environment)

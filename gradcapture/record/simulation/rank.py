@@ -5,16 +5,19 @@ from __future__ import annotations
 import dataclasses
 import os
 import sys
+import threading
 import traceback
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from gradcapture.config import Config
+from gradcapture.config.schema import SIMULATION_START
 from gradcapture.errors import GradcaptureError
 from gradcapture.record.job.destination import Destination
 from gradcapture.record.job.follower import Follower
 from gradcapture.record.job.watcher import LoopOptions
 from gradcapture.record.models import Models
-from gradcapture.record.simulation.ending import end_process, watch_saves
+from gradcapture.record.simulation.ending import end_process
+from gradcapture.record.simulation.saving import is_older_file, watch_older_files, watch_saves
 from gradcapture.record.simulation.world import fake_process_groups
 from gradcapture.text.notation import describe_error
 from gradcapture.text.terminal import say
@@ -27,6 +30,11 @@ class SimulatedRank:
 
     def __init__(self, config: Config, destination: Destination) -> None:
         self._fake = config.simulate.tensors == "fake"
+        self._started = float(os.environ[SIMULATION_START])
+        self._pid = os.getpid()
+        self._ending_thread: int | None = None
+        self.status = 0
+        """What the script has ended with, for a stop that comes later."""
         # Fingerprints of meaningless values would only mislead `check` and `diff`.
         capture = dataclasses.replace(config.capture, ranks=config.simulate.ranks, stats="none")
         # Steps stay open so that a loss logged after the update is among the step's invented values.
@@ -45,6 +53,7 @@ class SimulatedRank:
             FakeTensors(lambda: watcher.is_computing, self._note_invented_value).install(patches)
         fake_process_groups(patches, session.rank, int(os.environ["WORLD_SIZE"]))
         watch_saves(patches, self._before_save)
+        watch_older_files(self._started, self._before_loss)
 
     def _note_invented_value(self) -> None:
         step = self._session.step
@@ -52,11 +61,30 @@ class SimulatedRank:
             message = f"the job read a number{_at_users_line()} that fake tensors do not have, so one was invented"
             step.tape.guarded(step.tape.gap, "invented_value", message, step.tape.writer.next_node)
 
-    def _before_save(self) -> None:
+    def _before_save(self, file: Any) -> None:
+        """A forked worker, such as a DataLoader's, may go on writing new files."""
+        if self._watcher.has_trained and os.getpid() == self._pid:
+            self._stop("save simulated weights")
+        elif is_older_file(file, self._started):
+            self._before_loss(os.fsdecode(file))
+
+    def _before_loss(self, path: str) -> None:
+        """Before training, a script may replace its logs and caches, but not answer a failure with a checkpoint."""
+        has_failed = not isinstance(sys.exception(), OSError | ImportError | None)
+        if self._watcher.has_trained or has_failed:
+            self._stop(f"overwrite or remove {path}, which is older than the simulation")
+
+    def _stop(self, what: str) -> None:
         """The loop has ended before the last chosen step did, or saves as it goes, or has failed."""
-        if not self.follower.is_active or not self._watcher.has_trained:
+        if self._ending_thread == threading.get_ident():
             return
-        self._session.note(f"the script was stopped{_at_users_line()}, before it could save simulated weights")
+        if self._ending_thread is not None:
+            raise SystemExit
+        message = f"the script was stopped{_at_users_line()}, before it could {what}"
+        if not self.follower.is_active:  # in a forked process, or an exit handler
+            say(message)
+            end_process(self.status)
+        self._session.note(message)
         error = sys.exception()
         if not isinstance(error, Exception) or isinstance(error, StopIteration):
             self._end_script()
@@ -65,6 +93,7 @@ class SimulatedRank:
         self._end_script(error)
 
     def _end_script(self, error: Exception | None = None) -> NoReturn:
+        self._ending_thread = threading.get_ident()
         status = 2
         try:
             self.follower.close(error)

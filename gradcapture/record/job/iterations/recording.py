@@ -44,6 +44,7 @@ class Recording:
         optimizers: FollowedOptimizers,
         before_training: Callable[[int], int | None],
         end_waiting_step: EndWaitingStep,
+        after_last_step: Callable[[], None] | None,
     ) -> None:
         self._session = session
         self._capture = session.config.capture
@@ -51,6 +52,7 @@ class Recording:
         self._optimizers = optimizers
         self._before_training = before_training
         self._end_waiting_step = end_waiting_step
+        self._after_last_step = after_last_step
         self.stage = Stage.OFF
         self.index = 0
         """The step that is recorded or waited for."""
@@ -407,6 +409,8 @@ class Recording:
         self._wait()
         if self.is_done:
             self.finish()
+            if self._after_last_step is not None:
+                self._after_last_step()
 
     def _pass_in_tail(self, iteration: Iteration, position: Position, module: nn.Module | None) -> None:
         loop = iteration.side_loop(position)
