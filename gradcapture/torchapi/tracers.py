@@ -47,3 +47,13 @@ def watch_tracers(patches: Patches, make: Callable[[Any], Any]) -> None:
 
     for module, paths in _ENTRIES.items():
         patches.when_imported(module, functools.partial(patch, paths))
+
+    def watch_dynamo_export(original: Any) -> Any:
+        def export(*args: Any, **kwargs: Any) -> Any:
+            """Without the example inputs, it returns the function that takes them and does the work."""
+            result = make(original)(*args, **kwargs)
+            return make(result) if callable(result) else result
+
+        return export
+
+    patches.when_imported("torch._dynamo", lambda module: patches.wrap(module, "export", watch_dynamo_export))

@@ -72,11 +72,12 @@ TRACERS = {
     "make_fx on fakes": lambda model: whole_step(model, "fake"),
     "export": lambda model: exported(model, strict=False),
     "strict export": lambda model: exported(model, strict=True),
+    "Dynamo's export": lambda model: torch._dynamo.export(model)(X).graph_module.code,
     "onnx by TorchScript": lambda model: onnx_bytes(model, dynamo=False),
     "onnx": lambda model: onnx_bytes(model, dynamo=True),
     "add_graph": tensorboard_graph,
 }
-SLOW = {"export", "strict export", "onnx"}
+SLOW = {"export", "strict export", "Dynamo's export", "onnx"}
 
 
 def train(tracer, folder=None):
