@@ -108,7 +108,7 @@ def _work_out(func: Any) -> Effects:
     reshapes = torch.Tag.inplace_view in func.tags or (builtin and name in ("set_", "resize_", "resize_as_"))
     arguments = schema(func).arguments
     access = {argument.name: _access(argument, name if builtin else "", reshapes) for argument in arguments}
-    if builtin and name in _SHAPE_ONLY:
+    if (builtin and name in _SHAPE_ONLY) or op in ("aten.bernoulli.p", "aten.bernoulli.Tensor"):
         access["self"] = NONE
     if op == "fsdp.all_gather_copy_in.default":
         access["all_gather_output"] = NONE  # it writes only the slice that it returns first

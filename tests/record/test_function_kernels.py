@@ -2,6 +2,7 @@
 
 import math
 
+import numpy
 import pytest
 import torch
 from slices import record, replay, select
@@ -78,6 +79,48 @@ def into_a_copy(like, compute):
     return result
 
 
+def masked_in_place(like, compute):
+    return into_empty(like, compute).masked_fill_(like > 0.5, 0)
+
+
+def masked_by_where(like, compute):
+    return torch.where(like > 0.5, 0, into_empty(like, compute))
+
+
+def masked_by_index(like, compute):
+    result = into_empty(like, compute)
+    result[torch.tensor([0])] = 0
+    return result
+
+
+def padding_zeroed_afterwards(like, compute):
+    result = into_empty(like, compute)
+    result[-1:].zero_()
+    return result
+
+
+def padding_zeroed_first_then_op(like, compute):
+    result = torch.empty_like(like)
+    result[:1] = 0
+    with unseen():
+        result[1:] = compute()[1:]
+    return result * 2
+
+
+def numpy_then_cast(like, compute):
+    return torch.from_numpy(computed_in_numpy(like, compute)).to(like)
+
+
+def numpy_then_copy(like, compute):
+    return torch.tensor(computed_in_numpy(like, compute), dtype=like.dtype)
+
+
+def computed_in_numpy(like, compute):
+    zeros = like.detach().numpy() * 0
+    with unseen():
+        return zeros + compute().tolist()
+
+
 def with_ops(like, compute):
     return compute()
 
@@ -143,6 +186,8 @@ def assert_selections_hold(graph, model):
 SEEN_WITHOUT_TENSORS = [
     *(into_empty, into_zeros, into_zeros_then_cast, into_empty_then_cast, into_empty_then_op),
     *(into_empty_then_op_in_place, into_flat_empty, into_own_memory, into_numpy, through_a_pointer),
+    *(masked_in_place, masked_by_where, masked_by_index, padding_zeroed_afterwards, padding_zeroed_first_then_op),
+    *(numpy_then_cast, numpy_then_copy),
 ]
 
 
@@ -265,8 +310,33 @@ class Ordinary(torch.autograd.Function):
         return ctx.kept["gradients"][0], torch.zeros(8)
 
 
+def interleaved(like, compute):
+    result = torch.empty_like(like)
+    result[..., ::2] = compute()[..., ::2]
+    result[..., 1::2] = result[..., ::2] * 2
+    return result
+
+
+def begun_then_scattered(like, compute):
+    result = torch.empty_like(like)
+    result[0] = 0
+    result[torch.arange(1, len(like))] = compute()[1:]
+    return result
+
+
+def with_spare_room(like, compute):
+    result = like.new_empty(2 * len(like), *like.shape[1:])[: len(like)]
+    return result.copy_(compute() * torch.from_numpy(numpy.ones(8, "f")))
+
+
+OF_OPS = [with_ops, interleaved, begun_then_scattered, with_spare_room]
+
+
 @pytest.mark.parametrize("settings", [{"tensors": True}, {}, {"stats": "none"}])
-@pytest.mark.parametrize("middle", [lambda *args: sum(Ordinary.apply(*args)[:4]), lambda *a: Scale.apply(*a, with_ops)])
+@pytest.mark.parametrize(
+    "middle",
+    [lambda *args: sum(Ordinary.apply(*args)[:4]), *(lambda *args, run=run: Scale.apply(*args, run) for run in OF_OPS)],
+)
 def test_a_function_of_ops_has_no_such_node(middle, settings):
     model = Model(middle)
     graph = without_tensors(model, step_of(model, microbatches=2), **settings)

@@ -92,6 +92,31 @@ def test_a_batch_from_numpy_that_is_filled_again_is_a_gap_and_replays(refilled, 
         assert result.ok and torch.equal(result.gradients["weight"], model.weight.grad)
 
 
+@pytest.mark.filterwarnings("ignore:index_reduce")
+def test_ops_that_do_without_the_contents_of_an_empty_tensor_leave_no_gap():
+    index = torch.arange(3)
+    with gradcapture.capture(tensors=True, strict=True, formats=[]) as cap:
+        torch.empty(3).bernoulli(0.5)
+        torch.empty(3).put(index, torch.ones(3))
+        torch.empty(3).index_reduce(0, index, torch.ones(3), "amax", include_self=False)
+    assert cap.graph.gaps == [] and gradcapture.replay(cap.graph).ok
+
+
+def test_a_gradient_that_no_op_wrote_is_a_gap_at_the_backward_kernel_that_reads_it():
+    def filled_by_a_kernel(gradient):
+        result = torch.empty_like(gradient)
+        with torch._C._DisableTorchDispatch():
+            result.copy_(gradient)
+        return result
+
+    model = nn.Linear(4, 2)
+    with gradcapture.capture(model, tensors=True, strict=True, formats=[]) as cap:
+        hidden = model(torch.ones(3, 4)).tanh()
+        hidden.register_hook(filled_by_a_kernel)
+        hidden.square().sum().backward()
+    assert [gap.kind for gap in cap.graph.gaps] == ["unseen_write"] and gradcapture.replay(cap.graph).ok
+
+
 def doubled(tensor):
     with torch._C._DisableTorchDispatch():
         tensor.data.mul_(2)

@@ -16,9 +16,12 @@ _FILLS_IN = {
     *("scatter", "scatter_add", "scatter_reduce", "masked_scatter", "select_scatter", "slice_scatter"),
     *("diagonal_scatter", "as_strided_scatter", "index_copy", "index_fill", "masked_fill", "where"),
     *("index_put", "_index_put_impl", "_unsafe_index_put", "_unsafe_masked_index_put_accumulate"),
-    *("fill", "fill_diagonal", "_fill_mem_eff_dropout_mask", "chunk_cat", "_chunk_cat"),
+    *("index_reduce", "put", "fill", "fill_diagonal", "_fill_mem_eff_dropout_mask", "chunk_cat", "_chunk_cat"),
 }
 """Ops that jobs apply to a fresh `empty` tensor on purpose."""
+_MASKS = {"where", "masked_fill", "index_fill", "fill_diagonal"}
+_CPP_FUNCTION = "CppNode<"
+"""How the autograd node of a custom Function that is written in C++ is named."""
 
 
 class Blank(NamedTuple):
@@ -60,13 +63,13 @@ class Blanks:
             return by_torch or value.numel > 1  # a job may send one element only to synchronise
         if name == "cat" and _is_sharding(op):
             return by_torch  # padding, which goes into a collective with the rest
-        return name not in _COPIES and value not in op.writes and not _may_ignore(op, value)
+        return name not in _COPIES and value not in op.writes and not may_ignore(op, value)
 
     def passes_on(self, op: Op, value: Value) -> bool:
         """Whether an op updates this blank value in place, or joins it to others that are not blank."""
         if op.effects.name in _COPIES:
             return not all(map(self.of, op.reads))
-        return value in op.writes and not _may_ignore(op, value)
+        return value in op.writes and not may_ignore(op, value)
 
     def _before_op(self, op: Op) -> None:
         if self._literals and not op.effects.view:
@@ -76,7 +79,7 @@ class Blanks:
 
     def _after_op(self, op: Op) -> None:
         if op.effects.uninitialised:
-            self._note(Blank(op.values[-1], _is_sharding(op) or not is_users(caller_file())))
+            self._note(Blank(op.values[-1], _is_sharding(op) or not _is_the_jobs(op)))
             if will_hold_literal(op):
                 self._literals.add(op.values[-1].storage)
         elif not self._blanks:
@@ -98,8 +101,19 @@ def _is_sharding(op: Op) -> bool:
     return role is not None and role.work == "sharding"
 
 
-def _may_ignore(op: Op, value: Value) -> bool:
+def _is_the_jobs(op: Op) -> bool:
+    return is_users(caller_file()) or (op.where[1].autograd or "").startswith(_CPP_FUNCTION)
+
+
+def masks_out(op: Op) -> bool:
+    """Whether it overrides some elements and keeps the others, as is done to a result more often than to `empty`."""
+    name = out_of_place_stem(op.effects.op)
+    return name in _MASKS or (name == "index_put" and not op.reads[-1].shape)
+
+
+def may_ignore(op: Op, value: Value) -> bool:
+    """Whether the op may well do without what this argument holds."""
     unused_addend = op.signature.kwargs.get("beta") == 0 and value is op.values[0]
     # Kernels pass workspaces that they may never fill from forward to backward.
-    takes_workspaces = op.effects.opaque or op.effects.name.endswith("_backward")
-    return unused_addend or takes_workspaces or out_of_place_stem(op.effects.op) in _FILLS_IN
+    is_workspace = op.effects.opaque or (op.effects.name.endswith("_backward") and value is not op.values[0])
+    return unused_addend or is_workspace or out_of_place_stem(op.effects.op) in _FILLS_IN

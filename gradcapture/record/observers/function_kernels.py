@@ -18,7 +18,8 @@ import torch
 from gradcapture.frameworks import registry
 from gradcapture.ir import Storage, Value
 from gradcapture.ir.memory import span_contains
-from gradcapture.record.observers.blanks import Blanks
+from gradcapture.record.observers.blanks import Blanks, masks_out, may_ignore
+from gradcapture.record.observers.partly_filled import PartlyFilled
 from gradcapture.record.tape import opaque
 from gradcapture.record.tape.evidence import ZEROS, Doubt
 from gradcapture.record.tape.ops import Op, Ops
@@ -47,7 +48,10 @@ class _Pass:
     first_node: int
     received: list[Value] = field(default_factory=list)
     """What its collectives deliver, which may lie in a buffer that is older than the Function."""
-    zeroed: list[Storage] = field(default_factory=list)
+    followed: list[Storage] = field(default_factory=list)
+    """Its zeros, and the blank tensors that ops have begun to fill."""
+    has_exported: bool = False
+    """It has handed a tensor to numpy, or taken its address."""
     accumulators: dict[Accumulator, int | None] = field(default_factory=dict)
     """Each with the slot of its fingerprint at the start."""
 
@@ -60,6 +64,7 @@ class FunctionKernels:
         """By thread, innermost last."""
         self._zeroed: dict[Storage, tuple[Value, int]] = {}
         """The tensors of zeros that running Functions have made, each with the node that did."""
+        self._partly_filled = PartlyFilled(tape)
         self._literals: set[Storage] = set()
         self._nodes: set[int] = set()
         self._unfused: set[tuple[str, Value]] = set()
@@ -103,13 +108,18 @@ class FunctionKernels:
         """After checkpointing or offloading, these are not the tensors that forward saved."""
         self._running[-1].given += map(self._tape.value_of, tensors_in(saved))
 
+    def note_export(self) -> None:
+        if self.is_running():
+            self._running[-1].has_exported = True
+
     def exit(self, results: Sequence[Any], kept: Sequence[Value] = ()) -> None:
         """`kept` is what forward leaves for backward."""
         current = self._running[-1]
         self._look_at_results(current, results, kept)
         self._running.pop()
-        for storage in current.zeroed:
+        for storage in current.followed:
             self._forget_zeros(storage)
+            self._partly_filled.forget(storage)
         if not any(self._passes.values()):
             self._tape.values.departed = None
 
@@ -132,34 +142,51 @@ class FunctionKernels:
         if op.effects.communicates:
             self._running[-1].received += op.writes
         for value in op.reads:
-            owner = self._owner(value)
-            if owner is None:
-                continue
-            filled = self._filled(owner, value)
-            if filled and (self._blanks.computes_with(op, value) or self._blanks.passes_on(op, value)):
+            if owner := self._owner(value):
+                self._before_read(owner, op, value)
+        for value in op.writes:
+            self._partly_filled.before_write(value)
+            if (owner := self._owner(value)) and (blank := self._filled(owner, value)):
+                self._partly_filled.follow(blank)
+                owner.followed.append(value.storage)
+
+    def _before_read(self, owner: _Pass, op: Op, value: Value) -> None:
+        blanks = self._blanks
+        if filled := self._filled(owner, value):
+            if blanks.computes_with(op, value) or blanks.passes_on(op, value) or masks_out(op):
                 self._record(owner, [filled], [])
-            elif self._is_zeroed(value):
-                # Most zeros are made for ops to add into, and a fingerprint of each would cost too much.
-                changed = self._changed(owner, value) if self._tape.op_stats or value not in op.writes else None
-                self._forget_zeros(value.storage)
-                if changed:
-                    self._record(owner, [], [changed])
+        elif whole := self._partly_filled.whole_of(value):
+            if not op.effects.communicates and not may_ignore(op, value):  # a collective may send padding
+                self._record(owner, [], [whole])
+        elif self._is_zeroed(value):
+            # Most zeros are made for ops to add into, and a fingerprint of each would cost too much.
+            changed = self._changed(owner, value) if self._tape.op_stats or value not in op.writes else None
+            self._forget_zeros(value.storage)
+            if changed:
+                self._record(owner, [], [changed])
 
     def _after_op(self, op: Op) -> None:
         if not self.is_running():
             return
+        self._partly_filled.after_op(op)
         result = op.values[-1] if op.values else None
         name = op.effects.name
         if result is None or result.layout != "strided":
             return
         if name == "lift_fresh":
-            memory = self._tape.values.memory(result.storage)
-            if memory is None or memory.resizable():  # `torch.tensor`, and not `torch.from_numpy`
-                self._literals.add(result.storage)
+            self._after_lift(self._running[-1], result)
         elif name in _ZERO_FACTORIES or (name == "zero_" and self._owner(result)):
             self._zeroed[result.storage] = result, self._tape.writer.next_node - 1
             self._tape.interest.storages.add(result.storage)
-            self._running[-1].zeroed.append(result.storage)
+            self._running[-1].followed.append(result.storage)
+
+    def _after_lift(self, current: _Pass, result: Value) -> None:
+        """The job has made a tensor from an array or from Python's numbers."""
+        memory = self._tape.values.memory(result.storage)
+        if current.has_exported and result.numel > 1 and self._foreign(current, result):
+            self._record(current, [result], [])
+        elif memory is None or memory.resizable():  # `torch.tensor`, and not `torch.from_numpy`
+            self._literals.add(result.storage)
 
     def _is_zeroed(self, value: Value) -> bool:
         zeros = self._zeroed.get(value.storage)
@@ -182,7 +209,7 @@ class FunctionKernels:
         for value in {value.storage: value for value in returned}.values():
             if whole := self._filled(current, value) or self._foreign(current, value):
                 filled.append(whole)
-            elif whole := self._changed(current, value):
+            elif whole := self._partly_filled.whole_of(value) or self._changed(current, value):
                 changed.append(whole)
         doubted = self._doubted_accumulators(current, results, fresh, [*filled, *changed])
         added = [value for value, _, _ in doubted]

@@ -147,6 +147,7 @@ class UnseenWrites:
 
     def _watch_export(self, original: Any) -> Any:
         def exported(tensor: torch.Tensor) -> None:
+            self._kernels.note_export()
             with hidden():
                 if not has_own_dispatch(type(tensor)) and tensor.layout is torch.strided and tensor.is_cpu:
                     value = self._tape.value_of(tensor)
