@@ -27,7 +27,7 @@ def resolve(config: Any = None) -> Config:
     if isinstance(config, str | os.PathLike):
         from gradcapture.config.yaml_file import read_yaml
 
-        path = Path(config).expanduser()
+        path = Path(os.path.expanduser(config))
         try:
             return _from_mapping(read_yaml(path))
         except ConfigError as error:

@@ -1,5 +1,6 @@
 """Reads a user's YAML file of settings."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ class _TextLoader(yaml.SafeLoader):
 
 def settings_in_file(schema: type, name: str) -> dict[str, Any]:
     """The file's settings by dotted key, each checked by itself. Whether they fit together depends on the rest."""
-    path, keys = Path(name).expanduser(), keys_of(schema)
+    path, keys = Path(os.path.expanduser(name)), keys_of(schema)
     try:
         settings = by_key(read_yaml(path))
         for key in settings.keys() - keys.keys():

@@ -38,7 +38,7 @@ def load(dir: str | os.PathLike[str]) -> Run:
     >>> gradcapture.load("out").graph(rank=0, step=2)
     <Graph of rank 0, step 2: 412 nodes>
     """
-    root = Path(dir).expanduser().absolute()
+    root = Path(os.path.expanduser(dir)).absolute()
     infos = find_ranks(dir)
     by_rank = {info.rank: folder for folder, info in infos.items()}
     attempts: set[int] = set()
@@ -82,7 +82,7 @@ class StoredRun(Run):
 
 def rank_folders(dir: str | os.PathLike[str]) -> list[Path]:
     """They lie in `dir`, or one level down, in a folder for each node."""
-    root = Path(dir).expanduser().absolute()
+    root = Path(os.path.expanduser(dir)).absolute()
     if not root.is_dir():
         raise FormatError(f"{dir} {'is not a folder' if root.exists() else 'does not exist'}; give a capture.dir")
     folders = [root] if (root / _MANIFEST).exists() else list(_numbered(root, "rank", _MANIFEST).values())
@@ -97,7 +97,7 @@ def rank_folders(dir: str | os.PathLike[str]) -> list[Path]:
 
 def find_ranks(dir: str | os.PathLike[str]) -> dict[Path, RankInfo]:
     """The folders of one run's ranks, each with its manifest."""
-    root = Path(dir).expanduser().absolute()
+    root = Path(os.path.expanduser(dir)).absolute()
     infos = {folder: _read_manifest(folder) for folder in rank_folders(dir)}
     runs = {(info.run_id, info.attempt): str(folder.relative_to(root)) for folder, info in infos.items()}
     if len(runs) > 1:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
+import os
 import sys
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from gradcapture.torchapi.environment import versions
 
 
 def capture_folder(config: Config, run_id: str) -> Path:
-    return Path(config.capture.dir or f"gradcapture-runs/{run_id}").expanduser().absolute()
+    return Path(os.path.expanduser(config.capture.dir or f"gradcapture-runs/{run_id}")).absolute()
 
 
 def new_rank_info(config: Config, folder: Path, run_id: str, rank: int, world_size: int) -> RankInfo:

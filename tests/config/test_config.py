@@ -135,7 +135,7 @@ def test_a_new_folder_is_named_as_typed(name, monkeypatch):
     assert resolve([f"capture.dir=${{oc.env:SCRATCH}}/{name}"]).capture.dir == f"/scratch/{name}"
 
 
-@pytest.mark.parametrize("name", [*NAMES, "'a'", " a ", "a\\(b\\)", "${a}"])
+@pytest.mark.parametrize("name", [*NAMES, "'a'", " a ", "a\\(b\\)", "${a}", "~no such user"])
 def test_an_existing_path_is_taken_as_typed(name):
     Path(name).parent.mkdir(exist_ok=True)
     Path(name).write_text("steps: [7]")
