@@ -23,7 +23,7 @@ class Storage(Struct, eq=False, gc=False):
     """The id of the first node that ran after the job freed it."""
     saved: tuple[tuple[int, str], ...] = ()
     """With `capture.tensors`, what an external storage held at the start: (byte offset, key in `graph.saved`).
-    Of any other storage, the bytes that `resize_` added to it."""
+    Of any other storage, padding: the bytes that `resize_` added to it, or what it had from `empty`."""
     sizes: tuple[tuple[int, int], ...] = ()
     """If the job resized it, as FSDP does to free a weight: each size, from the first on, as (next node id, bytes)."""
 

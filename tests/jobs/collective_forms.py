@@ -44,6 +44,11 @@ def objects(x):
     dist.scatter_object_list([None], words if rank == 0 else None)
     padded = (x[: 1 + rank].long() + 1).resize_(4096)  # as on an accelerator, where the step has made the storage
     dist.all_gather([torch.empty_like(padded) for _ in range(2)], padded)
+    torch.rand(4, 4096).clone()  # leaves other bytes than replay will find
+    part_filled = x.new_empty(2, 4096)
+    part_filled[:, :4] = x
+    for padded in (part_filled, torch.cat([x, torch.empty(4096)])):
+        dist.all_gather([torch.empty_like(padded) for _ in range(2)], padded)
     return x * len(words[1])
 
 

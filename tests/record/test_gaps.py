@@ -102,6 +102,19 @@ def test_ops_that_do_without_the_contents_of_an_empty_tensor_leave_no_gap():
     assert cap.graph.gaps == [] and gradcapture.replay(cap.graph).ok
 
 
+@pytest.mark.parametrize("filled", [False, True])
+def test_empty_memory_that_is_joined_to_a_tensor_is_padding_unless_it_has_changed(filled):
+    with gradcapture.capture(tensors=True, strict=True, formats=[]) as cap:
+        blank = torch.empty(64)
+        if filled:
+            with torch._C._DisableTorchDispatch():
+                blank.view(torch.int32).add_(1)
+        gradcapture.log_tensor(torch.cat([torch.ones(2), blank]), "joined")
+    assert [gap.kind for gap in cap.graph.gaps] == ["unseen_write"] * filled
+    replayed = gradcapture.replay(cap.graph).markers["joined"][0]
+    assert torch.equal(replayed[2:].view(torch.int32), blank.view(torch.int32))
+
+
 def test_a_gradient_that_no_op_wrote_is_a_gap_at_the_backward_kernel_that_reads_it():
     def filled_by_a_kernel(gradient):
         result = torch.empty_like(gradient)

@@ -147,7 +147,7 @@ class Machine:
         except (RuntimeError, IndexError, ValueError, TypeError) as error:
             raise Diverged(f"it raised {type(error).__name__}: {str(error).strip().splitlines()[0]}") from error
         if size_before is not None:
-            self._restore_growth(node.result.storage, result.untyped_storage(), size_before)
+            self._restore_padding(node.result.storage, result.untyped_storage(), size_before)
         numbers = []
         for recorded, actual in _paired(node.result, result):
             if isinstance(recorded, Value):
@@ -156,8 +156,8 @@ class Machine:
                 numbers.append((recorded, actual))
         return numbers
 
-    def _restore_growth(self, storage: Storage, memory: torch.UntypedStorage, size_before: int) -> None:
-        """What `resize_` added holds whatever lay there, which a job may well send along as padding."""
+    def _restore_padding(self, storage: Storage, memory: torch.UntypedStorage, size_before: int) -> None:
+        """What `empty` or `resize_` gave holds whatever lay there, which a job may well send along as padding."""
         data = torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
         for offset, key in storage.saved:
             if size_before <= offset < len(data):
@@ -200,6 +200,8 @@ class Machine:
                 raise Diverged(f"it returned another view than {value!r}")
         elif value.storage not in self._memory and in_place and not self._is_argument(memory, node):
             self._memory[value.storage] = memory
+            if value.storage.saved and not value.storage.external:
+                self._restore_padding(value.storage, memory, 0)
         else:  # another device or compiler chose another layout
             self.allocate(value)
             _copy(self.tensor(value), tensor)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gradcapture.ir import Storage, Value
 from gradcapture.ir.ops import out_of_place_stem
+from gradcapture.record.observers.partly_filled import PartlyFilled
 from gradcapture.record.observers.torch_literals import record_literal, will_hold_literal
 from gradcapture.record.tape.ops import Op, Ops
 from gradcapture.record.tape.tape import Tape
@@ -28,6 +29,8 @@ class Blank(NamedTuple):
     whole: Value
     by_torch: bool
     """torch or a framework's sharding code made it, and may well compute with it as it is."""
+    probe: int | None = None
+    """With `capture.tensors`, the slot of the fingerprint of what it held when it was made."""
 
 
 class Blanks:
@@ -38,12 +41,13 @@ class Blanks:
         self._blanks: dict[Storage, Blank] = {}
         self._literals: set[Storage] = set()
         """The blank ones that torch fills with a list of numbers."""
+        self.partly_filled = PartlyFilled(tape)
         tape.interest.reasons.append(self._blanks)
         ops.observers.append(self._before_op)
         ops.followers.append(self._after_op)
 
     def __bool__(self) -> bool:
-        return bool(self._blanks)
+        return bool(self._blanks or self.partly_filled)
 
     def of(self, value: Value) -> Blank | None:
         """The blank tensor that this value is, or is a part of."""
@@ -63,7 +67,27 @@ class Blanks:
             return by_torch or value.numel > 1  # a job may send one element only to synchronise
         if name == "cat" and _is_sharding(op):
             return by_torch  # padding, which goes into a collective with the rest
-        return name not in _COPIES and value not in op.writes and not may_ignore(op, value)
+        if name in _COPIES:
+            return self.passes_on(op, value) and self._has_changed(value)
+        return value not in op.writes and not may_ignore(op, value)
+
+    def _has_changed(self, value: Value) -> bool:
+        blank = self._blanks[value.storage]
+        if blank.probe is None:
+            return False
+        measurements = self._tape.measurements
+        now = measurements.probe(blank.whole)
+        return now is not None and measurements.differ(blank.probe, now, may_wait=True) is True
+
+    def keep_padding(self, op: Op) -> None:
+        """Unset bytes that the job joins to a tensor, or sends along with one, show in what replay compares."""
+        saver = self._tape.saver
+        if saver is None:
+            return
+        for value in op.reads:
+            is_joined = op.effects.name in _COPIES and self.of(value) and self.passes_on(op, value)
+            if is_joined or (op.effects.communicates and self.partly_filled.whole_of(value)):
+                saver.padding(value.storage)
 
     def passes_on(self, op: Op, value: Value) -> bool:
         """Whether an op updates this blank value in place, or joins it to others that are not blank."""
@@ -77,7 +101,14 @@ class Blanks:
                 if value.storage in self._literals and self.of(value):
                     record_literal(self._tape, value)
 
+    def before_writes(self, op: Op) -> None:
+        """Call it once every node that belongs before the op has been added."""
+        for value in op.writes:
+            blank = self.of(value)
+            self.partly_filled.before_write(value, blank.whole if blank and not blank.by_torch else None)
+
     def _after_op(self, op: Op) -> None:
+        self.partly_filled.after_op(op)
         if op.effects.uninitialised:
             self._note(Blank(op.values[-1], _is_sharding(op) or not _is_the_jobs(op)))
             if will_hold_literal(op):
@@ -92,6 +123,8 @@ class Blanks:
                 self.forget(value.storage)
 
     def _note(self, blank: Blank) -> None:
+        if self._tape.saver and not blank.by_torch and blank.whole.layout == "strided":
+            blank = blank._replace(probe=self._tape.measurements.probe(blank.whole))
         self._blanks[blank.whole.storage] = blank
         self._tape.interest.storages.add(blank.whole.storage)
 

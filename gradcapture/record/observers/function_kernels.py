@@ -19,7 +19,6 @@ from gradcapture.frameworks import registry
 from gradcapture.ir import Storage, Value
 from gradcapture.ir.memory import span_contains
 from gradcapture.record.observers.blanks import Blanks, masks_out, may_ignore
-from gradcapture.record.observers.partly_filled import PartlyFilled
 from gradcapture.record.tape import opaque
 from gradcapture.record.tape.evidence import ZEROS, Doubt
 from gradcapture.record.tape.ops import Op, Ops
@@ -48,8 +47,7 @@ class _Pass:
     first_node: int
     received: list[Value] = field(default_factory=list)
     """What its collectives deliver, which may lie in a buffer that is older than the Function."""
-    followed: list[Storage] = field(default_factory=list)
-    """Its zeros, and the blank tensors that ops have begun to fill."""
+    zeroed: list[Storage] = field(default_factory=list)
     has_exported: bool = False
     """It has handed a tensor to numpy, or taken its address."""
     accumulators: dict[Accumulator, int | None] = field(default_factory=dict)
@@ -64,7 +62,6 @@ class FunctionKernels:
         """By thread, innermost last."""
         self._zeroed: dict[Storage, tuple[Value, int]] = {}
         """The tensors of zeros that running Functions have made, each with the node that did."""
-        self._partly_filled = PartlyFilled(tape)
         self._literals: set[Storage] = set()
         self._nodes: set[int] = set()
         self._unfused: set[tuple[str, Value]] = set()
@@ -117,9 +114,8 @@ class FunctionKernels:
         current = self._running[-1]
         self._look_at_results(current, results, kept)
         self._running.pop()
-        for storage in current.followed:
+        for storage in current.zeroed:
             self._forget_zeros(storage)
-            self._partly_filled.forget(storage)
         if not any(self._passes.values()):
             self._tape.values.departed = None
 
@@ -144,18 +140,13 @@ class FunctionKernels:
         for value in op.reads:
             if owner := self._owner(value):
                 self._before_read(owner, op, value)
-        for value in op.writes:
-            self._partly_filled.before_write(value)
-            if (owner := self._owner(value)) and (blank := self._filled(owner, value)):
-                self._partly_filled.follow(blank)
-                owner.followed.append(value.storage)
 
     def _before_read(self, owner: _Pass, op: Op, value: Value) -> None:
         blanks = self._blanks
         if filled := self._filled(owner, value):
             if blanks.computes_with(op, value) or blanks.passes_on(op, value) or masks_out(op):
                 self._record(owner, [filled], [])
-        elif whole := self._partly_filled.whole_of(value):
+        elif whole := blanks.partly_filled.whole_of(value):
             if not op.effects.communicates and not may_ignore(op, value):  # a collective may send padding
                 self._record(owner, [], [whole])
         elif self._is_zeroed(value):
@@ -168,7 +159,6 @@ class FunctionKernels:
     def _after_op(self, op: Op) -> None:
         if not self.is_running():
             return
-        self._partly_filled.after_op(op)
         result = op.values[-1] if op.values else None
         name = op.effects.name
         if result is None or result.layout != "strided":
@@ -178,7 +168,7 @@ class FunctionKernels:
         elif name in _ZERO_FACTORIES or (name == "zero_" and self._owner(result)):
             self._zeroed[result.storage] = result, self._tape.writer.next_node - 1
             self._tape.interest.storages.add(result.storage)
-            self._running[-1].followed.append(result.storage)
+            self._running[-1].zeroed.append(result.storage)
 
     def _after_lift(self, current: _Pass, result: Value) -> None:
         """The job has made a tensor from an array or from Python's numbers."""
@@ -209,7 +199,7 @@ class FunctionKernels:
         for value in {value.storage: value for value in returned}.values():
             if whole := self._filled(current, value) or self._foreign(current, value):
                 filled.append(whole)
-            elif whole := self._partly_filled.whole_of(value) or self._changed(current, value):
+            elif whole := self._partly_filled(current, value) or self._changed(current, value):
                 changed.append(whole)
         doubted = self._doubted_accumulators(current, results, fresh, [*filled, *changed])
         added = [value for value, _, _ in doubted]
@@ -228,6 +218,10 @@ class FunctionKernels:
         if blank is None or blank.by_torch or value.storage.id < current.first_storage:
             return None
         return blank.whole if span_contains(blank.whole, value) else value
+
+    def _partly_filled(self, current: _Pass, value: Value) -> Value | None:
+        is_own = value.storage.id >= current.first_storage
+        return self._blanks.partly_filled.whole_of(value) if is_own else None
 
     def _foreign(self, current: _Pass, value: Value) -> Value | None:
         """The result itself, if it lies in memory that no op made: numpy's, or a buffer that kernels use again."""

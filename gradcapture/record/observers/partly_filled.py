@@ -25,13 +25,19 @@ class PartlyFilled:
         self._progress: dict[Storage, _Progress] = {}
         tape.interest.reasons.append(self._progress)
 
-    def follow(self, blank: Value) -> None:
-        self._progress.setdefault(blank.storage, _Progress(blank))
+    def __bool__(self) -> bool:
+        return bool(self._progress)
 
-    def before_write(self, value: Value) -> None:
-        progress = self._progress.get(value.storage)
-        if progress is not None and progress.last_writer != self._tape.written.get(value.storage):
-            self.forget(value.storage)  # a collective or a kernel's node has written to it
+    def before_write(self, value: Value, blank: Value | None) -> None:
+        """`blank` is the whole tensor, if no op has written to it yet."""
+        if blank is not None:
+            self._progress[blank.storage] = _Progress(blank)
+        elif (progress := self._progress.get(value.storage)) and self._is_outdated(progress):
+            self._forget(value.storage)
+
+    def _is_outdated(self, progress: _Progress) -> bool:
+        """Whether a collective or a kernel's node has written to it."""
+        return progress.last_writer != self._tape.written.get(progress.whole.storage)
 
     def after_op(self, op: Op) -> None:
         for value in op.writes if self._progress else ():
@@ -42,15 +48,15 @@ class PartlyFilled:
             progress.last_writer = self._tape.written.get(value.storage)
             self._tape.interest.storages.add(value.storage)
             if progress.bytes_set >= progress.whole.nbytes:
-                self.forget(value.storage)
+                self._forget(value.storage)
 
     def whole_of(self, value: Value) -> Value | None:
         """The tensor that this value is a part of, if the value has more bytes than ops have set there."""
         progress = self._progress.get(value.storage)
-        if progress is None or progress.last_writer != self._tape.written.get(value.storage):
+        if progress is None or self._is_outdated(progress):
             return None
         return progress.whole if 0 < progress.bytes_set < min(value.nbytes, span_nbytes(value)) else None
 
-    def forget(self, storage: Storage) -> None:
+    def _forget(self, storage: Storage) -> None:
         if self._progress.pop(storage, None):
             self._tape.interest.review(storage)

@@ -105,6 +105,8 @@ class UnseenWrites:
                 if _was_freed(op, value):
                     self._placeholders.add(value.storage)
                 self._report(value, "such as a C++ or CUDA extension, or else the job read uninitialised memory")
+        self._blanks.keep_padding(op)
+        self._blanks.before_writes(op)
 
     def is_placeholder(self, tensor: torch.Tensor) -> bool:
         return was_emptied(tensor) or self._tape.value_of(tensor).storage in self._placeholders

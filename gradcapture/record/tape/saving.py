@@ -61,6 +61,7 @@ class Saver:
         self._allow = allow
         self._files = TensorWriter(folder)
         self._accounted: dict[Storage, RangeMap[bool]] = defaultdict(lambda: RangeMap(False))
+        self._padded: set[Storage] = set()
         self._last_state: tuple[torch.Tensor, str | None] | None = None
         self.whole = True
         """Nothing has had to be left out."""
@@ -108,6 +109,13 @@ class Saver:
         if memory is not None and not storage.external and memory.nbytes() > storage.nbytes:
             self._keep_contents(storage, memory, storage.nbytes, memory.nbytes())
             storage.nbytes = memory.nbytes()
+
+    def padding(self, storage: Storage) -> None:
+        """Keep what a storage from `empty` holds, for replay to begin it with. No op sets some of those bytes."""
+        memory = self._values.memory(storage)
+        if memory is not None and storage not in self._padded:
+            self._padded.add(storage)
+            self._keep_contents(storage, memory, 0, memory.nbytes())
 
     def _keep_contents(self, storage: Storage, memory: torch.UntypedStorage, start: int, stop: int) -> None:
         with hidden():
