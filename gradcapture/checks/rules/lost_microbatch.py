@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from itertools import groupby
+from operator import or_
+
+from msgspec import structs
 
 from gradcapture.analysis.flow import ITEM, UNSCALE, Flow
 from gradcapture.checks.rule import HERE, NAMES, Draft, Rule
-from gradcapture.ir import Node, Snapshot, Storage, Value
+from gradcapture.checks.step import StepSummary
+from gradcapture.ir import Graph, Node, Run, Snapshot, Storage, Value
 from gradcapture.ir.location import Location, location_of
 from gradcapture.ir.matching import is_point_to_point
 from gradcapture.ir.memory import RangeMap, overlap, span, strided_parts
@@ -18,10 +24,15 @@ from gradcapture.text.notation import numbers_text, op_text
 
 BatchBits = int
 """A set of micro-batches, with one bit for each."""
+_ACCUMULATE = "AccumulateGrad"
 
 
 class LostMicrobatch(Rule):
     name = "lost-microbatch"
+
+    def __init__(self) -> None:
+        self._has_later_step = False
+        """A step after step 0 was captured to its end."""
 
     def structure(self, flow: Flow) -> Iterable[Draft]:
         graph = flow.graph
@@ -31,25 +42,40 @@ class LostMicrobatch(Rule):
         if any(node.id < backward[-1].id for node in flow.updates.values()):
             return  # a closure or a perturbation: each pass has had its effect on the weights
         trained = _trained_parameters(flow)
-        probes = _probe_batches(flow)
-        arrived = _batches_in_gradients(flow)
-        arrived_anywhere = 0
-        for batches in arrived.values():
-            arrived_anywhere |= batches
+        updated = [state.after for state in graph.parameters.values() if state.after]
+        contents = _batches_in(flow, [*graph.gradients.values(), *updated])
+        in_gradients = reduce(or_, map(contents.__getitem__, graph.gradients.values()), 0)
+        in_weights = reduce(or_, map(contents.__getitem__, updated), 0)
+        absent = {batch for batch in trained if not _has_batch(in_gradients, batch)}
+        applied_otherwise = {batch for batch in absent if _has_batch(in_weights, batch)}  # as in gradient surgery
+        measured = _measured_batches(flow)
+        excused = _probe_batches(flow, measured) | applied_otherwise
 
-        for name, batches in arrived.items():
-            expected = [batch for batch, names in trained.items() if name in names and batch not in probes]
-            kept = [batch for batch in expected if _has_batch(batches, batch)]
+        for name, gradient in graph.gradients.items():
+            expected = [batch for batch, names in trained.items() if name in names and batch not in excused]
+            kept = [batch for batch in expected if _has_batch(contents[gradient], batch)]
             lost = []
             for batch in expected:
                 if batch in kept:
                     continue
                 # A pass that trains other parameters too, as a GAN's does, may clear these on purpose.
                 is_like_a_kept_one = any(trained[batch] == trained[other] for other in kept)
-                if is_like_a_kept_one or not _has_batch(arrived_anywhere, batch):
+                if is_like_a_kept_one or batch in absent:
                     lost.append(batch)
             if lost and kept:
-                yield _explain(flow, name, sorted(lost), sorted(kept))
+                draft = _explain(flow, name, sorted(lost), sorted(kept))
+                yield _perhaps_meant(draft) if (absent & measured).issuperset(lost) else draft
+
+    def across(self, step: StepSummary, drafts: Sequence[Draft]) -> Iterable[Draft]:
+        if step.number > 0 and all(structure.ended for structure, _ in step.structures()):
+            self._has_later_step = True
+        return drafts
+
+    def finish(self, run: Run, drafts: Sequence[Draft]) -> Iterable[Draft]:
+        """Step 0 also holds the backward passes of the job's set-up: a warm-up, or an estimate of curvature."""
+        if self._has_later_step and all(draft.step == 0 for draft in drafts):
+            return ()
+        return drafts
 
 
 def _has_batch(batches: BatchBits, batch: int) -> bool:
@@ -59,20 +85,39 @@ def _has_batch(batches: BatchBits, batch: int) -> bool:
 def _trained_parameters(flow: Flow) -> dict[int, set[str]]:
     """For each micro-batch, the parameters that its backward went through."""
     trained: dict[int, set[str]] = defaultdict(set)
-    calls_with_backward = {node.call for node in flow.graph.nodes if node.call and node.phase == "backward"}
+    backward = _backward_for_update(flow.graph)
+    differentiated = {node.forward for node in backward}
+    calls_with_backward = {node.call for node in backward if node.call}
     for name, nodes in flow.uses.items():
         for node in nodes:
-            if node.id in flow.differentiated or node.call in calls_with_backward:
+            if node.id in differentiated or node.call in calls_with_backward:
                 trained[node.microbatch].add(name)
     return trained
 
 
-def _probe_batches(flow: Flow) -> set[int]:
+def _backward_for_update(graph: Graph) -> list[Node]:
+    """The backward ops, without the calls of `autograd.grad` that serve a gradient penalty or a saliency map.
+
+    Such a call counts only where the job gets all its gradients that way, and does not differentiate it again.
+    """
+    passes = [list(nodes) for phase, nodes in groupby(graph.nodes, lambda node: node.phase) if phase == "backward"]
+    chosen = [nodes for nodes in passes if any(node.autograd == _ACCUMULATE for node in nodes)]
+    if not chosen:
+        differentiated = {node.forward for nodes in passes for node in nodes}
+        chosen = [nodes for nodes in passes if all(node.recompute or node.id not in differentiated for node in nodes)]
+    return [node for nodes in chosen for node in nodes]
+
+
+def _measured_batches(flow: Flow) -> set[int]:
+    """Those whose backward went into a number that the job took with `.item()`."""
+    items = [node for node in flow.graph.nodes if stem(node.op) == ITEM]
+    return {node.microbatch for node in flow.upstream(items) if node.forward is not None}
+
+
+def _probe_batches(flow: Flow, measured: set[int]) -> set[int]:
     """Micro-batches whose gradients were never meant for the update: a dry run, or one that is only measured."""
     nodes = flow.graph.nodes
-    accumulated = {node.microbatch for node in nodes if node.autograd == "AccumulateGrad"}
-    items = [node for node in nodes if stem(node.op) == ITEM]
-    measured = {node.microbatch for node in flow.upstream(items) if node.forward is not None}
+    accumulated = {node.microbatch for node in nodes if node.autograd == _ACCUMULATE}
     probes = measured - accumulated
     is_pipeline = any(node.collective and is_point_to_point(node.collective) for node in nodes)
     if is_pipeline and (0 not in accumulated or any(node.op == UNINITIALISED for node in nodes)):
@@ -106,14 +151,13 @@ class _BatchesByByte:
                 by_byte.set(start, stop, batches)
 
 
-def _batches_in_gradients(flow: Flow) -> dict[str, BatchBits]:
-    """For each gradient, the micro-batches whose backward went into it."""
-    graph = flow.graph
+def _batches_in(flow: Flow, snapshots: list[Snapshot]) -> dict[Snapshot, BatchBits]:
+    """For each of these, the micro-batches whose backward went into it."""
     memory = _BatchesByByte()
-    arrived: dict[str, BatchBits] = {}
-    for item in in_time_order(graph.nodes, reversed(graph.gradients.values())):
+    arrived: dict[Snapshot, BatchBits] = {}
+    for item in in_time_order(flow.graph.nodes, snapshots):
         if isinstance(item, Snapshot):
-            arrived[item.name] = memory.read([item.value])
+            arrived[item] = memory.read([item.value])
             continue
         computes_gradient = item.forward is not None and not flow.passes_on(item)
         own_batch = 1 << item.microbatch if computes_gradient else 0
@@ -146,6 +190,11 @@ def _explain(flow: Flow, name: str, lost: list[int], kept: list[int]) -> Draft:
     text = f"only {subject} the update of {NAMES}: the gradient of {numbers_text(lost)} is {fate}."
     fix = "Add to the gradient, and clear it once for each update."
     return Draft(severity="error", text=text, fix=fix, key=place.source, place=place, parameters=(name,))
+
+
+def _perhaps_meant(draft: Draft) -> Draft:
+    fix = "The job first takes a number from that gradient, so it may mean to drop it, as when it skips a spike."
+    return structs.replace(draft, severity="note", fix=fix)
 
 
 def _start_of_backward(flow: Flow, batch: int) -> Location | None:

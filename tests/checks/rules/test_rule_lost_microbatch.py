@@ -1,14 +1,16 @@
 import pytest
+import torch
 from graphs import build_run
 from verdicts import (
     WEIGHT,
     Verdict,
     apply,
     findings_of,
+    healthy_step,
     verdicts,
 )
 
-from gradcapture import check
+from gradcapture import capture, check
 
 JOIN_LINE = 40
 
@@ -75,3 +77,57 @@ def test_a_gradient_that_is_only_measured_is_silent():
         return second
 
     assert findings_of(two_batches(measure)) == []
+
+
+def critic_and_slope(create_graph):
+    critic = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1))
+    points = torch.ones(4, 4, requires_grad=True)
+    return critic, lambda: torch.autograd.grad(critic(points).sum(), points, create_graph=create_graph)[0]
+
+
+@pytest.mark.parametrize("accumulates", [True, False])
+def test_a_gradient_penalty_need_not_reach_the_last_bias(accumulates, tmp_path):
+    critic, slope = critic_and_slope(create_graph=True)
+    with capture(critic, dir=tmp_path / "out", formats=[]):
+        loss = slope().square().sum() + critic(torch.ones(4, 4)).sum()
+        if accumulates:
+            loss.backward()
+        else:
+            torch.autograd.grad(loss, list(critic.parameters()))
+    assert check(tmp_path / "out") == []
+
+
+@pytest.mark.parametrize("cleared", [True, False])
+def test_a_saliency_map_is_no_micro_batch(cleared, tmp_path):
+    critic, slope = critic_and_slope(create_graph=False)
+    with capture(critic, dir=tmp_path / "out", formats=[]):
+        slope()
+        for _ in range(2):
+            if cleared:
+                critic.zero_grad()
+            critic(torch.ones(4, 4)).sum().backward()
+    assert ["only micro-batch 2 of 1-2" in finding.message for finding in check(tmp_path / "out")] == [True] * cleared
+
+
+def test_what_only_step_0_drops_is_its_set_up():
+    def step(g):
+        (two_batches(lambda g, first, second: second) if g.step == 0 else healthy_step)(g)
+
+    assert findings_of(step, steps=(0, 2)) == []
+    assert len(findings_of(two_batches(lambda g, first, second: second), steps=(0, 2))) == 1
+
+
+@pytest.mark.parametrize(("adds_it_back", "severities"), [(True, []), (False, ["note"])])
+def test_a_gradient_that_the_job_looks_at_and_clears_is_no_error(adds_it_back, severities, tmp_path):
+    model = torch.nn.Linear(4, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    gradients = []
+    with capture(model, dir=tmp_path / "out", formats=[]):
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(torch.ones(2, 4)).sum().backward()
+            gradients.append(model.weight.grad.flatten())
+        if torch.dot(*gradients) > 0 and adds_it_back:
+            model.weight.grad = sum(gradients)[None]
+        optimizer.step()
+    assert [finding.severity for finding in check(tmp_path / "out")] == severities
