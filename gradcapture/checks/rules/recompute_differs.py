@@ -107,6 +107,11 @@ def _on_new_inputs(flow: Flow) -> set[Node]:
     return found
 
 
+def _is_seed(flow: Flow, node: Node) -> bool:
+    """It is made out of nothing for a backward pass inside another, and no recomputed op uses it."""
+    return not node.reads and not any(reader.recompute for reader in flow.readers[node])
+
+
 def _align(flow: Flow) -> Iterator[tuple[Node, list[Node], Draft | None]]:
     """Each recomputed op with the forward ops that it may repeat, up to the first that repeats none.
 
@@ -135,7 +140,7 @@ def _align(flow: Flow) -> Iterator[tuple[Node, list[Node], Draft | None]]:
             if len(originals) == 1:
                 for again, first in zip(node.outputs, originals[0].outputs, strict=False):
                     first_storages[again.storage] = first.storage
-            if node in needed:
+            if node in needed and not _is_seed(flow, node):
                 draft = _structural_difference(node, candidates, originals, where in lines, inputs in by_inputs)
                 yield node, originals, draft
                 if draft:
@@ -149,6 +154,8 @@ def _structural_difference(
         if stem(node.op) in _ACCUMULATES and node.writes[0].storage.external:
             return _draft(node, "updates a tensor from outside the block for a second time", _STATE, originals[0])
         return None
+    if node.call is not None and not line_ran:
+        return None  # a custom backward may have autograd differentiate a formula of its own
     # Reentrant checkpointing runs forward without gradients, and the first op may be torch's own preparation.
     is_comparable = same_inputs or (stem(node.op) == "addmm" and candidates)
     if out_of_place_stem(node.op) in CHOSEN_BY_TORCH and not is_comparable:

@@ -1,4 +1,5 @@
 import pytest
+import torch
 from graphs import build_run
 
 import gradcapture
@@ -83,3 +84,44 @@ def test_a_call_on_what_backward_computed_repeats_nothing_but_one_on_a_copy_does
         return g.op("aten.lgamma", g.op(made_by, x, forward=0), **fields)
 
     assert len(checkpointed(op("aten.tanh"), again)) == findings
+
+
+class SineByAutograd(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            x = ctx.saved_tensors[0].detach().requires_grad_()
+            return torch.autograd.grad(x.sin(), x, grad)
+
+
+def through_own_formula(model):
+    SineByAutograd.apply(model(torch.ones(2, 4))).sum().backward()
+
+
+def through_cached_gradient(model):
+    def embed():
+        return model(torch.ones(2, 4))
+
+    def replay(grad):
+        with torch.enable_grad():
+            torch.dot(embed().flatten(), cached.grad.flatten()).backward()
+
+    with torch.no_grad():
+        cached = embed()
+    cached.requires_grad_().square().sum().backward()
+    loss = torch.zeros((), requires_grad=True)
+    loss.register_hook(replay)
+    loss.backward()
+
+
+@pytest.mark.parametrize("train", [through_own_formula, through_cached_gradient])
+def test_a_backward_pass_inside_another_may_have_ops_of_its_own(train, tmp_path):
+    model = torch.nn.Linear(4, 4)
+    with gradcapture.capture(model, dir=tmp_path / "out", formats=[]):
+        train(model)
+    assert gradcapture.check(tmp_path / "out") == []
