@@ -69,7 +69,7 @@ class NoGradient(Rule):
         for name in names:
             cut = cuts.get(name)
             is_left_out = optimizer_stepped and not graph.parameters[name].optimizers
-            if is_left_out and (cut or _runs_without_gradients(flow, name)):
+            if is_left_out and (cut or _runs_without_gradients(flow, name) or name in flow.updates):
                 yield _not_trained_here(flow, name)
             elif cut:
                 yield _explain_cut(graph, name, cut)
@@ -100,6 +100,7 @@ class NoGradient(Rule):
 
     def finish(self, run: Run, drafts: Sequence[Draft]) -> Iterable[Draft]:
         """A parameter that is trained in some steps only is meant to be, and so is one that only some ranks use."""
+        not_trained = {draft.parameters[0] for draft in drafts if draft.key == _NOT_TRAINED_HERE}
         for draft in drafts:
             name = draft.parameters[0]
             trained_on = self._trained_on[name]
@@ -110,7 +111,7 @@ class NoGradient(Rule):
                 continue
             elif name in self._changing and name not in self._written:
                 yield _updated_out_of_sight(draft)
-            elif draft.key != _NOT_TRAINED_HERE:
+            elif name not in not_trained:
                 yield draft
 
 
@@ -119,7 +120,7 @@ def _runs_without_gradients(flow: Flow, name: str) -> bool:
 
 
 def _not_trained_here(flow: Flow, name: str) -> Draft:
-    """A teacher, a reference model, or the other half of a GAN. `finish` drops the draft, or gives it a text."""
+    """A teacher, a moving average, or the other half of a GAN. `finish` drops the draft, or gives it a text."""
     return Draft(severity="note", text="", key=_NOT_TRAINED_HERE, place=flow.use_of(name), parameters=(name,))
 
 

@@ -87,3 +87,24 @@ def test_a_parameter_that_is_trained_in_another_step_is_silent():
         program(g)
 
     assert findings_of(step, steps=(0, 1)) == []
+
+
+def test_a_teacher_is_silent_in_a_step_that_does_not_call_it():
+    def step(g):
+        if g.step == 0:
+            return step_with(no_grad, optimized=False)(g)
+        g.parameter(WEIGHT)
+        head = g.op("aten.mm", g.input("x"), g.parameter("head.weight"))
+        g.gradient("head.weight", g.backward(g.loss(head)))
+        g.update("head.weight")
+
+    assert findings_of(step, steps=(0, 1)) == []
+
+
+def test_a_moving_average_that_the_step_does_not_call_is_silent():
+    def step(g):
+        average = g.parameter("average.weight")
+        healthy_step(g)
+        g.in_place("aten.lerp_", average, g.graph.parameters[WEIGHT].value)
+
+    assert findings_of(step) == []
