@@ -50,6 +50,13 @@ class Alignment:
         self.in_run[reference] = run
         self.in_reference[run] = reference
 
+    def unpair(self, reference: Node, run: Node) -> None:
+        """Free each of the two from whatever counterpart it has."""
+        if reference in self.in_run:
+            del self.in_reference[self.in_run.pop(reference)]
+        if run in self.in_reference:
+            del self.in_run[self.in_reference.pop(run)]
+
     def unpaired(self) -> tuple[list[Node], list[Node]]:
         """The reference's nodes that have no counterpart, and the run's."""
         return _still_unpaired(self, self.reference.nodes, self.run.nodes)
@@ -173,7 +180,22 @@ def align(reference: Graph, run: Graph) -> Alignment:
     _pair_moved(alignment, *alignment.unpaired())
     _exchange_by_dataflow(alignment)
     _pair_moved(alignment, *alignment.unpaired())  # those that the exchange has set free
+    _pair_waits(alignment)
     return alignment
+
+
+def _pair_waits(alignment: Alignment) -> None:
+    """A wait goes with that of its collective's counterpart. In a job that polls, timing decides where it stands."""
+    run_waits = {node.wait.collective: node for node in alignment.run.nodes if node.wait}
+    if not run_waits:
+        return
+    run_launches = {node.id: counterpart.id for node, counterpart in alignment.in_run.items() if node.collective}
+    for node in alignment.reference.nodes:
+        if node.wait is None or node.wait.collective not in run_launches:
+            continue
+        if counterpart := run_waits.get(run_launches[node.wait.collective]):
+            alignment.unpair(node, counterpart)
+            alignment.pair(node, counterpart)
 
 
 def _without_idle_calls(graph: Graph, nodes: list[Node]) -> list[Node]:
