@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from gradcapture.analysis.flow import is_optimizer_slice
-from gradcapture.ir import Graph, Node, Storage
+from gradcapture.ir import Graph, Node, Storage, Value
 from gradcapture.ir.location import Location, location_of
 from gradcapture.ir.memory import strided_parts
 from gradcapture.text.notation import type_text
@@ -26,9 +26,17 @@ _HAS_WORK = 2
 def _op_hash(node: Node) -> int:
     """Numbers among the arguments are left out: they hold the rank's offsets, and the results of `.item()`."""
     source = node.source
-    values = (node.reads or node.writes) if node.collective else (*node.reads, *node.writes)
-    types = [(value.dtype, value.shape) for value in values]
+    types = [(value.dtype, value.shape) for value in _compared_values(node)]
     return hash((node.op, node.module, node.phase, source and source.line, *types)) & ~_TRAINS | _HAS_WORK
+
+
+def _compared_values(node: Node) -> tuple[Value, ...]:
+    """Of a collective, those that its root has in common with the other ranks."""
+    if node.collective is None:
+        return (*node.reads, *node.writes)
+    if node.collective.kind == "scatter":
+        return node.writes
+    return node.reads or node.writes
 
 
 def op_hashes(graph: Graph) -> bytes:

@@ -11,6 +11,7 @@ import time
 
 import pytest
 import torch
+from graphs import build_run
 from launching import cli, python, start, torchrun, torchrun_args
 from stored_runs import assert_sharing_changes_no_finding
 
@@ -106,6 +107,18 @@ def test_waits_and_logging_do_not_set_a_rank_apart(faults, capsys):
         for tool in ("info", "check"):
             assert "steps 0, 2: ranks 0-1 agree" in command(capsys, tool, faults.path(name, bad=False))[1]
     assert "rank 1 differs from rank 0" in command(capsys, "check", faults.path("rank_0_logs"))[1]
+
+
+def test_the_root_of_a_scatter_agrees_with_the_others():
+    def program(g):
+        whole = g.tensor((8, 8)) if g.rank == 0 else None
+        g.collective("scatter", whole, g.tensor((4, 8)), line=1)
+
+    run = build_run(program, ranks=2)
+    found = groups.Groups()
+    for rank in (0, 1):
+        found.add(run.graph(rank, 0))
+    assert list(found.lines()) == ["step 0: ranks 0-1 agree"]
 
 
 def test_sharing_graphs_between_ranks_changes_no_finding(faults):
