@@ -85,6 +85,20 @@ def in_function_forward() -> bool:
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def function_is_under_no_grad() -> bool:
+    """Whether the outermost running Function was given tensors that require grad, and autograd tied it to none."""
+    context: Any = None  # with `setup_context`, forward is not given one
+    frame = sys._getframe().f_back
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "forward" and code.co_argcount:
+            first = frame.f_locals.get(code.co_varnames[0])
+            if issubclass(type(first), torch.autograd.function.BackwardCFunction):
+                context = first
+        frame = frame.f_back
+    return context is not None and any(context.needs_input_grad) and not context.next_functions
+
+
 _tracing_threads: set[int] = set()
 
 

@@ -241,6 +241,53 @@ def test_an_evaluation_in_the_iteration_is_left_out_and_said_to_be(steps, at_top
     assert f"{__file__}:{evaluate.__code__.co_firstlineno + 4} are taken for evaluation" in note
 
 
+def evaluate_in_eval_mode(model):
+    model.eval()
+    for _ in range(3):
+        model(torch.ones(50, 2))
+    model.train()
+
+
+def evaluate_in_a_function(model):
+    batch = torch.ones(50, 2, requires_grad=True)
+    with torch.no_grad():
+        checkpoint(model, batch, use_reentrant=True)
+
+
+@pytest.mark.parametrize("evaluation", [evaluate_in_eval_mode, evaluate_in_a_function])
+def test_an_evaluation_that_looks_like_training_is_left_out_too(evaluation):
+    model, optimizer = setup()
+    with attach(model, optimizer):
+        for index in range(4):
+            update(model, optimizer)
+            evaluation(model)
+            stamp(index)
+    assert story() == {step: ["1 rows", step] for step in (0, 2)}
+    assert "taken for evaluation" in notes()[0]
+
+
+@pytest.mark.parametrize("from_start", [True, False])
+def test_a_job_may_train_in_eval_mode(from_start):
+    model, optimizer = setup()
+    model.train(not from_start)
+    with attach(model, optimizer):
+        for _ in range(4):
+            update(model, optimizer)
+            model.eval()
+    assert story() == {0: ["1 rows"], 2: ["1 rows"]} and not notes()
+
+
+def test_a_pass_that_was_wrongly_taken_for_evaluation_leaves_one_gap():
+    model, optimizer = setup()
+    with attach(model, optimizer, steps="all"):
+        update(model, optimizer)
+        model.eval()
+        for _ in range(2):
+            update(model, optimizer)
+    run = gradcapture.load("out")
+    assert [[gap.kind for gap in run.graph(0, step).gaps] for step in run.steps] == [[], ["missed_forward"], []]
+
+
 def test_one_evaluation_of_the_bare_model_before_training_is_no_part_of_step_0():
     model, optimizer = setup()
     wrapper = nn.Sequential(model)
@@ -285,6 +332,20 @@ def test_generation_is_in_the_step_and_the_inputs_are_still_those_of_training():
         graph = gradcapture.load("out").graph(0, step)
         assert {name: each.shape for name, each in graph.inputs.items()} == {"input": (2, 2)}
         assert gradcapture.replay(graph).ok
+
+
+def test_a_backward_pass_may_come_before_the_first_pass_with_gradients():
+    model, optimizer = setup()
+    with attach(model, optimizer, tensors=True):
+        for index in range(3):
+            with torch.no_grad():
+                cached = model(torch.ones(3, 2))
+            stamp(index)
+            cached.requires_grad_().square().sum().backward()
+            model(torch.ones(3, 2)).backward(cached.grad)
+            optimizer.step()
+    assert story() == {step: ["3 rows", step, "3 rows"] for step in (0, 2)}
+    assert gradcapture.replay(gradcapture.load("out").graph(0, 2)).ok
 
 
 def test_a_long_generation_is_bounded():

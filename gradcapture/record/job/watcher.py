@@ -12,6 +12,7 @@ from torch import nn
 
 from gradcapture.frameworks.modules import has_parameters, parameters
 from gradcapture.record.job import advice
+from gradcapture.record.job.evaluation import EvalMode
 from gradcapture.record.job.events import Events
 from gradcapture.record.job.iterations.recording import Recording
 from gradcapture.record.job.optimizers import FollowedOptimizers
@@ -56,6 +57,7 @@ class Watcher:
         self._open: OpenStep | None = None
         self._boundaries = Boundaries.MODULE_CALLS
         self._has_predicted = False
+        self._eval_mode = EvalMode()
         self._is_done = False
         """No chosen step is left."""
         self._events = Events(session, self)
@@ -169,13 +171,27 @@ class Watcher:
             if self.index == 0 and self._open is not None and not self._open.stage.has_trained:
                 self._end()
             self._boundaries = Boundaries.MODULE_CALLS
-        if not (torch.is_grad_enabled() or private.in_function_forward()):
+        if not self._may_train(module):
             self._forward_without_gradients(module, inputs)
             return
         opened = self._current(module)
+        self._eval_mode.note_training_pass(module, in_first_step=self.index == 0)
         opened.stage = opened.stage.after_forward()
         if module is not None and id(module) not in self._trained_models:
             self._trained_models[id(module)] = module
+
+    def _may_train(self, module: nn.Module | None) -> bool:
+        """Whether a backward pass may follow from this forward pass."""
+        in_function = private.in_function_forward()
+        if not torch.is_grad_enabled() and not in_function:
+            return False
+        is_in_step = self._open is not None and self._open.stage.has_trained and not self._is_over()
+        if is_in_step or self._boundaries.set_by_job:
+            return True
+        if in_function and module is not None and private.function_is_under_no_grad():
+            return False
+        # With several optimizers, one model is often put in eval mode for another's update.
+        return not (len(self._optimizers.members) == 1 and self._eval_mode.evaluates(module))
 
     def _forward_without_gradients(self, module: nn.Module | None, inputs: Any) -> None:
         self._has_predicted = True
@@ -202,17 +218,25 @@ class Watcher:
 
     def backward(self) -> None:
         opened = self._open
-        if opened is None or self._is_backward_of_next_step(opened):
+        if self._eval_mode.note_backward():
+            opened = self._begin_late("the forward pass ran in eval mode, and was taken for an evaluation")
+        elif opened is None and self._has_predicted and self._recording.has_top_of_iteration():
+            opened = self._current()  # a loss on what the model gave without gradients, as in gradient caching
+        elif opened is None or self._is_backward_of_next_step(opened):
             self._infer_boundaries(Boundaries.NO_MODULE_SEEN)
-            opened = self._begin_here()
-            if step := self._session.step:
-                message = "the forward pass called no nn.Module, and was over before the step was seen to begin"
-                step.tape.guarded(step.tape.gap, "missed_forward", message)
+            why = "the forward pass called no nn.Module, and was over before the step was seen to begin"
+            opened = self._begin_late(why)
         elif not opened.stage.has_trained:
             self._current()
         else:
             self._recording.runs_backward()
         opened.stage = opened.stage.after_backward()
+
+    def _begin_late(self, why: str) -> OpenStep:
+        opened = self._begin_here()
+        if step := self._session.step:
+            step.tape.guarded(step.tape.gap, "missed_forward", why)
+        return opened
 
     def _is_backward_of_next_step(self, opened: OpenStep) -> bool:
         if self._boundaries is not Boundaries.NO_MODULE_SEEN:

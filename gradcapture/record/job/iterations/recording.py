@@ -83,6 +83,12 @@ class Recording:
             return False
         return self._session.stopped or not self._capture.wants_after(self._next - 1)
 
+    def has_top_of_iteration(self) -> bool:
+        """Whether the iteration that the job is in is being recorded, though it has not trained yet."""
+        if self.stage is not Stage.HEAD or self._left_out is not None or self._head.loop is None:
+            return False
+        return self._head.loop.contains(positions.here())
+
     def _is_chosen(self, index: int) -> bool:
         return self._capture.wants_step(index) and not self._session.stopped
 
