@@ -89,6 +89,8 @@ def _crossed(traffic: Traffic, channel: Channel, calls: Mapping[int, RankCall], 
         second = calls[b].call
         if rooted and not disagree and first.place.source != second.place.source:
             continue
+        if rooted and not disagree and bool(first.carries) != bool(second.carries):
+            continue  # A rank that only receives into a buffer does not show what that is for.
         if (traffic.summaries[a].fed_by is None) != (traffic.summaries[b].fed_by is None):
             continue
         if _makes(channel, b, first) or _makes(channel, a, second):

@@ -41,7 +41,8 @@ class TrainingWork:
     def is_idle(self, snapshot: Snapshot) -> bool:
         if snapshot.phase == "forward" and self._call_starts:
             # A call's last marker has the place at which the next call's inputs are named, so it may be of either.
-            calls = bisect_left(self._call_starts, snapshot.at), bisect_right(self._call_starts, snapshot.at)
+            later = bisect_right(self._call_starts, snapshot.at)
+            calls = bisect_left(self._call_starts, snapshot.at) or later, later
             if self._training_calls.isdisjoint(calls):
                 return True
         return snapshot.microbatch not in self.microbatches

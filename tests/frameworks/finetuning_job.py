@@ -14,7 +14,8 @@ import torch.distributed as dist
 
 import gradcapture
 
-os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")  # TRL reports each trainer that is made
+if __name__ == "__main__":  # Its tests import it, and other tests download a model.
+    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")  # TRL reports each trainer that is made
 
 STEPS = 3
 CAPTURED = [0, 2]

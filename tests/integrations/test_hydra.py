@@ -78,11 +78,11 @@ def test_an_app_under_run_keeps_its_overrides(page):
     for graph in (whole.graph(step=2), own.graph(step=2)):
         assert graph.complete and set(graph.gradients) == {"weight", "bias"}
         assert all(node.kwargs["alpha"] == -0.5 for node in graph.nodes if node.phase == "optimizer")
-    # The two recorders do not see each other. Only one has step 1, which ends with drawing the next batch.
+    # The two recorders do not see each other. Only one has step 1.
     # Older torch adds a `detach` for each mode that is on.
     graphs = whole.graph(step=1), whole.graph(step=2), own.graph(step=2)
     alone, outer, inner = ([node.op for node in graph.nodes if "detach" not in node.op] for graph in graphs)
-    assert outer == inner == alone[:-1]
+    assert outer == inner == alone
 
 
 def test_the_group_leaves_an_apps_own_keys_alone_and_survives_our_use_of_hydra(tmp_path):

@@ -144,7 +144,7 @@ class _MaskSweep:
             self._take(sweep.live, mask)
 
     def _communicate(self, node: Node, spans: list[Span], waits: list[Node]) -> None:
-        for value in self._received(node.id):
+        for value in self._received(node.id) if node.writes else ():  # the root of a broadcast keeps what it has
             self.live.remove(value)
         owed = self.owed.get(node.id, {})
         answering = dict(self.answering) if node.id in self.goal.round_trips else {}

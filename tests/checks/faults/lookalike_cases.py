@@ -134,7 +134,7 @@ def generator_steps_in_between(bad):
         for_critic.zero_grad()
         loss_of(critic(fake.detach())).backward()  # <fake_detached>
         for_critic.step()
-        if not bad:
+        if not bad and index % 2:
             loss_of(critic(generator(batch(index, 0))) - 1).backward()
             for_generator.step()
             for_generator.zero_grad()
