@@ -122,8 +122,9 @@ def teacher_inside_the_model(bad):
     return data_parallel(model, params=list((model if bad else model.student).parameters()))
 
 
-@case
+@case(steps=[0, 3])
 def generator_steps_in_between(bad):
+    """It steps in every other iteration, so its first update is step 2."""
     generator = Model()
     critic = copy.deepcopy(generator)
     for_critic = torch.optim.SGD([*critic.parameters(), *(generator.parameters() if bad else ())], lr=0.1)
