@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -86,7 +87,7 @@ class Replicas:
             self._declared = [current_pattern(pattern, holders) for pattern in self._declared]
         for name, held in holders.items():
             drifted = self._drifted.get(name)
-            if drifted and all(_start_equal(ranks, held) for ranks in drifted):
+            if drifted and all(_start_or_end_equal(ranks, held) for ranks in drifted):
                 self.rejoined.add(name)
             first = next(iter(held.values()))
             if len(first.ddp) == len(held) and all(each is first for each in held.values()):
@@ -165,8 +166,15 @@ def _by_parameter(summaries: Mapping[int, Summary]) -> dict[str, dict[int, RankP
     return holders
 
 
-def _start_equal(ranks: tuple[int, ...], held: dict[int, RankParameter]) -> bool:
-    return all(rank in held for rank in ranks) and len({held[rank].before for rank in ranks}) == 1
+def _start_or_end_equal(ranks: tuple[int, ...], held: dict[int, RankParameter]) -> bool:
+    if not all(rank in held for rank in ranks):
+        return False
+    starts = {held[rank].before for rank in ranks}
+    ends = {held[rank].after for rank in ranks}
+    if len(starts) == 1:
+        return True
+    end, *others = ends
+    return not others and end is not None and math.isfinite(end.norm)  # weights that all turn NaN look equal too
 
 
 def _megatron_replicates(flags: Mapping[str, int]) -> bool:

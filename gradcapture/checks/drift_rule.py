@@ -56,8 +56,8 @@ class DriftRule(Rule):
         rejoined = self._replicas.rejoined if self._replicas else set()
         for draft in drafts:
             if draft.parameters and draft.parameters[0] in rejoined:
-                text = f"the copies of {NAMES} part, but a later step begins with equal copies again."
-                fix = "Something outside the captured steps brings them together, as local SGD does."
+                text = f"the copies of {NAMES} part, but a later step begins or ends with equal copies again."
+                fix = "Something brings them together now and then, as local SGD does."
                 draft = structs.replace(draft, severity="note", text=text, fix=fix, key=REJOINED)
             yield draft
 

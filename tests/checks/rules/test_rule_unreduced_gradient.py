@@ -56,6 +56,15 @@ def test_without_an_update_the_sync_may_be_still_to_come():
     assert "the end of the capture, which has no update" in found[0].message
 
 
+def test_copies_that_a_later_step_averages_are_a_note():
+    def step(g):
+        apply(g, local_gradient(g, holds=1.0 + g.step * g.rank))
+        if g.step:
+            g.all_reduce(g.graph.parameters[WEIGHT].value, holds=3.0)
+
+    assert {finding.severity for finding in findings_of(step, ranks=2, steps=(0, 1))} == {"note"}
+
+
 def test_copies_that_are_equal_again_later_are_a_note():
     found = findings_of(lambda g: apply(g, local_gradient(g)), ranks=2, steps=(0, 1))
     assert verdicts(found) == [Verdict("unreduced-gradient", "note", [0, 1], [WEIGHT], USE_LINE)]
