@@ -426,6 +426,16 @@ def test_a_gans_steps_are_still_numbered_by_their_updates():
     assert len(notes()) == 1 and "step 3 is not its iteration's first update" in notes()[0]
 
 
+def test_an_iteration_that_goes_on_in_the_next_step_is_said_to():
+    model, optimizer = setup()
+    with attach(model, optimizer, steps=[0]):
+        for _ in range(2):
+            update(model, optimizer)
+            update(model, optimizer, rows=2)
+    assert story() == {0: ["1 rows"]}
+    assert "the rest of the iteration is left out" in notes()[0]
+
+
 def test_an_optimizer_that_steps_in_no_captured_step_is_named():
     generator, critic = nn.Linear(2, 2), nn.Linear(2, 1)
     optimizers = torch.optim.SGD(critic.parameters(), lr=0.1), torch.optim.Adam(generator.parameters())

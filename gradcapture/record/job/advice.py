@@ -46,6 +46,11 @@ def begins_inside_iteration(step: int) -> str:
     return f"step {step} is not its iteration's first update, and lacks what came before; {setting} would catch both"
 
 
+def ends_inside_iteration(line: str) -> str:
+    rest = "the rest of the iteration is left out; capture.steps=all would catch it"
+    return f"the pass with gradients at {line} begins the next step, so {rest}"
+
+
 def optimizer_left_out(kind: str) -> str:
     return f"one of the job's optimizers ({kind}) stepped in no captured step; capture.steps=all would catch its update"
 

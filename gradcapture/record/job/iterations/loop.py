@@ -29,6 +29,12 @@ class Iteration:
             return False
         return is_before(position, self._work) or (position == self._work != self._update)
 
+    def goes_on_at(self, position: Position) -> bool:
+        """Whether it is in the loop and below the update, in a loop whose passes so far have been above it."""
+        if self.loop is None or self.updates_first:
+            return False
+        return self.loop.contains(position) and is_before(self._update, position)
+
     def contains(self, position: Position) -> bool:
         """Whether it is in the loop or, where there is none, in the call that trained and updated."""
         return self._body is not None and self._body.contains(position)

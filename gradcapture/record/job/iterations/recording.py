@@ -121,6 +121,8 @@ class Recording:
                     self._session.note(advice.begins_inside_iteration(index))
                 self._begin_training(index, module, position)
             else:
+                if self.stage is Stage.TAIL and self._iteration and self._iteration.goes_on_at(position):
+                    self._session.note(advice.ends_inside_iteration(positions.line_of(position)))
                 self.end()
         self._work = position
         if module is not None:
