@@ -166,6 +166,9 @@ def _optimizer_recipes(case: Case) -> Iterator[Recipe]:
     dtype = PRECISIONS[case.precision]
     settings = common_optimizers._get_optim_inputs_including_global_cliquey_kwargs
     for number, sample in enumerate(settings("cpu", dtype, case.info, skip=("differentiable",))):
+        is_fused_sgd = case.entry == "SGD" and sample.kwargs.get("fused") and sample.kwargs.get("momentum")
+        if is_fused_sgd and dtype is torch.bfloat16:
+            continue  # Its CPU kernel gives other results on each run, also without a capture.
         yield functools.partial(_optimizer_program, case, sample.kwargs, number)
 
 
