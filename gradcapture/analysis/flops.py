@@ -1,7 +1,8 @@
 """Floating-point operations by operator, counted as torch's FlopCounterMode counts them.
 
 That is two for each multiply-add in matrix products, convolutions and attention kernels, and none for anything else.
-The CPU's fused attention counts too, although older torch leaves it out.
+The CPU's fused attention counts too, although older torch leaves it out. So do the kernels that it
+lacks although they stand for ops that it counts: grouped and fused matrix products, and whole recurrent layers.
 """
 
 from __future__ import annotations
@@ -24,14 +25,39 @@ def _product(left: Value, right: Value) -> int:
     return 2 * left.numel * right.shape[-1]
 
 
-@FORMULAS.register("aten.mm", "aten.bmm", "aten._scaled_mm")
+@FORMULAS.register("aten.mm", "aten.bmm", "aten._scaled_mm", "aten._scaled_mm_v2", "aten._int_mm")
 def _matmul(node: Node) -> int:
     return _product(*node.args[:2])
 
 
-@FORMULAS.register("aten.addmm", "aten.baddbmm")
+@FORMULAS.register("aten.addmm", "aten.baddbmm", "aten._addmm_activation")
 def _matmul_plus(node: Node) -> int:
     return _product(*node.args[1:3])
+
+
+@FORMULAS.register("aten._grouped_mm", "aten._scaled_grouped_mm", "aten._scaled_grouped_mm_v2")
+def _grouped_matmul(node: Node) -> int:
+    """Offsets share out one dim among the groups. They are not recorded, so any padding in it counts too."""
+    left, right = node.args[:2]
+    if len(left.shape) == 3 and len(right.shape) == 2:  # each column meets only its own group's matrix
+        return 2 * left.shape[1] * right.numel
+    return _product(left, right)
+
+
+def _recurrence(inputs: Value, weights: Sequence[Value]) -> int:
+    """Each of the weight matrices is applied once to each token."""
+    return 2 * math.prod(inputs.shape[:-1]) * sum(weight.numel for weight in weights if len(weight.shape) == 2)
+
+
+@FORMULAS.register("aten._cudnn_rnn", "aten.miopen_rnn")
+def _rnn(node: Node) -> int:
+    return _recurrence(*node.args[:2])
+
+
+@FORMULAS.register("aten._cudnn_rnn_backward", "aten.miopen_rnn_backward")
+def _rnn_backward(node: Node) -> int:
+    """The gradients of the inputs are always computed, and those of the weights on request."""
+    return _recurrence(*node.args[:2]) * (1 + node.args[-1][3])
 
 
 def _filtering(source: Value, weight: Value, result: Value, transposed: bool) -> int:
@@ -72,6 +98,7 @@ _SDPA_KERNELS = [
     "aten._scaled_dot_product_flash_attention",
     "aten._scaled_dot_product_cudnn_attention",
     "aten._scaled_dot_product_flash_attention_for_cpu",
+    "aten._scaled_dot_product_fused_attention_overrideable",
 ]
 
 

@@ -78,3 +78,48 @@ def test_saved_activations_are_those_that_autograd_keeps():
 def test_a_folder_name_is_not_a_graph(function):
     with pytest.raises(ConfigError, match="not a str"):
         function("out")
+
+
+def flops_of(op, *args):
+    """A tuple stands for a tensor of that shape."""
+
+    def convert(item):
+        if isinstance(item, list):
+            return list(map(convert, item))
+        return (
+            Value(0, "float32", 4, item, (0,) * len(item), 0, Storage(0, 0, "cpu", True))
+            if type(item) is tuple
+            else item
+        )
+
+    return flops(Node(0, f"aten.{op}.default", tuple(map(convert, args))))
+
+
+@pytest.mark.parametrize("op", ["_grouped_mm", "_scaled_grouped_mm"])
+@pytest.mark.parametrize(
+    ("left", "right", "products"),
+    [
+        ((5, 4), (2, 4, 3), [(2, 4, 3), (3, 4, 3)]),
+        ((2, 5, 4), (4, 7), [(5, 4, 3), (5, 4, 4)]),
+        ((5, 9), (9, 3), [(5, 4, 3), (5, 5, 3)]),
+        ((2, 5, 4), (2, 4, 3), [(5, 4, 3), (5, 4, 3)]),
+    ],
+)
+def test_a_grouped_product_costs_what_its_groups_do(op, left, right, products):
+    with FlopCounterMode(display=False) as counter:
+        for rows, inner, columns in products:
+            torch.ones(rows, inner) @ torch.ones(inner, columns)
+    assert flops_of(op, left, right) == counter.get_total_flops()
+    assert flops_of("_scaled_mm_v2", (5, 4), (4, 3)) == flops_of("mm", (5, 4), (4, 3)) > 0
+
+
+def test_cudnns_rnn_costs_what_its_cells_do():
+    model = nn.GRU(3, 5, num_layers=2, bidirectional=True)
+    x, state = torch.ones(7, 2, 3, requires_grad=True), torch.zeros(4, 2, 5, requires_grad=True)
+    with FlopCounterMode(display=False) as forward:
+        output, _ = model(x, state)
+    with FlopCounterMode(display=False) as backward:
+        output.sum().backward()
+    weights = [tuple(weight.shape) for weight in model.parameters()]
+    assert flops_of("_cudnn_rnn", (7, 2, 3), weights) == forward.get_total_flops()
+    assert flops_of("_cudnn_rnn_backward", (7, 2, 3), weights, [True] * 4) == backward.get_total_flops()
