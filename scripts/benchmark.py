@@ -1,6 +1,7 @@
 """What a capture costs, beside other tools, interleaved in one process. docs/performance.md has the figures.
 
 python scripts/benchmark.py [speed] [compute] [gpu] [memory] [ops] [ranks] [check] [start] [simulate]
+                            [launches] [fingerprints] [parameters]
 """
 
 import argparse
@@ -21,6 +22,7 @@ from typing import Any
 
 import psutil
 import torch
+from benchmark_tensors import fingerprints, launches, parameters
 from torch.profiler import ExecutionTraceObserver, ProfilerActivity, profile
 from torch.utils._debug_mode import DebugMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -244,7 +246,7 @@ def simulate() -> None:
 def main() -> None:
     parts: dict[str, Callable[[], None]] = {part.__name__: part for part in (speed, compute, gpu, memory)}
     parts |= {name: functools.partial(_scale, name) for name in ("ops", "ranks", "check")}
-    parts |= {"start": start, "simulate": simulate}
+    parts |= {part.__name__: part for part in (start, simulate, launches, fingerprints, parameters)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; default: all")
     chosen = parser.parse_args().parts or list(parts)

@@ -35,12 +35,13 @@ class Job:
 class Matrix:
     """`matrix["ddp"]` is a Job. The first request runs the case's whole module, or with `one_by_one` just the case."""
 
-    def __init__(self, folder: Path, ranks=RANKS, env=None, only=(), one_by_one=False):
+    def __init__(self, folder: Path, ranks=RANKS, env=None, only=(), one_by_one=False, fresh=True):
         self.folder = folder
         self._ranks = ranks
         self._env = env
         self._only = only
         self._one_by_one = one_by_one
+        self._fresh = fresh and not one_by_one
         folder.mkdir(exist_ok=True)
 
     def __getitem__(self, name):
@@ -65,7 +66,7 @@ class Matrix:
         options = {"cwd": self.folder, "env": self._env, "timeout": 560, "check": False}
         if RANKS[module] > 1:
             # Under the real torchrun each rank has its own hash seed, as in a user's job.
-            fresh = module == "parallel_cases" and not self._one_by_one
+            fresh = module == "parallel_cases" and self._fresh
             done = torchrun(*arguments, nproc=self._ranks[module], fresh=fresh, **options)
         else:
             done = python(*arguments, **options)

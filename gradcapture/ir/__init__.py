@@ -3,7 +3,7 @@
 from gradcapture.ir.fingerprint import Fingerprint
 from gradcapture.ir.graph import Gap, Graph
 from gradcapture.ir.named import Snapshot, State
-from gradcapture.ir.node import PHASES, Collective, FunctionCall, Node, Phase, Region, Role, Source, Wait
+from gradcapture.ir.node import PHASES, Collective, FunctionCall, Node, Phase, Region, Role, Source, StreamWait, Wait
 from gradcapture.ir.placement import Sharding
 from gradcapture.ir.run import RankInfo, Run
 from gradcapture.ir.value import Constant, Storage, Value
@@ -27,6 +27,7 @@ __all__ = [
     "Source",
     "State",
     "Storage",
+    "StreamWait",
     "Value",
     "Wait",
 ]

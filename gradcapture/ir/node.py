@@ -86,6 +86,7 @@ class Collective(Struct, frozen=True):
     """The other side of a send or recv (None for a recv from anyone), or the root of a rooted collective."""
     tag: int = 0
     backend: str = ""
+    """The one that serves its tensors' device."""
     axis: str = ""
     """The group's description, such as the name of its mesh axis."""
     send_splits: tuple[int, ...] = ()
@@ -97,6 +98,11 @@ class Collective(Struct, frozen=True):
     """For a c10d collective that was not waited for when its step ended: whether the job had let go of its handle.
     None where that is not known, as in format version 1."""
 
+    @property
+    def runs_on_stream(self) -> bool:
+        """As NCCL's do: after the group's earlier ones, and with a wait that holds up a stream and not the host."""
+        return "nccl" in self.backend or "xccl" in self.backend
+
 
 class Wait(Struct, frozen=True):
     """The point from which a collective's results may be used."""
@@ -105,6 +111,18 @@ class Wait(Struct, frozen=True):
     """The id of the node that launched it; None if that was before this step."""
     observed: bool
     """False where the wait is out of sight (DDP waits in C++) and was inferred from the first use of the result."""
+
+
+class StreamWait(Struct, frozen=True):
+    """The job made one stream, or the host, wait for another's work. Streams are numbered as in `Node.stream`."""
+
+    at: int
+    """Just before the node with this id."""
+    waiter: int | None
+    """None for the host."""
+    stream: int
+    up_to: int
+    """It waited for that stream's nodes with a lower id."""
 
 
 class FunctionCall(Struct, eq=False):

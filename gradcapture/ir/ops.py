@@ -61,6 +61,14 @@ def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
     return Parameter(position, name, default).read(node.args, node.kwargs)
 
 
+def blocking_arguments(node: Node) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """Its arguments, but a copy to the host waits. The job's own wait for one is no node, and so is not run again."""
+    name = out_of_place_stem(node.op)
+    if name not in ("_to_copy", "copy", "_foreach_copy") or all(value.device != "cpu" for value in node.writes):
+        return node.args, node.kwargs
+    return node.args[:2], {key: item for key, item in node.kwargs.items() if key != "non_blocking"}
+
+
 class Parameter(NamedTuple):
     """Where an operator takes one of its arguments."""
 

@@ -30,6 +30,7 @@ from gradcapture.record.observers.markers import Markers
 from gradcapture.record.observers.optimizer_shards import OptimizerShards
 from gradcapture.record.observers.parameters import ParameterTable, optimizer_parameters
 from gradcapture.record.observers.regions import Regions
+from gradcapture.record.observers.stream_waits import StreamWaits
 from gradcapture.record.observers.unseen import UnseenWrites
 from gradcapture.record.observers.waits import Waits
 from gradcapture.record.tape.backlog import Backlog
@@ -44,7 +45,7 @@ from gradcapture.record.tape.values import ValueTable
 from gradcapture.store import records
 from gradcapture.store.writer import GraphWriter
 from gradcapture.torchapi import private
-from gradcapture.torchapi.fingerprint.device import forget_tables
+from gradcapture.torchapi.fingerprint.kernels import forget_tables
 from gradcapture.torchapi.patches import Patches
 from gradcapture.torchapi.private import never_compiled
 from gradcapture.torchapi.tensors import tensors_in
@@ -85,6 +86,7 @@ class Step:
         self._markers = Markers(tape, self._waits, patches)
         for observer in (self._waits, self._table, self._markers, self._gradients):
             self.ops.observers.append(observer.before_op)
+        StreamWaits(tape, self.mode, self.ops, self._waits, patches)
         watch_formulas(tape, self.ops)
         blanks = Blanks(tape, self.ops)
         kernels = FunctionKernels(tape, self.ops, blanks)
@@ -246,20 +248,25 @@ class Step:
                     self._markers.outputs(None, "loss", root)
             self.tape.flush()
         tracker.claim_nodes(None, False)
-        tracker.backwards.append(Backward(create_graph, tracker.sources.number_of(tracker.sources.line())))
+        source = tracker.sources.number_of(tracker.sources.line())
+        if source is None and tracker.backwards:  # a device's thread has no frame of the user's
+            source = tracker.backwards[-1].source
+        tracker.backwards.append(Backward(create_graph, source))
         tracker.push_fresh()
         return True
 
     def backward_given(self, roots: Sequence[Any], gradients: Sequence[Any]) -> None:
         self.collectives.receives.given_to_backward(roots, gradients)
+        self.tape.tracker.note_earlier_nodes([*roots, *gradients])
 
     def exit_backward(self, inputs: Sequence[Any], returned: Sequence[Any] | None, raised: bool) -> None:
         tracker = self.tape.tracker
         outermost = len(tracker.backwards) == 1
         if outermost and self._waits_in_backward and not raised:
             self._waits.infer(self._first_of_backward)
+        tracker.adopt_new_nodes(returned or ())
         tracker.pop()
-        tracker.backwards.pop()
+        self.tape.order.backward_ended(tracker.backwards.pop().leaf_streams)
         if outermost and not raised:
             tracker.phase = "other"
             self._gradients.after_backward(inputs, returned)
@@ -405,5 +412,6 @@ class Step:
         self.tape.writer.close()
         # The parts refer to each other, and so would keep the step's tables until a full garbage collection.
         self.ops.observers.clear()
+        self.ops.before_results.clear()
         self.ops.followers.clear()
         forget_tables()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from gradcapture.ir import Gap, Source
+from gradcapture.ir import Gap, Source, StreamWait
 from gradcapture.ir.memory import hull
 from gradcapture.ir.value import Storage, Value
 from gradcapture.store import records
@@ -33,6 +33,7 @@ class Program:
         self.calls: dict[int, records.CallRecord] = {}
         self.regions: dict[int, records.RegionRecord] = {}
         self.gaps: list[Gap] = []
+        self.stream_waits: list[StreamWait] = []
         self.end: records.End | None = None
         """The last record, if it is of this kind."""
         self._types: dict[int, tuple[TypeRecord, int]] = {}
@@ -104,6 +105,8 @@ class Program:
                 self.layouts[len(self.layouts)] = record
             case records.GapRecord():
                 self.gaps.append(record.gap)
+            case records.StreamWaitRecord():
+                self.stream_waits.append(record.wait)
 
     def full_name(self, model: int | None, name: str) -> str:
         """A name within a model, after that model's prefix."""

@@ -54,7 +54,8 @@ def build_graph(chunks: Iterable[Chunk], path: Path, rank: int, step: int) -> Gr
 def first_fields(program: Program, part: records.RankPart, path: Path) -> dict[str, Any]:
     """The fields of a Graph that need no building."""
     header = structs.asdict(part.header) if part.header else {}
-    return {**header, "gaps": list(program.gaps), "saved": Excerpts(SavedTensors(path.parent / "tensors"))}
+    saved = Excerpts(SavedTensors(path.parent / "tensors"))
+    return {**header, "gaps": list(program.gaps), "stream_waits": list(program.stream_waits), "saved": saved}
 
 
 def _fill(graph: Graph, program: Program, part: records.RankPart) -> None:

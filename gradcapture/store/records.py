@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
-from gradcapture.ir import Collective, Fingerprint, Gap, Phase, Role, Sharding, Wait
+from gradcapture.ir import Collective, Fingerprint, Gap, Phase, Role, Sharding, StreamWait, Wait
 from gradcapture.ir.fingerprint import SKETCHES
 
 TENSOR: dict[str, Any] = {}
@@ -256,6 +256,10 @@ class ShardedRecord(Record, tag=21):
     layout: int
 
 
+class StreamWaitRecord(Record, tag=22):
+    wait: StreamWait
+
+
 class Shard(Struct, array_like=True, frozen=True):
     """Which part of the whole tensor a rank holds. The fields are `Sharding`'s."""
 
@@ -312,6 +316,7 @@ _KeptRecord = (
     | GapRecord
     | End
     | SizeRecord
+    | StreamWaitRecord
 )
 AnyRecord = _KeptRecord | Header | Signature | StatsRecord | ShardingRecord | FreedRecord | ContentsRecord
 """What a writer is given, and what format version 1 stored."""

@@ -43,6 +43,8 @@ class _Saver:
                 snapshots = entry if table == "markers" else [entry]
                 for snapshot in snapshots:
                     self.named(table, name, snapshot)
+        for wait in graph.stream_waits:
+            self.writer.add(records.StreamWaitRecord(wait))
         for gap in graph.gaps:
             self.writer.add(records.GapRecord(gap))
         self.writer.add(records.End(graph.replayable))

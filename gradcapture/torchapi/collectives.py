@@ -11,6 +11,7 @@ from gradcapture.ir import Collective, Value
 from gradcapture.torchapi import private
 from gradcapture.torchapi.effects import Effects
 from gradcapture.torchapi.reduce_ops import reduce_op_name
+from gradcapture.torchapi.tensors import tensors_in
 
 RESULT = "<result>"
 
@@ -75,6 +76,13 @@ WAITS = {"wait_tensor", "wait_tensors"}
 """The functional waits. The second takes the results of one coalesced collective."""
 
 
+def _backend(group: Any, named: dict[str, Any]) -> str:
+    """The group's own name for it may be "undefined", or list one for each kind of device."""
+    tensor = next(iter(tensors_in(named)), None)
+    serving = None if tensor is None else private.backend_name(group, tensor.device)
+    return serving or str(dist.get_backend(group))
+
+
 class CollectiveDescriber:
     """Describes one graph's collectives. It must be shown them in order, since it gives each its position."""
 
@@ -102,7 +110,7 @@ class CollectiveDescriber:
             reduce_op=reduce_op_name(named["reduce_op"]) if "reduce_op" in named else None,
             peer=peer,
             tag=tag,
-            backend=str(dist.get_backend(group)) if group in groups else "",
+            backend=_backend(group, named) if group in groups else "",
             axis="" if description in ("default_pg", "undefined") else description.removeprefix("mesh_"),
             send_splits=tuple(named.get("input_split_sizes", ())),
             receive_splits=tuple(named.get("output_split_sizes", ())),

@@ -5,6 +5,7 @@ import functools
 import importlib.metadata
 import platform
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -13,6 +14,17 @@ from gradcapture.version import __version__
 
 
 def environment() -> dict[str, str]:
+    """The CUDA entries are "tf32" where float32 may be computed as that, however the job asked for it."""
+    backends: Any = torch.backends
+    cudnn = backends.cudnn.conv.fp32_precision, backends.cudnn.rnn.fp32_precision
+    return {
+        **cpu_environment(),
+        "cuda_matmul_precision": backends.cuda.matmul.fp32_precision,
+        "cudnn_precision": "tf32" if "tf32" in cudnn else cudnn[0],
+    }
+
+
+def cpu_environment() -> dict[str, str]:
     return {
         "torch": str(torch.__version__),
         "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()} {_processor()}".strip(),

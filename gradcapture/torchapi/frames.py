@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import sysconfig
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FrameType
@@ -111,8 +112,14 @@ def in_data_loader() -> bool:
     return frame is not None
 
 
-def user_frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
+def user_frames(caller_thread: int | None = None) -> Iterator[FrameType]:
+    """Innermost first. If another thread waits for this one's work, its frames follow."""
+    yield from _user_frames_from(sys._getframe())
+    if caller_thread is not None and caller_thread != threading.get_ident():
+        yield from _user_frames_from(sys._current_frames().get(caller_thread))
+
+
+def _user_frames_from(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         if is_users(frame.f_code.co_filename):
             yield frame

@@ -309,6 +309,17 @@ def is_coalescing() -> bool:
     return bool(dist.distributed_c10d._world.pg_coalesce_state)
 
 
+def backend_name(group: Any, device: torch.device) -> str | None:
+    """Of the backend to which a group gives this device's tensors. No public function resolves that."""
+    has_backend = any(each.type == device.type for each in group._device_types)
+    return group._get_backend(device).name() if has_backend else None
+
+
+def in_backward() -> bool:
+    """Whether this thread is running a part of a backward pass, as each device's own thread does."""
+    return _C._current_graph_task_id() != -1
+
+
 def work_from_future(future: Any) -> Any:
     """A Work, boxed as c10d's ops return it."""
     return _C._distributed_c10d._create_work_from_future(future).boxed()

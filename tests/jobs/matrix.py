@@ -46,7 +46,7 @@ def run_case(case, folder):
     collectives, launched = {}, {}
 
     def profiled(step, index):
-        if index not in CAPTURED or not dist.is_initialized():
+        if index not in CAPTURED or not dist.is_initialized() or dist.get_backend() != "gloo":
             return step(index)
         before = dist.group.WORLD._get_sequence_number_for_group()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:

@@ -1,6 +1,9 @@
 """What the matrix's cases share."""
 
+import importlib
 import os
+import sys
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -8,6 +11,10 @@ from torch import nn
 
 DEVICE = os.environ.get("DEVICE", "cpu")
 WIDTH = 8
+
+if DEVICE == "standin":
+    sys.path.append(str(Path(__file__).parents[1]))
+    importlib.import_module("standin.device")
 
 
 def registry():

@@ -124,7 +124,7 @@ def test_no_memory_for_a_fingerprint_costs_that_one_and_a_gap(monkeypatch):
     def out_of_memory(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(measurements, "start_fingerprint", out_of_memory)
+    monkeypatch.setattr(measurements, "fingerprint", out_of_memory)
     model = nn.Linear(2, 2)
     model.register_buffer("phases", torch.ones(2, dtype=torch.complex64))  # numpy measures the others
     graph = record(model, lambda: model(torch.ones(2)).sum().backward())

@@ -10,7 +10,6 @@ import sys
 
 import msgspec
 import pytest
-from msgspec import structs
 from test_format import GRAPH, VERSION_1, mutated, version_1_records, write_chunk
 
 import gradcapture
@@ -119,9 +118,8 @@ def test_records_that_load_but_make_no_sense_never_end_in_a_traceback(capture, c
             loaded += 1
 
 
-def test_a_failure_that_no_check_foresaw_is_one_line_with_the_capture_and_cause(capture, capsys):
-    forged = [structs.replace(each, device="abacus") if hasattr(each, "device") else each for each in RECORDS]
-    write_chunk(capture / GRAPH, msgspec.msgpack.encode(forged))
+def test_a_failure_that_no_check_foresaw_is_one_line_with_the_capture_and_cause(capture, capsys, monkeypatch):
+    monkeypatch.setattr("gradcapture.execute.replay.machine.find_operator", lambda name: {}["abacus"])
     assert main(["replay", str(capture)]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert str(capture) in line and "abacus" in line

@@ -3,7 +3,9 @@
 import cmath
 import itertools
 import math
+import random
 import struct
+from types import SimpleNamespace
 
 import numpy
 import pytest
@@ -13,6 +15,7 @@ from msgspec import structs
 import gradcapture
 from gradcapture.ir.fingerprint import SKETCHES, frequency, join, multiplier
 from gradcapture.torchapi.fingerprint import device as module
+from gradcapture.torchapi.fingerprint.blocks import axes, blocks, window
 from gradcapture.torchapi.fingerprint.device import fingerprint
 from gradcapture.torchapi.fingerprint.host import DTYPES
 
@@ -29,7 +32,8 @@ def by_definition(x):
 
 
 @pytest.mark.parametrize(
-    "shape", [(), (0, 3), (7,), (3, 5), (2, 3, 4, 5), (9001,), (2, 4100), (5000, 2), (1, 70, 1, 65)]
+    "shape",
+    [(), (0, 3), (7,), (3, 5), (2, 3, 4, 5), (9001,), (2, 4100), (5000, 2), (1, 70, 1, 65), (2, 4099), (4099, 3)],
 )
 def test_it_is_what_the_format_defines(shape):
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
@@ -89,7 +93,7 @@ def awkward_tensors():
 
 def test_the_code_for_devices_gives_what_that_for_the_host_does(monkeypatch):
     expected = [fingerprint(x) for x in awkward_tensors()]
-    monkeypatch.setattr(module, "DTYPES", {})
+    monkeypatch.setattr(module, "host", SimpleNamespace(DTYPES={}))
     monkeypatch.setattr(module, "_BLOCK", 8192)
     for x, host in zip(awkward_tensors(), expected, strict=True):
         device = fingerprint(x)
@@ -114,3 +118,32 @@ def test_sparse_bool_and_float8_tensors():
     x = torch.eye(3)
     assert fingerprint(x.to_sparse()) == fingerprint(x)
     assert fingerprint(x.bool()).sum == fingerprint(x.to(torch.float8_e4m3fn)).sum == 3
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_blocks_tile_any_shape_with_small_tables(seed):
+    sizes = random.Random(seed)
+    for _ in range(100):
+        shape = tuple(sizes.choice([1, 2, 3, 17, 257, 1000, 4097, 9001]) for _ in range(sizes.randint(1, 3)))
+        if math.prod(shape) > 1 << 22:
+            continue
+        covered = numpy.zeros(shape, numpy.uint8)
+        for offset, block in blocks(shape, 1 << 16):
+            covered[window(offset, block)] += 1
+            rows, columns = (math.prod(size for size, _, _ in side) for side in axes(block))
+            assert rows * columns == math.prod(block) <= 1 << 16 and max(rows, columns) <= 4096
+        assert (covered == 1).all()
+
+
+@pytest.mark.parametrize("shape", [(4096, 14_336), (14_336, 4096), (16, 1024, 50_257), (10**7, 64), (10**9 + 7,)])
+def test_a_large_tensor_needs_few_more_blocks_than_its_size_asks_for(shape):
+    assert len(list(blocks(shape, 1 << 23))) <= 1.2 * math.prod(shape) / (1 << 23) + 1
+
+
+def test_a_tensor_of_many_chunks_with_a_nan_in_one():
+    x = torch.randn(300, 1000)
+    clean = x.clone()
+    x[200, 5], clean[200, 5] = math.nan, 0
+    stats = fingerprint(x)
+    assert (stats.nans, stats.min, stats.max) == (1, clean.min(), clean.max())
+    assert stats.norm == pytest.approx(clean.double().norm().item()) and stats.distance(fingerprint(clean)) == 0

@@ -129,7 +129,7 @@ def _same_group(a: Node, b: Node) -> bool:
 
 def _is_queued_behind(launch: Node, node: Node) -> bool:
     """NCCL runs a group's collectives one after the other."""
-    return launch.collective is not None and "nccl" in launch.collective.backend and _same_group(launch, node)
+    return launch.collective is not None and launch.collective.runs_on_stream and _same_group(launch, node)
 
 
 def _is_pipeline_handshake(flow: Flow, launch: Node, node: Node) -> bool:

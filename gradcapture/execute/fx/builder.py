@@ -15,6 +15,7 @@ from gradcapture.execute.functionalize.rewriter import is_view
 from gradcapture.execute.fx.guards import guard_read, guard_shapes, reads_into_python
 from gradcapture.execute.fx.program import FxProgram
 from gradcapture.ir import Constant, Node, Snapshot, State, Value
+from gradcapture.ir.ops import blocking_arguments
 from gradcapture.ir.traversal import in_time_order
 from gradcapture.ir.value import values_in
 from gradcapture.text.notation import identifier, printable
@@ -118,8 +119,9 @@ class FxBuilder:
                 return item
             raise UnsafeOperator(f"{node.describe()} has an argument of type {type(item).__name__}")
 
-        args = convert(node.args)
-        kwargs = {key: convert(item) for key, item in node.kwargs.items()}
+        positional, named = blocking_arguments(node)
+        args = convert(positional)
+        kwargs = {key: convert(item) for key, item in named.items()}
         if reads_into_python(node):
             guard_read(self._call, node, args, kwargs)
             return

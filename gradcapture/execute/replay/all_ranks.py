@@ -14,7 +14,6 @@ from gradcapture.execute.replay.compare import (
     MatchCriterion,
     as_recorded,
     criterion_for,
-    replacement_device,
     tolerance_for,
 )
 from gradcapture.execute.replay.connected_machine import ConnectedMachine, Transfer, transfers_of
@@ -87,9 +86,7 @@ def _replay(graphs: Sequence[Graph], handed: Handed, least: MatchCriterion | Non
         ranks = []
         for graph in graphs:
             # A graph that is replayed alone is expected to read its collectives back.
-            machine = ConnectedMachine(
-                graph, replacement_device(graph), transfers[graph.rank] if len(graphs) > 1 else {}
-            )
+            machine = ConnectedMachine(graph, transfers[graph.rank] if len(graphs) > 1 else {})
             ranks.append(_Rank(machine, Replayer(graph, machine, _loosest(criteria))))
             for name, tensor in handed.get(graph.rank, {}).items():
                 machine.put(graph.inputs[name].value, tensor)

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 import torch
 
+from gradcapture.execute.replay.devices import device_here, devices_of
 from gradcapture.ir import Fingerprint, Graph
-from gradcapture.torchapi.environment import environment, onednn
+from gradcapture.torchapi.environment import cpu_environment, onednn
 
 TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 1e-4, "float64": 1e-10}
 """The allowed difference, as a share of a tensor's norm, by the least precise dtype that the graph computes in."""
@@ -40,20 +41,9 @@ class MatchCriterion:
         return both_nan or recorded == replayed or abs(recorded - replayed) <= self.tolerance * abs(recorded)
 
 
-def devices_of(graph: Graph) -> set[str]:
-    return {value.device for node in graph.nodes for value in (*node.reads, *node.writes)} - {"meta"}
-
-
-def replacement_device(graph: Graph) -> str | None:
-    """The CPU, if this machine lacks a device that the graph ran on."""
-    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    here = {"cpu", *(f"{accelerator}:{index}" for index in range(torch.accelerator.device_count()) if accelerator)}
-    return None if devices_of(graph) <= here else "cpu"
-
-
 def criterion_for(graph: Graph) -> MatchCriterion:
     """Call it inside `as_recorded`."""
-    here = environment()
+    here = cpu_environment()
     other = [f"{key} {value!r}" for key, value in graph.environment.items() if here.get(key, value) != value]
     accelerated = devices_of(graph) - {"cpu"}
     if accelerated:
@@ -78,8 +68,8 @@ def tolerance_for(graph: Graph) -> float:
 def as_recorded(graph: Graph) -> Iterator[None]:
     """Set what the job had set, and give the caller back its own settings and random state."""
     settings = graph.environment
-    accelerators = [device for device in map(torch.device, devices_of(graph)) if device.type != "cpu"]
-    forked = [] if replacement_device(graph) else [device.index for device in accelerators]
+    accelerators = [device for device in map(device_here, devices_of(graph)) if device.type != "cpu"]
+    forked = sorted({device.index for device in accelerators})
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(forked, device_type=accelerators[0].type if forked else "cuda"))
         stack.enter_context(torch.autocast("cpu", enabled=False))

@@ -90,8 +90,8 @@ def transfers_of(graphs: Sequence[Graph]) -> dict[int, dict[int | None, Transfer
 
 
 class ConnectedMachine(Machine):
-    def __init__(self, graph: Graph, device: str | None, transfers: dict[int | None, Transfer]) -> None:
-        super().__init__(graph, device)
+    def __init__(self, graph: Graph, transfers: dict[int | None, Transfer]) -> None:
+        super().__init__(graph)
         self.transfers = transfers
 
     def awaited(self, node: Node) -> Transfer | None:

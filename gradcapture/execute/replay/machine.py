@@ -9,11 +9,12 @@ import torch
 
 from gradcapture.errors import FormatError, GradcaptureError
 from gradcapture.execute.by_products import argument_to_track
+from gradcapture.execute.replay.devices import device_here, falls_back_to_cpu
 from gradcapture.execute.replay.regions import skipped_nodes
 from gradcapture.ir import Constant, Graph, Node, Storage, Value
 from gradcapture.ir.memory import span
 from gradcapture.ir.node import REGION_OUTPUT
-from gradcapture.ir.ops import family
+from gradcapture.ir.ops import blocking_arguments, family
 from gradcapture.torchapi.effects import RESIZING
 from gradcapture.torchapi.operators import find_operator, to_torch
 from gradcapture.torchapi.tensors import assemble, has_data, parts_of, short_name, view_of
@@ -28,19 +29,14 @@ class Diverged(GradcaptureError):
 
 
 class Machine:
-    """`device` replaces the recorded devices; None keeps them."""
-
-    def __init__(self, graph: Graph, device: str | None = None) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.device = device
+        self._on_cpu_instead = falls_back_to_cpu(graph)
         self._memory: dict[Storage, torch.UntypedStorage] = {}
         self._unstrided: dict[Value, torch.Tensor] = {}
         self.fed_back: list[Node] = []
         """The nodes whose results were read from the capture. What collectives delivered is not counted."""
         self.skipped = skipped_nodes(graph)
-
-    def _device(self, storage: Storage) -> torch.device:
-        return to_torch(Constant("device", storage.device), self.device)
 
     def allocate(self, value: Value, zeroed: bool = False) -> None:
         """Give a value memory, if it has none. An external storage gets its saved contents."""
@@ -49,7 +45,7 @@ class Machine:
             return
         pieces = [(offset, self._saved(key)) for offset, key in storage.saved]
         size = max([storage.nbytes, *(offset + len(piece) for offset, piece in pieces)])
-        data = torch.empty(size, dtype=torch.uint8, device=self._device(storage))
+        data = torch.empty(size, dtype=torch.uint8, device=device_here(storage.device))
         if zeroed or size <= _MAX_ZEROED:
             data.zero_()
         for offset, piece in pieces:
@@ -105,7 +101,7 @@ class Machine:
                 self.allocate(value)
         elif node.wait:
             self._feed_all(node, "what it delivered was not saved")
-        elif node.opaque or (node.saved and self.device is not None):
+        elif node.opaque or (node.saved and self._on_cpu_instead):
             self._feed_all(node, "only the user's code can compute it, and its result was not saved")
             self.fed_back.append(node)
         elif node.op == REGION_OUTPUT:
@@ -124,15 +120,16 @@ class Machine:
 
     def _compute(self, node: Node) -> list[tuple[Any, Any]]:
         operator = find_operator(node.op)
-        args = [self._argument(item) for item in node.args]
-        kwargs = {name: self._argument(item) for name, item in node.kwargs.items()}
+        positional, named = blocking_arguments(node)
+        args = [self._argument(node, item) for item in positional]
+        kwargs = {name: self._argument(node, item) for name, item in named.items()}
         if node.op in _TAKES_STORAGE:  # Ours may have the size to which the job only later grew it.
             operator = torch.ops.aten.set_.source_Storage_storage_offset
             args = [args[0], args[1].untyped_storage(), node.result.offset, node.result.shape, node.result.strides]
             kwargs = {}
         if (tracked := argument_to_track(node)) is not None:
             args[tracked].requires_grad_()
-        if self.device is not None and "pin_memory" in kwargs:
+        if self._on_cpu_instead and "pin_memory" in kwargs:
             kwargs["pin_memory"] = False
         size_before = args[0].untyped_storage().nbytes() if family(node.op) in RESIZING else None
         if node.rng is not None:
@@ -142,7 +139,7 @@ class Machine:
             with torch.set_grad_enabled(node.grad_enabled):
                 result = operator(*args, **kwargs)
         except NotImplementedError as error:
-            where = self.device or "this machine"
+            where = "cpu" if self._on_cpu_instead else "this machine"
             raise GradcaptureError(f"cannot replay {node.describe()}: the op does not exist on {where}") from error
         except (RuntimeError, IndexError, ValueError, TypeError) as error:
             raise Diverged(f"it raised {type(error).__name__}: {str(error).strip().splitlines()[0]}") from error
@@ -164,15 +161,17 @@ class Machine:
                 piece = self._saved(key)[: len(data) - offset]
                 data[offset : offset + len(piece)] = piece
 
-    def _argument(self, item: Any) -> Any:
+    def _argument(self, node: Node, item: Any) -> Any:
         if isinstance(item, Value):
             return self.tensor(item)
         if isinstance(item, list | tuple):
-            return [self._argument(each) for each in item]
-        return to_torch(item, self.device) if isinstance(item, Constant) else item
+            return [self._argument(node, each) for each in item]
+        if not isinstance(item, Constant):
+            return item
+        return device_here(_meant_device(node, item.name)) if item.kind == "device" else to_torch(item)
 
     def _restore_generator(self, node: Node, state: torch.Tensor) -> None:
-        device = self._device(node.writes[0].storage) if node.writes else torch.device("cpu")
+        device = device_here(node.writes[0].device) if node.writes else torch.device("cpu")
         if device.type == "cpu":
             torch.set_rng_state(state)
         else:
@@ -188,7 +187,7 @@ class Machine:
             return
         same_type = tuple(tensor.shape) == value.shape and short_name(tensor.dtype) == value.dtype
         if not same_type:
-            if self.device is not None and not (tensor.numel() and value.numel):
+            if self._on_cpu_instead and not (tensor.numel() and value.numel):
                 return self.allocate(value)  # a by-product that only one of the two devices' kernels makes
             raise Diverged(f"it returned {short_name(tensor.dtype)}{list(tensor.shape)}, not {value!r}")
         memory = tensor.untyped_storage()
@@ -211,6 +210,11 @@ class Machine:
 
     def release(self, storage: Storage) -> None:
         self._memory.pop(storage, None)
+
+
+def _meant_device(node: Node, name: str) -> str:
+    """A plain "cuda" meant the job's current device, which the op's result shows."""
+    return next((value.device for value in node.outputs if value.device.startswith(f"{name}:")), name)
 
 
 def _lies_as(tensor: torch.Tensor, value: Value) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from gradcapture.errors import GradcaptureError
-from gradcapture.execute.replay.compare import MatchCriterion, as_recorded, criterion_for, replacement_device
+from gradcapture.execute.replay.compare import MatchCriterion, as_recorded, criterion_for
 from gradcapture.execute.replay.machine import Diverged, Machine
 from gradcapture.ir import Fingerprint, Graph, Node, Snapshot, Storage, Value
 from gradcapture.ir.traversal import in_time_order
@@ -86,7 +86,7 @@ class Replayer:
                 "Capture a whole step with capture.tensors=true, within capture.max_tensor_gb"
             )
         self.graph = graph
-        self.machine = machine or Machine(graph, replacement_device(graph))
+        self.machine = machine or Machine(graph)
         self.criterion = criterion or criterion_for(graph)
         self.result = Replay(graph.rank, graph.step, self.criterion.tolerance, self.criterion.reason)
         self.stopped = False

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import torch
-
 from gradcapture.ir import Graph, Node
 from gradcapture.ir.node import REGION_OUTPUT
 from gradcapture.ir.ops import is_inductors_own
 from gradcapture.ir.randomness import is_random
 from gradcapture.ir.traversal import reachable
-from gradcapture.torchapi.operators import find_operator
 
 
 def skipped_nodes(graph: Graph) -> set[Node]:
@@ -30,8 +27,4 @@ def skipped_nodes(graph: Graph) -> set[Node]:
 
 
 def _can_repeat(node: Node) -> bool:
-    if node.collective or node.wait or node.opaque or is_random(node) or is_inductors_own(node.op):
-        return False
-    if all(value.device == "cpu" for value in node.writes):
-        return True
-    return torch.Tag.nondeterministic_seeded not in find_operator(node.op).tags  # a device's own attention kernel
+    return not (node.collective or node.wait or node.opaque or is_random(node) or is_inductors_own(node.op))

@@ -6,6 +6,10 @@ from gradcapture.config.schema import CaptureConfig
 from gradcapture.record.job.states import OptimizerUse
 
 FAILED_AFTER_LAST_STEP = "the job failed after its last captured step; capture.steps=all capture.keep=2 would catch it"
+GRAPHS_ARE_NO_STEPS = (
+    "the job captured a CUDA graph. Neither that nor a replay of it is a step: give capture.steps the numbers of "
+    "warm-up steps, or run the job without CUDA graphs"
+)
 NOTHING_RAN = (
     "nothing was captured, because this process called no nn.Module with parameters and ran no "
     "backward pass. If the script starts its own workers, call gradcapture.attach in them, or have "

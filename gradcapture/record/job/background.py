@@ -61,8 +61,8 @@ class BackgroundFinisher(Finisher):
     def begin(self, step: int) -> None:
         self._send(f"begin {step}")
 
-    def complete(self, step: int) -> None:
-        self._send(f"finish {step}")
+    def complete(self, step: int, on_device: int) -> None:
+        self._send(f"finish {step} {on_device}")
 
     def close(self) -> list[str]:
         if self._socket is None:
@@ -83,19 +83,22 @@ def serve(link: socket.socket, settings: str) -> None:
     threading.Thread(target=_listen, args=(link, lines), daemon=True).start()
     closed: deque[int] = deque()
     unfinished = None
+    on_device = 0
     while True:
         if closed and lines.empty():
             finisher.write(closed.popleft())
             continue
-        command, _, step = lines.get().partition(" ")
+        command, *numbers = lines.get().split()
         if command == "close":
             break
-        unfinished = int(step) if command == "begin" else None
+        step = int(numbers[0])
+        unfinished = step if command == "begin" else None
         if command == "finish":
-            finisher.drop_older(int(step))
-            closed.append(int(step))
+            on_device = int(numbers[1])
+            finisher.drop_older(step, on_device)
+            closed.append(step)
     if unfinished is not None:
-        finisher.complete(unfinished)  # first, as it is the one that the user wants
+        finisher.complete(unfinished, on_device)  # first, as it is the one that the user wants
     while closed:
         finisher.write(closed.popleft())
     with signals.suppress(ConnectionError):  # the job is gone

@@ -18,6 +18,8 @@ from gradcapture.record.models import Models
 from gradcapture.store.folder import load
 from gradcapture.text.notation import describe_error
 
+_BEGAN_IN_GRAPH_CAPTURE = "the block began while a CUDA graph was being captured, so nothing was recorded"
+
 
 class _BlockListener:
     """In a block the user marks the step, so events move no boundary."""
@@ -59,7 +61,10 @@ class Capture:
                 with session.guard():
                     session.reached(0)
                     step = session.begin(0, self._events.engine_code)
-                    step.tape.guarded(step.start_training, None, [])
+                    if self._events.graph_captures.seen:
+                        step.tape.guarded(step.tape.gap, "cuda_graph", _BEGAN_IN_GRAPH_CAPTURE)
+                    else:
+                        step.tape.guarded(step.start_training, None, [])
             except BaseException as error:
                 self.__exit__(type(error), error, None)
                 raise

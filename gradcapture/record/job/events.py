@@ -20,6 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from gradcapture.aot.compiled_names import watch_compiled_names
 from gradcapture.frameworks import registry
 from gradcapture.frameworks.adapter import Adapter, Method
+from gradcapture.record.job.graph_captures import GraphCaptures
 from gradcapture.record.job.iterations.gate import Gate
 from gradcapture.record.job.session import Session
 from gradcapture.record.job.states import SessionState
@@ -55,12 +56,15 @@ class Events:
         self._thread: int | None = None
         self.inside = 0
         """How many model calls, backward passes and frameworks' updates the training thread is in."""
+        self._backwards = 0
+        """How many of those are backward passes, which a device's own thread may be running for it."""
         self._scaling = False
         """Between a GradScaler's `step` and its `update`."""
         self._in_update = False
         self.removed = False
         self.gate = Gate()
         self.engine_code: CodeType = self._install()
+        self.graph_captures = GraphCaptures(session, self._patches, self._notice_work)
 
     def _install(self) -> CodeType:
         patches = self._patches
@@ -109,7 +113,9 @@ class Events:
             gate.lower()
 
     def is_training_thread(self) -> bool:
-        if self._thread is not None and self._thread != threading.get_ident():
+        """Or a thread of autograd's that works for it."""
+        is_other = self._thread is not None and self._thread != threading.get_ident()
+        if is_other and not (self._backwards and private.in_backward()):
             return False
         return self._session.state is not _CLOSED and not is_tracing()
 
@@ -117,8 +123,18 @@ class Events:
     def is_computing(self) -> bool:
         return self.inside > 0 or self._in_update
 
+    @property
+    def thread(self) -> int | None:
+        """The one that trains."""
+        return self._thread
+
     def bind_thread(self) -> None:
-        self._thread = threading.get_ident()
+        if not self._backwards:
+            self._thread = threading.get_ident()
+
+    def _notice_work(self) -> None:
+        if self.gate.is_on:
+            self.gate.notice()
 
     @never_compiled
     def _step(self, module: nn.Module | None = None) -> Step | None:
@@ -137,8 +153,7 @@ class Events:
         if not self.is_training_thread():
             return False
         if not self._listener.is_model(module):
-            if self.gate.is_on:
-                self.gate.notice()  # a transform's ops belong to it
+            self._notice_work()  # a transform's ops belong to it
             return False
         if not self._in_update:  # a closure's forward passes belong to the update
             self._tell("forward", module, inputs)
@@ -197,6 +212,7 @@ class Events:
                 if step:
                     step.tape.guarded(step.backward_given, named["tensors"], named["grad_tensors"])
                 events.inside += counted
+                events._backwards += counted
                 result = None
                 raised = True
                 try:
@@ -205,6 +221,7 @@ class Events:
                     return result
                 finally:
                     events.inside -= counted
+                    events._backwards -= counted
                     if step is not None:
                         step.tape.guarded(step.exit_backward, named.get("inputs") or (), result, raised)
                     if is_outermost:
@@ -216,8 +233,8 @@ class Events:
         def __call__(region: Any, inputs: list[Any]) -> Any:
             if not self.inside and not self._in_update and private.in_function_forward():
                 self._tell("forward", None, inputs)  # a compiled function, whose module calls were traced away
-            elif self.gate.is_on:
-                self.gate.notice()
+            else:
+                self._notice_work()
             # A compiled optimizer step has had its hooks traced away too.
             updates = not self.inside and not self._in_update and updates_parameters(region, inputs)
             step = self._step()

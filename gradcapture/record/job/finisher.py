@@ -27,24 +27,25 @@ class Finisher:
     def begin(self, step: int) -> None:
         """The step is about to be recorded."""
 
-    def finish(self, step: int) -> None:
+    def finish(self, step: int, on_device: int = 0) -> None:
+        """`on_device` counts the last steps, which a device has not finished. It may hang in one of them."""
         # In the training process, so that the report is on disk before a rank that syncs with this one is a step on.
         if self._looking_for_nonfinite and turned_nonfinite(step_folder(self.folder, step) / GRAPH):
             self._looking_for_nonfinite = False
             report_nonfinite(self.folder.parent, step)
-        self.complete(step)
+        self.complete(step, on_device)
 
-    def complete(self, step: int) -> None:
-        self.drop_older(step)
+    def complete(self, step: int, on_device: int) -> None:
+        self.drop_older(step, on_device)
         self.write(step)
 
-    def drop_older(self, step: int) -> None:
+    def drop_older(self, step: int, on_device: int) -> None:
         """Delete the steps that are no longer kept, now that this one is closed."""
         if not self.keep or not (step_folder(self.folder, step) / GRAPH).exists():
             return
         if step not in self._kept:
             self._kept.append(step)
-        while len(self._kept) > self.keep:
+        while len(self._kept) > self.keep + on_device:
             oldest = self._kept.popleft()
             if oldest != first_nonfinite(self.folder.parent):
                 shutil.rmtree(step_folder(self.folder, oldest), ignore_errors=True)

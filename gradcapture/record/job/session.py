@@ -10,6 +10,7 @@ import threading
 import warnings
 import weakref
 import zlib
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType
@@ -35,6 +36,7 @@ from gradcapture.store.writer import GraphWriter
 from gradcapture.text.notation import describe_error
 from gradcapture.text.terminal import say
 from gradcapture.torchapi import identity
+from gradcapture.torchapi.accelerator import Progress, is_capturing_graph
 from gradcapture.torchapi.environment import environment
 from gradcapture.torchapi.patches import Patches
 from gradcapture.torchapi.private import hidden, set_mode
@@ -81,6 +83,8 @@ class Session:
         self.step: Step | None = None
         self._on_trial = False
         self.captured: list[int] = []
+        self._on_device: deque[Progress] = deque()
+        """With `capture.keep`, for each closed step that its devices are not known to have finished."""
         self.failure: str | None = None
         """Why the capture stopped early. The user is told once, and not of what follows from it."""
         self.state = SessionState.ACTIVE
@@ -194,6 +198,8 @@ class Session:
             else:
                 step.tape.guarded(step.abandon, interruption)
             step.close()
+            if self.config.capture.keep and not is_capturing_graph():
+                self._on_device.append(Progress(step.tape.tracker.streams.used))
         except BaseException:  # also a signal in the middle of `close`
             step.close()
             raise
@@ -206,7 +212,13 @@ class Session:
         self.graph_file(index).stat()  # writes to a file that was deleted do not fail
         self.captured.append(index)
         if self._needs_finisher:
-            self._finisher.finish(index)
+            self._finisher.finish(index, self._steps_on_device())
+
+    def _steps_on_device(self) -> int:
+        """The host may be many steps ahead of a device."""
+        while self._on_device and not is_capturing_graph() and self._on_device[0].is_reached():
+            self._on_device.popleft()
+        return len(self._on_device)
 
     def discard(self, index: int) -> None:
         """What is being recorded is no step."""

@@ -316,6 +316,8 @@ class Watcher:
 
     def mark(self, inside_step: bool) -> None:
         """The job says that a step begins or ends here. Nothing between its steps is recorded."""
+        if private.is_tracing():
+            return
         self._boundaries = Boundaries.MARKED if inside_step else Boundaries.PAUSED
         if self._events.removed or self._session.closed:
             return
@@ -382,6 +384,8 @@ class Watcher:
 
     def _explain_missing_steps(self) -> None:
         note = self._session.note
+        if self._events.graph_captures.seen and advice.ended_early(self.index, self._capture):
+            note(advice.GRAPHS_ARE_NO_STEPS)
         if self.index == 0:
             note(advice.only_predicted(self._capture) if self._has_predicted else advice.NOTHING_RAN)
             return

@@ -146,7 +146,7 @@ class Collectives:
         self.receives.launched(pending)
         boxed = result[-1] if isinstance(result, tuple) else result
         work = dist.Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else None
-        if op.effects.name in _BLOCKING or (op.blocking and work is None):
+        if op.effects.name in _BLOCKING or (op.blocking and work is None and not self._waits.is_coalescing):
             self._waits.record(pending, observed=op.effects.name in _BLOCKING)
             return
         from_python = caller_file().endswith("distributed_c10d.py")  # so Python holds its Work

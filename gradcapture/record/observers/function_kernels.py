@@ -95,7 +95,7 @@ class FunctionKernels:
         tape = self._tape
         entered = _Pass(name, given, tape.values.storages, tape.writer.next_node)
         for accumulator in accumulators:
-            if (name, accumulator.value) not in self._unfused and accumulator.value not in tape.in_flight:
+            if (name, accumulator.value) not in self._unfused and tape.can_read(accumulator.value):
                 entered.accumulators[accumulator] = self._probe(accumulator.value)
         self._running.append(entered)
         if tape.values.departed is None:
@@ -245,7 +245,7 @@ class FunctionKernels:
             written, before, _ = result
         else:
             return None
-        after = None if written in tape.in_flight else self._probe(written)
+        after = self._probe(written) if tape.can_read(written) else None
         if after is None:
             return None
         differs = tape.measurements.differ(before, after, may_wait=tape.saver is not None)
@@ -266,7 +266,7 @@ class FunctionKernels:
             if is_added_by_op or self._is_computed(gradient, fresh, unseen):
                 self._unfused.add((current.name, value))
                 continue
-            after = None if value in tape.in_flight else self._probe(value)
+            after = self._probe(value) if tape.can_read(value) else None
             differs = None
             if before is not None and after is not None:
                 differs = tape.measurements.differ(before, after, may_wait=tape.saver is not None)

@@ -40,6 +40,8 @@ class GradientObserver:
         self._table = table
         self._patches = patches
         self._named: dict[TableEntry, NamedGradient] = {}
+        self._unread: set[TableEntry] = set()
+        """Those that were named before the job had waited for them."""
         self._held: set[TableEntry] = set()
         """Those that have been measured or clipped."""
         self._applied: set[TableEntry] = set()
@@ -72,6 +74,8 @@ class GradientObserver:
 
         def name_local(whole: Value, context: Context) -> None:
             self.received.update(entries)
+            if whole.device != "cpu":
+                self._note_stream(whole, context)
             if is_kept_elsewhere:
                 return
             for entry in entries:
@@ -80,11 +84,15 @@ class GradientObserver:
                 value = self._table.part(entry, whole)
                 tape.name("local_gradients", entry.traits.model, entry.traits.name, value, context, stats=False)
 
+        def name_now(grad: torch.Tensor) -> None:
+            value = tape.value_of(grad)
+            name_local(value, tape.tracker.now(device=value.device)[1])
+
         @never_compiled
         def hook(param: torch.Tensor) -> None:
             grad = param.grad
             if grad is not None and not self._backlog.later(name_local, grad):
-                tape.guarded(lambda: name_local(tape.value_of(grad), tape.tracker.now()[1]))
+                tape.guarded(name_now, grad)
 
         @never_compiled
         def note_received(param: torch.Tensor) -> None:
@@ -100,6 +108,15 @@ class GradientObserver:
         if has_accumulation_hooks(leaf):
             run_hook_first(self._register(leaf, note_received))
         self._register(leaf, hook)
+
+    def _note_stream(self, gradient: Value, context: Context) -> None:
+        """The engine has made the leaf's stream wait for the gradient, and will make its caller's wait for that."""
+        tracker = self._tape.tracker
+        # Otherwise this may be running late, from the backlog, and there is nothing to learn.
+        if context.stream not in tracker.streams.homes or gradient.storage in self._tape.interest.storages:
+            self._tape.order.used([gradient])
+        if tracker.backwards and tracker.streams.device(gradient.device):
+            tracker.backwards[0].leaf_streams.add(context.stream)
 
     def _register(self, leaf: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> Any:
         handle = leaf.register_post_accumulate_grad_hook(hook)
@@ -127,8 +144,12 @@ class GradientObserver:
             writer = max(writer, tape.written.get(part.storage, -1))
             self._carriers.add(part.storage)
         state = NamedGradient(value, writer, save)
-        if self._named.get(entry) != state or loss_scale != 1:
+        if self._named.get(entry) != state or loss_scale != 1 or entry in self._unread:
             self._named[entry] = state
+            if tape.can_read(value):
+                self._unread.discard(entry)
+            else:
+                self._unread.add(entry)
             context = structs.replace(entry.context, phase="backward", microbatch=tape.tracker.microbatch)
             traits = entry.traits
             tape.name("gradients", traits.model, traits.name, value, context, save=save, loss_scale=loss_scale)

@@ -27,8 +27,8 @@ class TableEntry(Struct, eq=False):
     source: TensorSource
     first_holder: int = 0
     """The id of the tensor that `source` held when it was named."""
-    after: tuple[Value, int | None] | None = None
-    """Its value and that value's last writer, when it was last named as finished."""
+    after: tuple[Value, int | None, bool] | None = None
+    """Its value, that value's last writer and whether it could be read, when it was last named as finished."""
     gathered: tuple[Value, ...] = ()
 
 
@@ -299,7 +299,7 @@ class ParameterTable:
             value = self.value(entry.source.shard())
             if value is None:
                 continue
-            now = value, tape.written.get(value.storage)
+            now = value, tape.written.get(value.storage), tape.can_read(value)
             if entry.after != now:
                 entry.after = now
                 traits = entry.traits

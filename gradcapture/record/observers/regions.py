@@ -218,8 +218,7 @@ class Regions:
     def _inner_op(self, op: Op) -> None:
         body = self._body
         if body is not None:
-            has_no_cpu_kernel = op.effects.seeded and any(value.device != "cpu" for value in op.values)
-            if op.draws or has_no_cpu_kernel or op.effects.opaque or is_inductors_own(op.effects.op):
+            if op.draws or op.effects.opaque or is_inductors_own(op.effects.op):
                 body.recomputable = False
             body.mutated.update({value: None for value in op.writes if value.storage.id < body.first_virtual})
 

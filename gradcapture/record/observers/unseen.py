@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import sys
 import zlib
 from collections.abc import Iterable
@@ -21,6 +20,7 @@ from gradcapture.record.tape.mode import RecordingMode
 from gradcapture.record.tape.ops import Op, Ops
 from gradcapture.record.tape.tape import Tape
 from gradcapture.store.records import Table
+from gradcapture.torchapi.accelerator import graph_classes
 from gradcapture.torchapi.frames import is_users
 from gradcapture.torchapi.patches import Patches
 from gradcapture.torchapi.private import has_own_dispatch, hidden, is_tracing, mode_is_on, switched, was_emptied
@@ -54,8 +54,8 @@ class UnseenWrites:
             "triton.runtime.interpreter", lambda m: patches.wrap(m.GridExecutor, "__call__", self._watch_kernel)
         )
         patches.wrap(torch.UntypedStorage, "resize_", self._watch_resize)
-        for name in ("capture_begin", "capture_end", "replay"):
-            patches.wrap(torch.cuda.CUDAGraph, name, functools.partial(self._watch_cuda_graph, name=name))
+        for graph in graph_classes():
+            patches.wrap(graph, "replay", self._watch_graph_replay)
 
     def _checksum(self, storage: Storage) -> int | None:
         memory = self._tape.values.memory(storage)
@@ -66,13 +66,13 @@ class UnseenWrites:
     def _watch(self, value: Value) -> None:
         if self._tape.saver:
             self._tape.saver.before_use(value)
-        if value not in self._tape.in_flight:
+        if self._tape.can_read(value):
             self._tape.interest.storages.add(value.storage)
             self._watched[value.storage] = self._tape.written.get(value.storage), self._checksum(value.storage)
 
     def _check(self, value: Value) -> None:
         writer, checksum = self._watched[value.storage]
-        seen = writer != self._tape.written.get(value.storage) or value in self._tape.in_flight
+        seen = writer != self._tape.written.get(value.storage) or not self._tape.can_read(value)
         if not seen and self._checksum(value.storage) not in (checksum, None):
             self._report(value, "through numpy or a raw pointer")
         elif seen:
@@ -201,22 +201,16 @@ class UnseenWrites:
 
         return run
 
-    def _watch_cuda_graph(self, original: Any, name: str) -> Any:
+    def _watch_graph_replay(self, original: Any) -> Any:
         tape = self._tape
+        message = "a CUDA graph was replayed, and its kernels and what they wrote are not in this graph"
 
-        def method(*args: Any, **kwargs: Any) -> Any:
+        def replay(*args: Any, **kwargs: Any) -> Any:
             if mode_is_on(self._mode):
-                # While a graph is being captured nothing runs, and any kernel of ours would become part of it.
-                tape.pause(False)
-                message = "a CUDA graph was replayed, and its kernels and what they wrote are not in this graph"
-                if name == "replay":
-                    tape.guarded(lambda: tape.gap("cuda_graph", message, tape.writer.next_node))
-                result = original(*args, **kwargs)
-                tape.pause(name == "capture_begin")
-                return result
+                tape.guarded(lambda: tape.gap("cuda_graph", message, tape.writer.next_node))
             return original(*args, **kwargs)
 
-        return method
+        return replay
 
 
 def _was_freed(op: Op, value: Value) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from threading import get_ident
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from msgspec import structs
@@ -30,6 +30,12 @@ _STREAM_WAITS = ("synchronize", "block_current_stream")
 """Methods of a Work that make an accelerator's stream wait, and so may take the place of `wait`."""
 
 
+class _EnteredWait(NamedTuple):
+    pending: PendingCollective
+    where: Origin
+    id: int
+
+
 def _place_of_wait(pending: PendingCollective, where: Origin) -> Origin:
     """In a gradient's hook, a wait belongs to its collective's module, and not to that of the hook's parameter."""
     if not where[1].module or not in_gradient_hook(where):
@@ -44,7 +50,9 @@ class Waits:
         self._mode = mode
         self._in_flight = tape.in_flight
         self._pending: dict[PendingCollective, None] = {}
-        self._by_work: weakref.WeakKeyDictionary[Any, PendingCollective] = weakref.WeakKeyDictionary()
+        self._by_work: weakref.WeakKeyDictionary[Any, list[PendingCollective]] = weakref.WeakKeyDictionary()
+        self._coalescing: dict[int, list[PendingCollective]] = {}
+        """By thread, what it has launched since it began to coalesce. One Work will stand for all of that."""
         self._newest_work = tape.interest.held
         """Held until its thread's next op, so that the caller is handed this same Python object. It holds tensors."""
         self._deferred: list[tuple[Value, Callable[[], None]]] = []
@@ -54,18 +62,29 @@ class Waits:
             patches.wrap(dist.Work, "get_future", self._watch_future)
             for name in _STREAM_WAITS:
                 patches.wrap(dist.Work, name, self._watch_stream_wait)
+            patches.wrap(dist.ProcessGroup, "_start_coalescing", self._watch_coalescing_start)
+            patches.wrap(dist.ProcessGroup, "_end_coalescing", self._watch_coalescing_end)
             watch_reduce_ops(patches)
+
+    @property
+    def is_coalescing(self) -> bool:
+        return get_ident() in self._coalescing
 
     def launched(self, pending: PendingCollective, work: Any) -> None:
         self._pending[pending] = None
         self._in_flight.add(pending)
+        if self.is_coalescing and not pending.functional:
+            pending.coalesced = True
+            pending.unseen_wait = False
+            self._coalescing[get_ident()].append(pending)
         if work is None:
             return
-        self._by_work[work] = pending
+        self._by_work[work] = [pending]
         self._newest_work[get_ident()] = work
         # A subclass's own `wait` is out of our sight, coalesced collectives are waited for through another Work, and
         # what torch does with the handles of its own collectives is not the user's to change.
-        if type(work).wait is dist.Work.wait and not is_coalescing() and user_called_c10d():
+        # One that runs on a stream needs no handle: any later wait of its group will do, or a sync.
+        if type(work).wait is dist.Work.wait and not is_coalescing() and user_called_c10d() and not pending.queue:
             pending.handle = weakref.ref(work)
 
     def launcher_of(self, value: Value) -> int | None:
@@ -78,6 +97,8 @@ class Waits:
             if pending.functional:
                 self._in_flight.remove(pending, [value])
                 self._pending.pop(pending, None)
+                self._tape.order.used([value])
+                self._record_queued_before(pending, observed=True)
             else:  # torch can be told to let `wait_tensor` wait for c10d's collectives too
                 pending.handle = None
 
@@ -94,13 +115,36 @@ class Waits:
         self._in_flight.remove(pending, pending.receives)
         sparse = None if pending.sparse is None else pending.sparse()
         writes = pending.receives if sparse is None else [tape.value_of(sparse)]
+        tape.order.used(writes)
         detail = tape.results(writes, save=True)
         detail.wait = Wait(pending.node, observed)
         where = pending.where if where is None else _place_of_wait(pending, where)
         id = tape.append_plain(WAIT, [pending.receives], pending.receives, writes, where, detail, id=id)
         pending.wait = id, where, detail
         self._note_barrier(pending)
+        self._record_queued_before(pending, observed or not pending.unseen_wait, where)
         self.run_deferred()
+
+    def _record_queued_before(self, ended: PendingCollective, observed: bool, where: Origin | None = None) -> None:
+        """A wait for one collective is a wait for those that its stream ran earlier."""
+        queue = ended.queue
+        if queue is not None:
+            earlier = [each for each in self._pending if each.node < ended.node and each.queue == queue]
+            self._record_all(earlier, observed, where)
+
+    def device_finished(self, device: str) -> None:
+        """The job has waited for all the streams of a device."""
+        on_streams = [each for each in self._pending if each.queue is not None]
+        on_device = [each for each in on_streams if any(value.device == device for value in each.values)]
+        self._record_all(on_device, observed=True)
+        if on_device:
+            self._tape.end_again()
+
+    def _record_all(self, ended: list[PendingCollective], observed: bool, where: Origin | None = None) -> None:
+        """Those that torch waits for by itself keep their own wait."""
+        for pending in ended:
+            if pending in self._pending and not (pending.functional or pending.unseen_wait):
+                self.record(pending, observed, where or self._tape.tracker.now(with_callers=True))
 
     def _note_barrier(self, ended: PendingCollective) -> None:
         barrier = ended.detail.collective
@@ -154,7 +198,7 @@ class Waits:
             self._tape.writer.node(pending.signature, context, pending.values, forward, pending.detail, pending.node)
 
     def when_delivered(self, value: Value, action: Callable[[], None]) -> None:
-        """Do something with a value now, or if a collective is still writing it, once the job has waited."""
+        """Do something with a value now, or if it is still being written, once the job has waited."""
         self._deferred.append((value, action))
         self.run_deferred()
 
@@ -162,28 +206,36 @@ class Waits:
         deferred = self._deferred
         self._deferred = []
         for value, action in deferred:
-            if everything or value not in self._in_flight:
+            if everything or self._tape.can_read(value):
                 action()
             else:
                 self._deferred.append((value, action))
 
-    def _pending_for(self, work: Any) -> PendingCollective | None:
+    def _pending_for(self, work: Any) -> list[PendingCollective]:
         self.release_work()
-        pending = self._by_work.get(work)
-        return pending if pending in self._pending else None
+        return [pending for pending in self._by_work.get(work, ()) if pending in self._pending]
 
-    def _enter_wait(self, work: Any) -> tuple[PendingCollective, Origin, int] | None:
-        """Put the wait on disk as unfinished, since the job may hang in it."""
-        pending = self._pending_for(work)
-        if pending is None:
-            return None
-        pending.unseen_wait = False
-        pending.handle = None
-        where = _place_of_wait(pending, self._tape.tracker.now(with_callers=True))
-        detail = Detail(wait=Wait(pending.node, observed=True), finished=False)
-        id = self._tape.append_plain(WAIT, [pending.receives], pending.receives, pending.receives, where, detail)
-        self._tape.flush()
-        return pending, where, id
+    def _enter_wait(self, work: Any) -> list[_EnteredWait]:
+        """Put the waits on disk as unfinished, since the job may hang in them."""
+        entered = []
+        for pending in self._pending_for(work):
+            pending.unseen_wait = False
+            pending.handle = None
+            where = _place_of_wait(pending, self._tape.tracker.now(with_callers=True))
+            detail = Detail(wait=Wait(pending.node, observed=True), finished=False)
+            id = self._tape.append_plain(WAIT, [pending.receives], pending.receives, pending.receives, where, detail)
+            entered.append(_EnteredWait(pending, where, id))
+        if entered:
+            self._tape.flush()
+        return entered
+
+    def _exit_wait(self, work: Any, entered: list[_EnteredWait]) -> None:
+        for pending, where, id in entered:
+            self.record(pending, True, where, id)
+        for pending in self._by_work.get(work, ()):  # Several streams may wait for one Work.
+            self._tape.order.used(pending.receives)
+        if entered:
+            self._tape.end_again()
 
     def _watch_wait(self, original: Any) -> Any:
         def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
@@ -191,15 +243,13 @@ class Waits:
             with switched(self._mode, on=False):  # gloo finishes some collectives here, with ops of its own
                 result = original(work, *args, **kwargs)
             if entered is not None:
-                pending, where, id = entered
-                self._tape.guarded(self.record, pending, True, where, id)
-                self._tape.guarded(self._tape.end_again)
+                self._tape.guarded(self._exit_wait, work, entered)
             return result
 
         return wait
 
     def expect_no_wait(self, work: Any) -> None:
-        if pending := self._pending_for(work):
+        for pending in self._pending_for(work):
             pending.unseen_wait = True
 
     def _watch_poll(self, original: Any) -> Any:
@@ -218,13 +268,41 @@ class Waits:
 
         return get_future
 
-    def _stop_following_handle(self, work: Any) -> None:
-        if pending := self._pending_for(work):
+    def _stream_waited(self, work: Any) -> None:
+        for pending in self._pending_for(work):
             pending.handle = None
+            if pending.queue is not None:
+                self.record(pending, True, self._tape.tracker.now(with_callers=True))
+                self._tape.end_again()
 
     def _watch_stream_wait(self, original: Any) -> Any:
         def stream_wait(work: Any, *args: Any, **kwargs: Any) -> Any:
-            self._tape.guarded(self._stop_following_handle, work)
-            return original(work, *args, **kwargs)
+            result = original(work, *args, **kwargs)
+            self._tape.guarded(self._stream_waited, work)
+            return result
 
         return stream_wait
+
+    def _watch_coalescing_start(self, original: Any) -> Any:
+        def start(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            self._coalescing[get_ident()] = []
+            return result
+
+        return start
+
+    def _watch_coalescing_end(self, original: Any) -> Any:
+        def end(*args: Any, **kwargs: Any) -> Any:
+            launched = self._coalescing.pop(get_ident(), [])
+            work = original(*args, **kwargs)
+            self._tape.guarded(self._coalesced, launched, work)
+            return work
+
+        return end
+
+    def _coalesced(self, launched: list[PendingCollective], work: Any) -> None:
+        """Where they were not async, the backend has waited, and returns no Work."""
+        if work is None:
+            self._record_all(launched, observed=True)
+        else:
+            self._by_work[work] = launched

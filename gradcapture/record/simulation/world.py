@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
 
 from gradcapture.ir.ops import family
+from gradcapture.torchapi import private
 from gradcapture.torchapi.collectives import FORMS
 from gradcapture.torchapi.effects import effects_of
 from gradcapture.torchapi.patches import Patches
@@ -63,6 +64,9 @@ def fake_process_groups(patches: Patches, rank: int, world_size: int) -> None:
 
     def fake_init(original: Any) -> Any:
         def init_process_group(*args: Any, **kwargs: Any) -> None:
+            asked = inspect.signature(original).bind(*args, **kwargs).arguments.get("backend")
+            if "nccl" in str(asked):  # so that the script's waits are judged by NCCL's rules
+                patches.set(private, "backend_name", lambda group, device: "fake nccl")
             original("fake", store=FakeStore(), rank=rank, world_size=world_size)
 
         return init_process_group

@@ -19,6 +19,7 @@ from gradcapture.ir import Value
 from gradcapture.record.tape.backlog_writer import QueuedAction
 from gradcapture.record.tape.measurements import copy_of
 from gradcapture.record.tape.ops import Ops
+from gradcapture.record.tape.streams import COPIES, ITEM
 from gradcapture.record.tape.tape import Tape
 from gradcapture.record.tape.values import RawTensor
 from gradcapture.store.records import TENSOR, Context
@@ -37,6 +38,16 @@ class _Unusual(Exception):
     """An argument or result that only `Ops` can record."""
 
 
+def _crosses(effects: Effects, raws: list[RawTensor], kwargs: dict[str, Any]) -> bool:
+    """Whether an op may take data from one device to another."""
+    if effects.name == ITEM:
+        return raws[0][0].storage.device != "cpu"
+    if effects.name not in COPIES:
+        return False
+    devices = {raw[0].storage.device for raw in raws}
+    return len(devices) > 1 or str(kwargs.get("device") or raws[0][0].storage.device) not in devices
+
+
 class Backlog:
     def __init__(self, tape: Tape, ops: Ops) -> None:
         self._tape = tape
@@ -48,6 +59,8 @@ class Backlog:
         self._observed = tape.interest.storages
         self._autograd = tape.interest.autograd
         self._op_stats = tape.op_stats
+        self._has_accelerator = tape.tracker.streams.kind is not None
+        self._home_streams = tape.tracker.streams.homes
 
     def takes(self, effects: Effects) -> bool:
         tape = self._tape
@@ -80,6 +93,8 @@ class Backlog:
             signals.pass_on(error)
             return DECLINED
         if raw_context[0] in self._autograd or (self._op_stats and device != "cpu"):
+            return DECLINED
+        if self._has_accelerator and (raw_context[6] not in self._home_streams or _crosses(effects, raws, kwargs)):
             return DECLINED
         thread, number = self._tracker.threads[get_ident()], next_sequence_nr()
 
@@ -129,10 +144,12 @@ class Backlog:
         except Exception as error:
             signals.pass_on(error)
             return False
-        if raw[0].storage in self._observed:
+        storage = raw[0].storage
+        raw_context = self._tracker.raw_context(storage.device)
+        if storage in self._observed or raw_context[6] not in self._home_streams:
             return False
         thread = self._tracker.thread
-        self._queue.append(QueuedAction(action, raw, thread, thread.scopes[-1], self._tracker.raw_context("cpu")))
+        self._queue.append(QueuedAction(action, raw, thread, thread.scopes[-1], raw_context))
         return True
 
     def _sequence(self, items: Any, raws: list[RawTensor], made: bool) -> list[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from threading import get_ident
 from types import CodeType
 from typing import Any
@@ -14,8 +15,10 @@ from torch import is_grad_enabled
 
 from gradcapture.frameworks.registry import label_role
 from gradcapture.ir import Phase, Role
+from gradcapture.record.tape import made_in_backward
 from gradcapture.record.tape.deep_graphs import SAFE_DEPTH, maybe_break
 from gradcapture.record.tape.sources import ModuleCall, SeenLine, Sources
+from gradcapture.record.tape.streams import Streams
 from gradcapture.store.records import Context
 from gradcapture.torchapi.private import current_annotations, current_autograd_node, next_sequence_nr, sequence_nr
 
@@ -56,13 +59,20 @@ class Backward(Struct):
     source: int | None
     bucket_leaves: set[int] = set()
     """The ids of the leaves whose hooks have gone on from their own gradient to a whole bucket."""
+    leaf_streams: set[int] = set()
+    """The streams on which it has accumulated gradients. At its end, the caller's wait for them."""
+    earlier_nodes: set[Any] | None = None
+    """Where it builds a graph on a device's thread: the autograd nodes that were there before."""
+    first_numbers: dict[ThreadState, int] = {}
+    """And each thread's next sequence number at its start."""
 
 
 class ThreadState:
-    def __init__(self) -> None:
+    def __init__(self, sequence_nr: int = 0) -> None:
+        """Another thread than the main one is first seen inside an op, for which autograd may have made a node."""
         self.scopes = [Scope()]
         self.labels: list[str] = []
-        self.sequence_nr = next_sequence_nr()
+        self.sequence_nr = sequence_nr
         self.origins: dict[int, Origin] = {}
         """By the sequence number of the autograd node that a forward op made. Each thread counts its own."""
         self.claim: tuple[int, Any] | None = None
@@ -123,11 +133,11 @@ class ContextTracker:
     def __init__(self, sources: Sources, engine: CodeType) -> None:
         self.sources = sources
         self._engine = engine
-        self._main = ThreadState()
+        self._main = ThreadState(next_sequence_nr())
         self.threads = defaultdict(ThreadState, {get_ident(): self._main})
         """Not a `threading.local`, which would forget the threads that C++ owns each time they leave Python."""
-        self._streams: dict[Any, int] = {}
-        self._devices: dict[str, torch.device | None] = {}
+        self.streams = Streams()
+        self._number_of: Callable[[Any], int] = sequence_nr
         self.phase: Phase = "forward"
         """The phase of ops outside modules and the autograd engine."""
         self.optimizing = False
@@ -169,7 +179,7 @@ class ContextTracker:
         leaf = 0
         if node is not None:
             name = node.name()
-            number = sequence_nr(node)
+            number = self._number_of(node)
             if name == _ACCUMULATE:
                 leaf = id(node.variable)
             self._nodes_seen += 1
@@ -178,7 +188,7 @@ class ContextTracker:
         custom = current_annotations()
         annotations = json.dumps(custom, default=str, skipkeys=True) if custom else ""
         line = self.sources.line(self._engine, ours, self.threads)
-        stream = 0 if device == "cpu" else self.stream(device)
+        stream = 0 if device == "cpu" else self.streams.current(device)
         return name, number, leaf, is_grad_enabled(), line, annotations, stream
 
     def resolve(self, thread: ThreadState, scope: Scope, raw_context: RawContext, with_callers: bool = False) -> Origin:
@@ -239,23 +249,35 @@ class ContextTracker:
             return False
         return self.optimizing or self.phase != "other" or bool(self.backwards)
 
-    def stream(self, device: str) -> int:
-        if device not in self._devices:
-            accelerator = torch.accelerator.current_accelerator()
-            has_streams = accelerator is not None and device.startswith(accelerator.type)
-            self._devices[device] = torch.device(device) if has_streams else None
-        found = self._devices[device]
-        if found is None:
-            return 0
-        return self._streams.setdefault((device, torch.accelerator.current_stream(found).stream_id), len(self._streams))
-
     def _origin(self, number: int, thread: ThreadState) -> Origin | None:
         # On an accelerator, backward has a thread of its own, where reentrant checkpointing builds graphs too.
         first, second = (thread, self._main) if len(self.backwards) > 1 else (self._main, thread)
         return first.origins.get(number) or second.origins.get(number)
 
     def origin_of(self, node: Any) -> Origin | None:
-        return self._origin(sequence_nr(node), self.thread)
+        return self._origin(self._number_of(node), self.thread)
+
+    def note_earlier_nodes(self, roots: Sequence[Any]) -> None:
+        """At the start of a backward pass, given what it starts from."""
+        backward = self.backwards[-1]
+        if backward.create_graph and self.streams.used and self.thread is self._main:
+            backward.earlier_nodes = made_in_backward.nodes_behind(roots)
+            backward.first_numbers = {thread: thread.sequence_nr for thread in self.threads.values()}
+
+    def adopt_new_nodes(self, returned: Sequence[Any]) -> None:
+        """At its end: a later pass is to find the origins of the nodes that the devices' threads have made."""
+        backward = self.backwards[-1]
+        if backward.earlier_nodes is None:
+            return
+        accumulated = [node.variable.grad for node in backward.earlier_nodes if node.name() == _ACCUMULATE]
+        others = [thread for thread in self.threads.values() if thread is not self._main]
+        for node in made_in_backward.nodes_behind([*returned, *accumulated], backward.earlier_nodes):
+            number = sequence_nr(node)
+            for thread in others:
+                if number >= backward.first_numbers.get(thread, 0) and number in thread.origins:
+                    self._main.origins[made_in_backward.renumber(node)] = thread.origins.pop(number)
+                    self._number_of = made_in_backward.number_of
+                    break
 
     def claim_nodes(self, func: Any, differentiable: bool) -> None:
         thread = self.thread

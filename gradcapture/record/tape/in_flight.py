@@ -30,12 +30,23 @@ class PendingCollective:
     """It will be waited for in C++ or through a future, so the wait has to be inferred."""
     behind_barrier: bool = False
     """The job has waited for a later barrier of its group, and so may use the results with no wait of their own."""
+    coalesced: bool = False
+    """It was launched between the start and end of coalescing."""
     sparse: weakref.ref[Any] | None = None
     """A sparse tensor that it reduces. The backend gives it new index and value tensors, out of sight."""
     handle: weakref.ref[Any] | None = None
     """Its Work, as long as a call of that object's `wait` is the only way in which the job could wait for it."""
     wait: tuple[int, Origin, Detail] | None = None
     """The id of its wait node, and what that was written from."""
+
+    @property
+    def queue(self) -> tuple[object, ...] | None:
+        """Collectives with the same queue finish in order. None where the backend promises no order."""
+        collective = self.detail.collective
+        if collective is None or not collective.runs_on_stream:
+            return None
+        has_own_stream = collective.kind in ("send", "recv") and not self.coalesced
+        return collective.ranks, collective.group, collective.peer if has_own_stream else None
 
 
 class InFlight:

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from gradcapture import signals
 from gradcapture.ir import Fingerprint, Value
-from gradcapture.record.tape.context import ContextTracker
 from gradcapture.record.tape.evidence import Evidence
+from gradcapture.record.tape.streams import Streams
 from gradcapture.record.tape.values import RawTensor, ValueTable
 from gradcapture.store.records import StatsRecord, pack_stats
 from gradcapture.store.writer import GraphWriter
-from gradcapture.torchapi.fingerprint.device import PendingFingerprint, start_fingerprint
+from gradcapture.torchapi.fingerprint.device import DeviceMeter, fingerprint, read_back
 from gradcapture.torchapi.fingerprint.host import DTYPES, Batches, Copy, HostLayout, copy_from, layout_of
+from gradcapture.torchapi.fingerprint.pieces import FlatPart, pieces_of
 from gradcapture.torchapi.private import hidden
 from gradcapture.torchapi.tensors import short_name
 
@@ -37,16 +37,17 @@ def _layout(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> 
     return layout_of(short_name(dtype), tuple(shape), strides)
 
 
-class _OnDevice(NamedTuple):
-    pending: PendingFingerprint
-    device: str
-    stream: int
+class _OnStream(NamedTuple):
+    meter: DeviceMeter
+    measured: torch.Event | None
+    """It follows the meter's last kernel. None on a device without streams."""
 
 
 class Measurements:
-    def __init__(self, writer: GraphWriter, values: ValueTable, tracker: ContextTracker, evidence: Evidence) -> None:
+    def __init__(self, writer: GraphWriter, values: ValueTable, streams: Streams, evidence: Evidence) -> None:
         self._values = values
-        self._tracker = tracker
+        self._writer = writer
+        self._streams = streams
         hashes = self._hashes = evidence.hashes
 
         def write(slot: int, stats: Fingerprint) -> None:
@@ -58,9 +59,10 @@ class Measurements:
         self._host = Batches(write)
         self._slots = 0
         self._probes = 0
-        self._on_device: dict[int, _OnDevice] = {}
-        self._devices: set[str] = set()
-        self.has_seen_device = False
+        self._meters: dict[str, dict[int, _OnStream]] = {}
+        """By device and stream."""
+        self._unread: set[int] = set()
+        """The slots whose results are still on a device."""
 
     def take(self, value: Value) -> int | None:
         """Fingerprint what a value holds now, if it can be read. Returns the slot that the result will have."""
@@ -75,18 +77,11 @@ class Measurements:
         return self._probes if self._measure(value, self._probes) else None
 
     def differ(self, first: int, second: int, may_wait: bool) -> bool | None:
-        """Whether two fingerprints differ. None if only a wait for a device could tell, and may not or cannot.
-
-        With `may_wait` it waits for the current stream, as saving a tensor does.
-        """
-        for slot in (first, second):
-            waiting = self._on_device.get(slot)
-            if waiting is None:
-                continue
-            if not may_wait or waiting.stream != self._tracker.stream(waiting.device):
+        """Whether two fingerprints differ. None if only a wait for a device could tell, and it may not wait."""
+        if first in self._unread or second in self._unread:
+            if not may_wait:
                 return None
-            with hidden():
-                self._write(slot, self._on_device.pop(slot).pending.result())
+            self.write_all()
         self.write_ready()
         return self._hashes[first] != self._hashes[second]
 
@@ -103,28 +98,40 @@ class Measurements:
                 return False
             self._host.add(slot, memory.data_ptr() + start, layout)
             return True
-        with hidden():
-            stream = 0 if on_host else self._tracker.stream(value.device)
-            pending = self._start(value, flat, stream)
-            if pending is None:
-                return False
-            if on_host:
-                self._write(slot, pending.result())
-            else:
-                self._on_device[slot] = _OnDevice(pending, value.device, stream)
-                self._devices.add(value.device)
-                self.has_seen_device = True
-        return True
-
-    def _start(self, value: Value, flat: tuple[Sequence[int], int] | None, stream: int) -> PendingFingerprint | None:
-        """This runs kernels, which a dtype may lack, and takes memory, which a device may not have."""
+        # This runs kernels, which a dtype may lack, and takes memory, which a device may not have.
         try:
-            tensor = self._values.tensor(value)
-            return None if tensor is None else start_fingerprint(tensor, flat, stream)
+            with hidden():
+                tensor = self._values.tensor(value)
+                if tensor is None:
+                    return False
+                return self._on_host(slot, tensor, flat) if on_host else self._on_device(slot, tensor, flat)
         except RuntimeError as error:
             signals.pass_on(error)
             self._values.unreadable(f"a {value.dtype} tensor could not be measured ({type(error).__name__})")
-            return None
+            return False
+
+    def _on_host(self, slot: int, tensor: torch.Tensor, flat: FlatPart | None) -> bool:
+        stats = fingerprint(tensor, flat)
+        if stats is not None:
+            self._write(slot, stats)
+        return stats is not None
+
+    def _on_device(self, slot: int, tensor: torch.Tensor, flat: FlatPart | None) -> bool:
+        pieces = pieces_of(tensor, flat)
+        if pieces is None:
+            return False
+        device = str(tensor.device)
+        stream = self._streams.current(device)
+        by_stream = self._meters.setdefault(device, {})
+        if stream not in by_stream:
+            event = torch.Event(tensor.device) if self._streams.device(device) else None
+            by_stream[stream] = _OnStream(DeviceMeter(stream), event)
+        meter, measured = by_stream[stream]
+        meter.add(slot, pieces)
+        if measured is not None:
+            measured.record(self._streams.used[stream])
+        self._unread.add(slot)
+        return True
 
     def take_copy(self, copy: Copy) -> int:
         self._slots += 1
@@ -135,11 +142,22 @@ class Measurements:
         self._host.drain()
 
     def write_all(self) -> None:
-        """Bring the fingerprints back from their devices: the only point at which the recorder synchronises."""
+        """Bring the fingerprints back, in one read for each device.
+
+        That waits for the current stream and for our own kernels on others, never for a whole device: a receive that
+        the job has posted for its next step would not return.
+        """
         self.write_ready()
-        while self._devices:
-            torch.accelerator.synchronize(torch.device(self._devices.pop()))
-        with hidden():
-            for slot, waiting in self._on_device.items():
-                self._write(slot, waiting.pending.result())
-        self._on_device.clear()
+        if self._meters:
+            self._writer.flush()  # The device may hang in what the step has given it.
+        while self._meters:
+            device, by_stream = self._meters.popitem()
+            current = self._streams.current(device)
+            for stream, (_, measured) in by_stream.items():
+                if measured is not None and stream != current:
+                    measured.wait(self._streams.used[current])
+            with hidden():
+                found = read_back([each.meter for each in by_stream.values()], current)
+            for slot, stats in found.items():
+                self._write(slot, stats)
+        self._unread.clear()

@@ -52,8 +52,8 @@ class Op(Struct, gc=False):
 
     @property
     def needs_its_device(self) -> bool:
-        """Replay on the CPU could not repeat it: it would draw other numbers, or has no such attention kernel."""
-        return (self.draws or self.effects.seeded) and any(value.device != "cpu" for value in self.writes[:1])
+        """Replay on the CPU could not repeat it: it would draw other numbers."""
+        return self.draws and any(value.device != "cpu" for value in self.writes[:1])
 
     @property
     def differentiable(self) -> bool:
@@ -68,6 +68,8 @@ class Ops:
         self._draws = 0
         self.observers: list[Callable[[Op], None]] = []
         """Called before an op runs, in order; see `Interest`. They may add nodes and names that belong before it."""
+        self.before_results: list[Callable[[Op], None]] = []
+        """Called once it has run, before its results are read."""
         self.followers: list[Callable[[Op], None]] = []
         """Called once it is recorded."""
         tape.interest.names.add("lift_fresh")
@@ -171,6 +173,8 @@ class Ops:
     def after(self, op: Op, result: Any) -> None:
         tape = self._tape
         self.take_result(op, result)
+        for prepare in self.before_results:
+            prepare(op)
         if op.generator_moved is not None and not op.generator_moved():
             op.rng = None
         detail = self._detail(op) if tape.op_stats or op.draws else None

@@ -73,6 +73,8 @@ class Saver:
             shutil.rmtree(self._folder, ignore_errors=True)
         if not self.whole:
             return None
+        if not tensor.is_cpu:
+            self._writer.flush()  # The copy waits for the device, which may hang.
         try:
             copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
         except RuntimeError as error:

@@ -20,6 +20,7 @@ from gradcapture.record.tape.in_flight import InFlight
 from gradcapture.record.tape.interest import Interest
 from gradcapture.record.tape.measurements import Measurements
 from gradcapture.record.tape.saving import Saver
+from gradcapture.record.tape.streams import StreamOrder
 from gradcapture.record.tape.values import ValueTable
 from gradcapture.store import records
 from gradcapture.store.records import Context, Detail, Signature
@@ -83,9 +84,10 @@ class Tape:
         """The last node that wrote to each storage."""
         self.named: set[Storage] = set()
         self.in_flight = InFlight(interest)
+        self.order = StreamOrder(tracker.streams, writer, self.written, interest)
         self.forms = CallForms()
         self.evidence = Evidence(self.written)
-        self.measurements = Measurements(writer, values, tracker, self.evidence)
+        self.measurements = Measurements(writer, values, tracker.streams, self.evidence)
         self.backlog_writer = BacklogWriter(
             writer, values, tracker, self.forms, self.measurements, self.written, self.evidence
         )
@@ -166,6 +168,8 @@ class Tape:
             value = values[position]
             for part in value.parts or (value,):
                 self.written[part.storage] = id
+                if part.storage.device != "cpu":
+                    self.order.wrote(part, id)
         self.flush_if_full()
         return id
 
@@ -190,24 +194,26 @@ class Tape:
         signature = Signature(op, args, {}, result, positions(values, reads), positions(values, writes), opaque)
         return self.append(signature, values, where, detail, id)
 
+    def can_read(self, value: Value) -> bool:
+        """Whether all that writes to it has been waited for."""
+        return value not in self.in_flight and (self.tracker.streams.kind is None or self.order.can_read(value))
+
     def stats(self, value: Value, what: str | None) -> int | None:
         """Fingerprint a value now. Returns the slot in which the result will be written.
 
         If it turns out to have changed without an op, `what` names it in a gap.
         """
-        slot = None if value in self.in_flight else self.measurements.take(value)
+        slot = self.measurements.take(value) if self.can_read(value) else None
         if slot is None:
             return None
         earlier = self.evidence.see(value, slot, self.writer.next_node)
-        # A copy from a device may still have been on its way when its result was measured.
-        may_be_late = self.measurements.has_seen_device and value.device == "cpu" and value.storage in self.written
-        if earlier is not None and what is not None and not may_be_late:
+        if earlier is not None and what is not None:
             self.evidence.doubts.append(Doubt(earlier, slot, f"{what} changed, and no op in this graph changed it"))
         return slot
 
     def result_stats(self, writes: Sequence[Value]) -> tuple[int | None, ...]:
         """Fingerprint what the node that is about to be added wrote."""
-        slots = tuple(None if value in self.in_flight else self.measurements.take(value) for value in writes)
+        slots = tuple(self.measurements.take(value) if self.can_read(value) else None for value in writes)
         for value, slot in zip(writes, slots, strict=True):
             if slot is not None:
                 self.evidence.results[value.storage] = value, slot, self.writer.next_node + 1
@@ -256,7 +262,7 @@ class Tape:
         if self.op_stats:
             detail.stats = self.result_stats(writes)
         if save and self.saver:
-            detail.saved = tuple(map(self.saver.elements, writes))
+            detail.saved = tuple(self.saver.elements(value) if self.can_read(value) else None for value in writes)
         return detail
 
     def name(
@@ -291,7 +297,7 @@ class Tape:
             is_left_to_readers = table == "parameters" and value.storage not in self.written
             slot = self.stats(measured, None if is_left_to_readers else f"{_KINDS[table]} {name}")
         saved = None
-        if contents and self.saver and measured not in self.in_flight:
+        if contents and self.saver and self.can_read(measured):
             self.saver.before_use(measured)
             saved = self.saver.elements(measured) if save else None
         at = self.writer.next_node if at is None else at

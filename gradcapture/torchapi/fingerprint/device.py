@@ -1,136 +1,115 @@
-"""Computes fingerprints on the tensor's own device. `host` does the same for the CPU, at less cost."""
+"""Fingerprints on the tensors' own device, with one read for all of them. `host` does the same for the CPU."""
 
 from __future__ import annotations
 
-import functools
-import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 
-from gradcapture.ir.fingerprint import SKETCHES, WORD, Fingerprint, frequency, join, multiplier
-from gradcapture.torchapi.fingerprint.blocks import Axis, axes, blocks, window
-from gradcapture.torchapi.fingerprint.host import DTYPES, Meter, layout_of
+from gradcapture.ir.fingerprint import Fingerprint, join
+from gradcapture.torchapi.fingerprint import host, kernels
+from gradcapture.torchapi.fingerprint.blocks import blocks, window
+from gradcapture.torchapi.fingerprint.pieces import FlatPart, Piece, pieces_of
 from gradcapture.torchapi.tensors import short_name
 
-_BLOCK = 1 << 22
-"""Elements at a time: on a device, few launches matter more than the cache."""
-_MAX_DENSIFIED = 1 << 26
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_BLOCK = 1 << 23
+"""Elements at a time. On a device, few launches matter more than the cache. A block needs up to 24 bytes for each."""
+_SMALL = 1 << 18
+"""Blocks of up to this many elements are copied aside, and those of one shape measured together."""
 
 
-class PendingFingerprint:
-    """A fingerprint whose numbers are still on the device. Making one does not synchronise."""
+class _Owner(NamedTuple):
+    """Whose block it is, and where in that tensor."""
 
-    def __init__(self, pieces: list[tuple[torch.Tensor, list[int]]], stream: int) -> None:
-        self._done: list[Fingerprint] = []
-        self._parts: list[tuple[torch.Tensor, torch.Tensor, Sequence[int]]] = []
+    slot: int
+    offset: Sequence[int]
+
+
+class _Stack(NamedTuple):
+    owners: list[_Owner]
+    copies: list[torch.Tensor]
+
+
+class DeviceMeter:
+    """Measures tensors on one stream of one device. Only `read_back` synchronises."""
+
+    def __init__(self, stream: int = 0) -> None:
+        self._stream = stream
+        self._slots: list[int] = []
+        self._stacks: dict[tuple[torch.dtype, tuple[int, ...]], _Stack] = {}
+        self._stacked_elements = 0
+        self._owners: list[_Owner] = []
+        self._rows: list[torch.Tensor] = []
+
+    def add(self, slot: int, pieces: list[Piece]) -> None:
+        """Call it with that stream current. If it raises, the slot gets no result."""
         for piece, start in pieces:
-            shape = tuple(piece.shape)
-            dtype = short_name(piece.dtype)
-            if piece.is_cpu and dtype in DTYPES:
-                address = piece.untyped_storage().data_ptr() + int(piece.storage_offset()) * piece.itemsize
-                self._done.append(Meter().whole(address, layout_of(dtype, shape, piece.stride())).shifted(start))
-                continue
-            for offset, size in blocks(shape, _BLOCK):
-                block = piece if size == shape else piece[window(offset, size)]
-                self._parts.append((*_measure(block, stream), list(map(operator.add, start, offset))))
+            for offset, shape in blocks(tuple(piece.shape), _BLOCK):
+                block = piece if shape == piece.shape else piece[window(offset, shape)]
+                self._add_block(_Owner(slot, list(map(operator.add, start, offset))), block)
+        self._slots.append(slot)
 
-    def result(self) -> Fingerprint:
-        found = self._done.copy()
-        for floats, ints, offset in self._parts:
-            low, high, norm, total, _, *parts = floats.tolist()
-            hash, nans, posinfs, neginfs = ints.tolist()
-            sketches = tuple(map(complex, parts[::2], parts[1::2]))
-            found.append(
-                Fingerprint(hash % WORD, norm, total, low, high, nans, posinfs, neginfs, sketches).shifted(offset)
-            )
-        return found[0] if len(found) == 1 else join(found)
+    def _add_block(self, owner: _Owner, block: torch.Tensor) -> None:
+        if block.numel() > _SMALL:
+            self._rows.append(kernels.measure(block[None], self._stream))
+            self._owners.append(owner)
+            return
+        if self._stacked_elements + block.numel() > _BLOCK:
+            self._measure_stacks(self._stream)
+            self._stacks.clear()
+            self._stacked_elements = 0
+        copy = block.clone(memory_format=torch.contiguous_format)
+        stack = self._stacks.setdefault((block.dtype, tuple(block.shape)), _Stack([], []))
+        stack.owners.append(owner)
+        stack.copies.append(copy)
+        self._stacked_elements += block.numel()
+
+    def _measure_stacks(self, stream: int) -> None:
+        for owners, copies in self._stacks.values():
+            if owners:
+                self._rows.append(kernels.measure(torch.stack(copies), stream))
+                self._owners += owners
+                owners.clear()
 
 
-def start_fingerprint(
-    tensor: torch.Tensor, flat_part_of: tuple[Sequence[int], int] | None = None, stream: int = 0
-) -> PendingFingerprint | None:
-    """None if it has no ordinary elements. `flat_part_of` is (shape, start) for a slice of a flattened tensor.
+def read_back(meters: Iterable[DeviceMeter], stream: int = 0) -> dict[int, Fingerprint]:
+    """The results, by slot, of some meters of one device. The current stream must have waited for theirs.
 
-    Packed and sub-byte dtypes have no arithmetic, and raise NotImplementedError.
+    They hold their memory until this has returned, so no other stream can be given it too early.
     """
-    if tensor.device.type in ("meta", "mps") or tensor.is_quantized:
+    owners: list[_Owner] = []
+    rows: list[torch.Tensor] = []
+    parts: dict[int, list[Fingerprint]] = {}
+    for meter in meters:
+        meter._measure_stacks(stream)
+        owners += meter._owners
+        rows += meter._rows
+        parts |= {slot: [] for slot in meter._slots}
+    measured = kernels.unpack(torch.cat(rows).cpu().numpy()) if rows else []
+    for owner, stats in zip(owners, measured, strict=True):
+        if owner.slot in parts:
+            parts[owner.slot].append(stats.shifted(owner.offset))
+    return {slot: _joined(found) for slot, found in parts.items()}
+
+
+def fingerprint(tensor: torch.Tensor, flat_part_of: FlatPart | None = None) -> Fingerprint | None:
+    """At once, on any device. None if the tensor has no ordinary elements."""
+    pieces = None if tensor.is_meta else pieces_of(tensor, flat_part_of)
+    if pieces is None:
         return None
-    tensor = tensor.detach()
-    if tensor.is_nested:
-        tensor = tensor.contiguous().values()[: tensor.numel()]
-    elif tensor.layout != torch.strided:
-        if tensor.numel() > _MAX_DENSIFIED:
-            return None
-        tensor = tensor.to_dense()
-    tensor = tensor.resolve_conj().resolve_neg()
-    pieces = [(tensor, [0] * tensor.dim())] if flat_part_of is None else list(_unflatten(tensor, *flat_part_of))
-    if tensor.is_complex():
-        pieces = [(torch.view_as_real(piece).movedim(-1, 0), [0, *offset]) for piece, offset in pieces]
-    return PendingFingerprint(pieces, stream)
+    if all(piece.is_cpu and short_name(piece.dtype) in host.DTYPES for piece, _ in pieces):
+        return _joined([_on_host(piece).shifted(offset) for piece, offset in pieces])
+    meter = DeviceMeter()
+    meter.add(0, pieces)
+    return read_back([meter])[0]
 
 
-def fingerprint(tensor: torch.Tensor, flat_part_of: tuple[Sequence[int], int] | None = None) -> Fingerprint | None:
-    pending = start_fingerprint(tensor, flat_part_of)
-    return None if pending is None else pending.result()
+def _on_host(piece: torch.Tensor) -> Fingerprint:
+    address = piece.untyped_storage().data_ptr() + int(piece.storage_offset()) * piece.itemsize
+    return host.Meter().whole(address, host.layout_of(short_name(piece.dtype), tuple(piece.shape), piece.stride()))
 
 
-def forget_tables() -> None:
-    _weights.cache_clear()
-
-
-def _unflatten(flat: torch.Tensor, shape: Sequence[int], start: int) -> Iterator[tuple[torch.Tensor, list[int]]]:
-    """Cut a run of a flattened tensor into rectangular pieces of the original shape, with their offsets."""
-    shape = list(shape) or [1]
-    spans = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
-    while flat.numel():
-        index = [start // span % size for span, size in zip(spans, shape, strict=True)]
-        dim = next(dim for dim, span in enumerate(spans) if start % span == 0 and span <= flat.numel())
-        count = min(flat.numel() // spans[dim], shape[dim] - index[dim])
-        taken = count * spans[dim]
-        yield flat[:taken].view(*[1] * dim, count, *shape[dim + 1 :]), index
-        flat = flat[taken:]
-        start = start + taken
-
-
-@functools.lru_cache(maxsize=64)
-def _weights(along: tuple[Axis, ...], device: torch.device, stream: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each position along these axes: its complex weights (1 first, for the plain sum) and its hash factor.
-
-    Built on the device, because a copy from the host would synchronise; one set per stream, for the same reason.
-    """
-    angles = torch.zeros(1, SKETCHES + 1, dtype=torch.float64, device=device)
-    factors = torch.ones(1, dtype=torch.int64, device=device)
-    for size, dim, step in along:
-        index = torch.arange(size, dtype=torch.float64, device=device) * step
-        turns = torch.stack([index * 0, *(index * frequency(k, dim) for k in range(SKETCHES))], dim=1)
-        angles = (angles[:, None] + turns).flatten(0, 1)
-        factor = pow(multiplier(dim), step, WORD)
-        powers = torch.full((size,), factor - WORD * (factor >= WORD // 2), dtype=torch.int64, device=device)
-        powers[:1].fill_(1)
-        factors = (factors[:, None] * powers.cumprod(0)).flatten()
-    return torch.complex(angles.cos(), angles.sin()), factors
-
-
-def _measure(block: torch.Tensor, stream: int) -> tuple[torch.Tensor, torch.Tensor]:
-    row_axes, column_axes = axes(tuple(block.shape))
-    rows, row_factors = _weights(row_axes, block.device, stream)
-    columns, column_factors = _weights(column_axes, block.device, stream)
-    block = block.reshape(len(row_factors), len(column_factors))
-
-    # Folding the high bits down keeps a changed sign or exponent from being multiplied out of the 64 bits.
-    bits = block.view(_BITS[block.element_size()]).long()
-    if block.element_size() == 8:
-        bits = bits + (bits >> 32)
-    ints = [(bits >> 21).add_(bits).mul_(column_factors).sum(1).mul_(row_factors).sum()]
-
-    x = block.double()
-    ints += [x.isnan().sum(), x.isposinf().sum(), x.isneginf().sum()]
-    bad = ~x.isfinite()
-    low, high = x.masked_fill(bad, math.inf).min(), x.masked_fill(bad, -math.inf).max()
-    x = x.masked_fill(bad, 0)
-    by_row = torch.view_as_complex((x @ torch.view_as_real(columns).flatten(1)).view(len(rows), -1, 2))
-    sums = torch.view_as_real(by_row.mul_(rows).sum(0)).flatten()
-    return torch.cat([torch.stack([low, high, torch.linalg.vector_norm(x)]), sums]), torch.stack(ints)
+def _joined(parts: list[Fingerprint]) -> Fingerprint:
+    return parts[0] if len(parts) == 1 else join(parts)

@@ -15,13 +15,15 @@ import numpy as np
 
 from gradcapture.ir.fingerprint import SKETCHES, WORD, Fingerprint, frequency, join, multiplier
 from gradcapture.ir.memory import hull, is_contiguous
-from gradcapture.torchapi.fingerprint.blocks import Axis, Shape, axes, blocks, window
+from gradcapture.torchapi.fingerprint.blocks import Axis, Shape, axes, blocks, is_one_block, window
 
 DTYPES: dict[str, np.dtype[Any]] = {
     name: np.dtype({"bool": "uint8", "bfloat16": "uint16"}.get(name, name))
     for name in ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
 }
-_BLOCK = 1 << 15
+_BLOCK = 1 << 20
+"""A block is copied if its elements are not contiguous."""
+_CHUNK = 1 << 15
 """Elements at a time. They fit the cache, and are too few for BLAS to start threads that would compete with torch's."""
 _MAX_STAGED = 4 << 20
 _Memory: Any = ctypes.c_char * (1 << 56)
@@ -36,14 +38,14 @@ class HostLayout(NamedTuple):
     """The bytes from its first element to just past its last."""
     contiguous: bool
     batch: int
-    """How many such tensors make a block; 0 if one is several blocks, or empty."""
+    """How many such tensors make a chunk; 0 if one is larger, or several blocks, or empty."""
 
 
 @functools.lru_cache(maxsize=4096)
 def layout_of(dtype: str, shape: Shape, strides: Shape) -> HostLayout:
     itemsize = DTYPES[dtype].itemsize
     numel = math.prod(shape)
-    batch = _BLOCK // numel if numel and next(blocks(shape, _BLOCK))[1] == shape else 0
+    batch = _CHUNK // numel if is_one_block(shape, _CHUNK) else 0
     steps = tuple(stride * itemsize for stride in strides)
     return HostLayout(dtype, shape, steps, hull(shape, strides, 0, itemsize)[1], is_contiguous(shape, strides), batch)
 
@@ -56,11 +58,24 @@ def copy_from(address: int, layout: HostLayout) -> Copy:
     return layout, ctypes.string_at(address, layout.span) if layout.contiguous else _array(address, layout).tobytes()
 
 
+class _RowSums(NamedTuple):
+    """What some rows of some matrices give, before the rows' own weights. The first dim is the matrix."""
+
+    hashes: np.ndarray
+    sketches: np.ndarray
+    """For each row, as are the hashes. The rest is for all the rows."""
+    squares: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    counts: np.ndarray | None
+    """Of NaNs, +inf and -inf, in the first dim. None if there are none."""
+
+
 class Meter:
     """Measures tensors, for one thread at a time. A result has the same bits whatever else was in its batch."""
 
     def __init__(self) -> None:
-        self._wide = np.empty(_BLOCK, np.int64)
+        self._wide = np.empty(_CHUNK, np.int64)
         """Reused, because the allocator would hand back pages that must each be faulted in."""
 
     def whole(self, address: int, layout: HostLayout) -> Fingerprint:
@@ -74,9 +89,27 @@ class Meter:
         return parts[0] if len(parts) == 1 else join(parts)
 
     def batch(self, elements: np.ndarray, dtype: str, shape: Shape) -> list[Fingerprint]:
-        """`elements` are those of some blocks of one shape, in row-major order."""
+        """`elements` are those of one block, or of a chunk's worth of blocks of one shape, in row-major order."""
         (rows, row_factors), (columns, column_factors) = map(_weights, axes(shape))
         elements = elements.reshape(-1, len(rows), len(columns))
+        step = _CHUNK // len(columns)
+        with np.errstate(all="ignore"):
+            chunks = [
+                self._sum_rows(elements[:, start : start + step], dtype, columns.view(np.float64), column_factors)
+                for start in range(0, len(rows), step)
+            ]
+            found = chunks[0] if len(chunks) == 1 else _joined(chunks)
+            hashes = (found.hashes @ row_factors).view(np.uint64).tolist()
+            sums = np.einsum("nrk,rk->nk", found.sketches.view(np.complex128), rows)
+            norms = np.sqrt(found.squares).tolist()
+        totals = sums[:, 0].real.tolist()
+        sketches = map(tuple, sums[:, 1:].tolist())
+        low = found.low.astype(np.float64).tolist()
+        high = found.high.astype(np.float64).tolist()
+        counts = [[0] * len(elements)] * 3 if found.counts is None else found.counts.tolist()
+        return list(map(Fingerprint, hashes, norms, totals, low, high, *counts, sketches))
+
+    def _sum_rows(self, elements: np.ndarray, dtype: str, weights: np.ndarray, factors: np.ndarray) -> _RowSums:
         wide = self._wide[: elements.size].reshape(elements.shape)
 
         # Folding the high bits down keeps a changed sign or exponent from being multiplied out of the 64 bits.
@@ -84,27 +117,38 @@ class Meter:
         if elements.itemsize == 8:
             bits = bits + (bits >> 32)
         np.add(bits, bits >> min(21, 8 * elements.itemsize - 1), out=wide, dtype=np.int64)
-        hashes = (np.einsum("nrc,c->nr", wide, column_factors) @ row_factors).view(np.uint64).tolist()
+        hashes = np.einsum("nrc,c->nr", wide, factors)
 
         if dtype == "bfloat16":
             elements = (elements.astype(np.uint32) << 16).view(np.float32)
         x = wide.view(np.float64)
-        counts = [[0] * len(elements)] * 3
-        with np.errstate(all="ignore"):
-            np.copyto(x, elements)
-            flat = (x if dtype == "float16" else elements).reshape(len(x), -1)
-            low, high = flat.min(1).astype(np.float64), flat.max(1).astype(np.float64)
-            if not np.isfinite(low + high).all():
-                counts = [test(flat).sum(1).tolist() for test in (np.isnan, np.isposinf, np.isneginf)]
-                finite = np.isfinite(flat)
-                flat = x.reshape(flat.shape)
-                low, high = flat.min(1, where=finite, initial=math.inf), flat.max(1, where=finite, initial=-math.inf)
-                flat[~finite] = 0
-            norms = np.sqrt((x[:, :, None] @ x[..., None]).reshape(len(x), -1).sum(1)).tolist()
-            sums = np.einsum("nrk,rk->nk", (x @ columns.view(np.float64)).view(np.complex128), rows)
-        totals = sums[:, 0].real.tolist()
-        sketches = map(tuple, sums[:, 1:].tolist())
-        return list(map(Fingerprint, hashes, norms, totals, low.tolist(), high.tolist(), *counts, sketches))
+        np.copyto(x, elements)
+        flat = x.reshape(len(x), -1)
+        narrow = flat if dtype == "float16" else elements.reshape(flat.shape)
+        low = narrow.min(1)
+        high = narrow.max(1)
+        counts = None
+        if not (np.isfinite(low).all() and np.isfinite(high).all()):
+            counts = np.stack([test(narrow).sum(1) for test in (np.isnan, np.isposinf, np.isneginf)])
+            finite = np.isfinite(narrow)
+            low = flat.min(1, where=finite, initial=math.inf)
+            high = flat.max(1, where=finite, initial=-math.inf)
+            flat[~finite] = 0
+        squares = (x[:, :, None] @ x[..., None]).reshape(len(x), -1).sum(1)
+        return _RowSums(hashes, x @ weights, squares, low, high, counts)
+
+
+def _joined(chunks: list[_RowSums]) -> _RowSums:
+    hashes, sketches, squares, low, high, counts = zip(*chunks, strict=True)
+    counted = [each for each in counts if each is not None]
+    return _RowSums(
+        np.concatenate(hashes, axis=1),
+        np.concatenate(sketches, axis=1),
+        np.sum(squares, axis=0),
+        np.min(low, axis=0),
+        np.max(high, axis=0),
+        np.sum(counted, axis=0) if counted else None,
+    )
 
 
 class Batches:

@@ -110,8 +110,13 @@ class Tolerance:
 
 def _may_use_tf32(graph: Graph) -> bool:
     """cuDNN's convolutions and RNNs do by default, and matmuls do on request."""
-    if graph.environment.get("matmul_precision", "none") not in ("none", "ieee"):
+    settings = graph.environment
+    if settings.get("matmul_precision", "none") not in ("none", "ieee"):
         return True
+    if settings.get("cuda_matmul_precision") == "tf32" and any(map(_writes_on_gpu, graph.nodes)):
+        return True
+    if settings.get("cudnn_precision", "tf32") != "tf32":
+        return False
     return any(_may_run_in_cudnn(node.op) and _writes_on_gpu(node) for node in graph.nodes)
 
 

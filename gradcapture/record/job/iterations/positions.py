@@ -37,8 +37,9 @@ class Stretch:
         return code is self.code and self.start <= offset <= self.end
 
 
-def here() -> Position:
-    found = [(frame.f_code, _instruction(frame.f_code, frame.f_lasti)) for frame in user_frames()]
+def here(thread: int | None = None) -> Position:
+    """`thread` is the one that trains, in case this one only runs a backward pass for it."""
+    found = [(frame.f_code, _instruction(frame.f_code, frame.f_lasti)) for frame in user_frames(thread)]
     return tuple(reversed(found))
 
 

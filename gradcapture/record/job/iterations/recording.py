@@ -152,7 +152,7 @@ class Recording:
         is_recorded = self.stage in (Stage.CORE, Stage.TAIL)
         if not is_recorded and not self._capture.wants_step(self._next):
             return
-        position = positions.here()
+        position = positions.here(self._events.thread)
         self._iteration = Iteration(self._work, position, self._anchor)
         if self.stage is Stage.HEAD:
             return self._drop_head()  # it began between two optimizers' updates

@@ -1,0 +1,113 @@
+"""The recorder reads a tensor only on a stream that has waited for it. On the stand-in, any other read is wrong."""
+
+import pytest
+import torch
+from accelerator import DEVICE, on_device, on_standin
+from torch import nn
+
+import gradcapture
+from gradcapture.ir import StreamWait
+from gradcapture.torchapi.fingerprint.device import fingerprint
+
+
+def tools():
+    module = torch.get_device_module(DEVICE)
+    x = torch.ones(4, device=DEVICE)
+    module.synchronize()
+    return module, module.Stream(), x
+
+
+@pytest.mark.parametrize("settings", [{"stats": "params"}, {"tensors": True}])
+@on_device
+def test_a_marker_is_measured_once_its_stream_has_waited(settings):
+    module, side, x = tools()
+    with gradcapture.capture(strict=True, **settings) as cap:
+        y = x + 1
+        side.wait_stream(module.current_stream())
+        with module.stream(side):
+            z = gradcapture.log_tensor(y * 2, "on its stream")
+            never_waited_for = side.record_event(), y * 3
+        gradcapture.log_tensor(z, "early")
+        gradcapture.log_tensor(never_waited_for[1], "never")
+        module.current_stream().wait_event(never_waited_for[0])
+        z.zero_()
+    graph = cap.graph
+    sums = {name: marker.stats and marker.stats.sum for name, (marker,) in graph.markers.items()}
+    assert sums == {"on its stream": 16, "early": 16, "never": None}
+    assert [node.stream for node in graph.nodes] == [0, 1, 1, 0]
+    assert graph.stream_waits == [StreamWait(1, 1, 0, 1), StreamWait(3, 0, 1, 2)]
+    assert graph.complete and ("tensors" not in settings or gradcapture.replay(graph).ok)
+
+
+@on_device
+def test_a_side_stream_must_wait_for_the_main_one_too():
+    module, side, x = tools()
+    with gradcapture.capture(strict=True) as cap:
+        y = x + 1
+        with module.stream(side):
+            gradcapture.log_tensor(y, "y")
+    assert cap.graph.markers["y"][0].stats.sum == 8
+
+
+@on_device
+def test_a_wait_out_of_sight_shows_in_the_jobs_next_use():
+    module, side, x = tools()
+    with gradcapture.capture(strict=True) as cap:
+        x + 0
+        with module.stream(side):
+            y = x + 1
+        gradcapture.log_tensor(y, "y")
+        torch.accelerator.current_stream().wait_stream(side)
+        y.mul_(2)
+    assert cap.graph.markers["y"][0].stats.sum == 8 and cap.graph.stream_waits == []
+
+
+@pytest.mark.parametrize("sync", ["event", "stream", "device", "item", "none"])
+@on_device
+def test_a_non_blocking_copy_to_the_host_is_read_after_a_sync(sync):
+    module, _, x = tools()
+    with gradcapture.capture(tensors=True, strict=True) as cap:
+        copy = gradcapture.log_tensor((x + 1).to("cpu", non_blocking=True), "copy")
+        stream = module.current_stream()
+        syncs = {"event": stream.record_event().synchronize, "stream": stream.synchronize, "item": x[0].item}
+        {**syncs, "device": module.synchronize, "none": copy.dim}[sync]()
+    (marker,) = cap.graph.markers["copy"]
+    assert (marker.stats and marker.stats.sum) == (None if sync == "none" else 8)
+    assert cap.graph.complete and gradcapture.replay(cap.graph).ok
+
+
+@on_device
+def test_a_batch_that_a_side_stream_prefetches():
+    module, side, _ = tools()
+    model, batch = nn.Linear(4, 1, device=DEVICE), torch.full((2, 4), 3.0)
+    with gradcapture.capture(model, strict=True) as cap:
+        with module.stream(side):
+            fetched = batch.to(DEVICE, non_blocking=True)
+        gradcapture.log_tensor(fetched, "fetched")
+        module.current_stream().wait_stream(side)
+        model(fetched)
+    assert cap.graph.markers["fetched"][0].stats.sum == cap.graph.inputs["input"].stats.sum == 24
+
+
+@on_device
+def test_gradients_that_a_side_stream_computes():
+    module, side, x = tools()
+    model = nn.Linear(4, 2, device=DEVICE)
+    with gradcapture.capture(model, strict=True) as cap:
+        side.wait_stream(module.current_stream())
+        with module.stream(side):
+            y = model(x)
+        module.current_stream().wait_stream(side)
+        y.square().sum().backward()
+    assert cap.graph.gradients["weight"].stats.hash == fingerprint(model.weight.grad).hash
+
+
+@on_standin
+def test_a_model_on_two_devices():
+    first, second = nn.Linear(4, 4, device="standin:0"), nn.Linear(4, 1, device="standin:1")
+    x = torch.ones(2, 4, device="standin:0")
+    with gradcapture.capture(nn.ModuleList([first, second]), tensors=True, strict=True) as cap:
+        second(first(x).to("standin:1")).sum().backward()
+    assert cap.graph.gradients["0.weight"].stats.hash == fingerprint(first.weight.grad).hash
+    assert cap.graph.gradients["1.weight"].stats.hash == fingerprint(second.weight.grad).hash
+    assert cap.graph.complete and gradcapture.replay(cap.graph).ok
