@@ -86,13 +86,13 @@ def test_when_it_falls_behind_it_drops_old_steps_first_and_writes_only_the_kept(
 
     def slowly(folder, step, formats, wrt):
         if not written:
-            ours.sendall(b"".join(b"begin %d\nfinish %d\n" % (n, n) for n in range(1, 20)) + b"close\n")
+            ours.sendall(b"".join(b"begin %d\nfinish %d 0\n" % (n, n) for n in range(1, 20)) + b"close\n")
             assert heard.wait(60)
         written.append((step, sorted(path.name for path in tmp_path.glob("step*"))[:3]))
 
     monkeypatch.setattr(background, "_listen", lambda *args: (listen(*args), heard.set()))
     monkeypatch.setattr(finisher, "write_step_files", slowly)
-    ours.sendall(b"begin 0\nfinish 0\n")
+    ours.sendall(b"begin 0\nfinish 0 0\n")
     with ours, theirs:
         background.serve(theirs, json.dumps([str(tmp_path), ["code"], [], 2]))
     assert written[1:] == [(18, ["step18", "step19"]), (19, ["step18", "step19"])]
