@@ -14,7 +14,7 @@ from gradcapture.frameworks.adapter import Adapter, LocalPart, ManagedParameter,
 from gradcapture.ir import Role
 from gradcapture.torchapi.patches import Patches
 from gradcapture.torchapi.private import PENDING_RESULT, loaded, outside_transforms
-from gradcapture.torchapi.tensors import inner_tensors
+from gradcapture.torchapi.tensors import PLAIN_TYPES, inner_tensors
 
 ADAPTERS: tuple[Adapter, ...] = (
     ddp.DdpAdapter(),
@@ -148,6 +148,8 @@ def local_part(tensor: torch.Tensor) -> LocalPart:
 def unwrapped_part(part: LocalPart) -> LocalPart:
     """A wrapper subclass, such as a quantized weight, goes by the largest tensor that it holds."""
     tensor, sharding = part
+    if type(tensor) in PLAIN_TYPES:
+        return part
     data = next(iter(inner_tensors(tensor).values()), None)
     if data is None:
         return part
@@ -158,6 +160,8 @@ def unwrapped_part(part: LocalPart) -> LocalPart:
 
 def side_tensors(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     """What a wrapper subclass holds besides its `local_part`, by attribute: scales, zero points, offsets."""
+    if type(tensor) in PLAIN_TYPES:
+        return {}
     inner = list(inner_tensors(tensor).items())
     return {**side_tensors(inner[0][1]), **dict(inner[1:])} if inner else {}
 

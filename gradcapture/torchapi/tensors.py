@@ -9,6 +9,7 @@ import torch
 from gradcapture import signals
 from gradcapture.ir import Value
 
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _NESTED_PARTS = ("_nested_tensor_size", "_nested_tensor_strides", "_nested_tensor_storage_offsets", "values")
 """Private methods, but the only way to the tensors from which a strided nested tensor can be made again."""
 _SPARSE_PARTS = {
@@ -33,7 +34,7 @@ def parts_of(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 def inner_tensors(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     """What a wrapper subclass holds, by attribute. The largest comes first: the data, before its scales or offsets."""
-    if not hasattr(type(tensor), "__tensor_flatten__"):
+    if type(tensor) in PLAIN_TYPES or not hasattr(type(tensor), "__tensor_flatten__"):
         return {}
     names, _ = tensor.__tensor_flatten__()  # type: ignore[attr-defined]
     inner = {name: item for name in names if isinstance(item := getattr(tensor, name), torch.Tensor)}

@@ -7,6 +7,7 @@ touches them later shows that they were not final after all.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -67,47 +68,45 @@ class GradientObserver:
             self._watch(entries)
 
     def _watch(self, entries: list[TableEntry]) -> None:
-        tape = self._tape
         leaf = entries[0].source.leaf()
         assert leaf is not None
-        is_kept_elsewhere = registry.has_gradient_attribute(leaf)
-
-        def name_local(whole: Value, context: Context) -> None:
-            self.received.update(entries)
-            if whole.device != "cpu":
-                self._note_stream(whole, context)
-            if is_kept_elsewhere:
-                return
-            for entry in entries:
-                if entry in self._kept:
-                    continue
-                value = self._table.part(entry, whole)
-                tape.name("local_gradients", entry.traits.model, entry.traits.name, value, context, stats=False)
-
-        def name_now(grad: torch.Tensor) -> None:
-            value = tape.value_of(grad)
-            name_local(value, tape.tracker.now(device=value.device)[1])
-
-        @never_compiled
-        def hook(param: torch.Tensor) -> None:
-            grad = param.grad
-            if grad is not None and not self._backlog.later(name_local, grad):
-                tape.guarded(name_now, grad)
-
-        @never_compiled
-        def note_received(param: torch.Tensor) -> None:
-            """The job's own hooks may take the gradient away. All hooks also run when a Function has returned None."""
-            if param.grad is not None:
-                self.received.update(entries)
-
+        name_local = functools.partial(self._name_local, entries, registry.has_gradient_attribute(leaf))
+        hook = functools.partial(self._accumulated, name_local)
         self._hooked[id(leaf)] = leaf
-        tape.tracker.owners[id(leaf)] = entries[0].context.model, entries[0].context.module
+        self._tape.tracker.owners[id(leaf)] = entries[0].context.model, entries[0].context.module
         if entries[0].source.hook_takes_gradient:
             run_hook_first(self._register(leaf, hook))
             return
         if has_accumulation_hooks(leaf):
-            run_hook_first(self._register(leaf, note_received))
+            run_hook_first(self._register(leaf, functools.partial(self._note_received, entries)))
         self._register(leaf, hook)
+
+    @never_compiled
+    def _accumulated(self, name_local: Callable[[Value, Context], None], param: torch.Tensor) -> None:
+        grad = param.grad
+        if grad is not None and not self._backlog.later(name_local, grad):
+            self._tape.guarded(self._name_now, name_local, grad)
+
+    def _name_now(self, name_local: Callable[[Value, Context], None], grad: torch.Tensor) -> None:
+        value = self._tape.value_of(grad)
+        name_local(value, self._tape.tracker.now(device=value.device)[1])
+
+    @never_compiled
+    def _note_received(self, entries: list[TableEntry], param: torch.Tensor) -> None:
+        """The job's own hooks may take the gradient away. All hooks also run when a Function has returned None."""
+        if param.grad is not None:
+            self.received.update(entries)
+
+    def _name_local(self, entries: list[TableEntry], is_kept_elsewhere: bool, whole: Value, context: Context) -> None:
+        self.received.update(entries)
+        if whole.device != "cpu":
+            self._note_stream(whole, context)
+        if is_kept_elsewhere:
+            return
+        for entry in entries:
+            if entry not in self._kept:
+                value = self._table.part(entry, whole)
+                self._tape.name("local_gradients", entry.traits.model, entry.traits.name, value, context, stats=False)
 
     def _note_stream(self, gradient: Value, context: Context) -> None:
         """The engine has made the leaf's stream wait for the gradient, and will make its caller's wait for that."""

@@ -74,7 +74,7 @@ class ParameterTable:
                 managed.setdefault(id(owner), {})[name] = source
         for path, module in modules:
             params, buffers, _ = own_state(module)
-            if params or managed:
+            if managed or any(("parameters", number, join(path, name)) not in self._entries for name in params):
                 own = (name for name in params if name not in registry.INTERNAL_PARAMETERS)
                 plain = {name: self._plain_source(params, name) for name in own}
                 for name, source in {**plain, **managed.get(id(module), {})}.items():
@@ -233,12 +233,10 @@ class ParameterTable:
 
     def note_optimizer(self, optimizer: torch.optim.Optimizer, before: bool) -> list[TableEntry]:
         """Name an optimizer's state. Returns the entries of its parameters."""
-        self._optimizer_name(optimizer)
-        held = []
-        for param in optimizer_parameters(optimizer):
-            entries = self.entries_of(param)
-            held += entries
-            for entry in entries:
+        name = self._optimizers.get(id(optimizer)) or self._optimizer_name(optimizer)
+        held = [entry for param in optimizer_parameters(optimizer) for entry in self.entries_of(param)]
+        for entry in held:
+            if name not in entry.traits.optimizers:
                 self.note_holder(entry, optimizer)
         self.note_state(optimizer, before)
         return held

@@ -28,9 +28,9 @@ from gradcapture.store.writer import GraphWriter, positions
 from gradcapture.torchapi import private
 from gradcapture.torchapi.arguments import template
 from gradcapture.torchapi.private import hidden, never_compiled
+from gradcapture.torchapi.tensors import PLAIN_TYPES
 
 T = TypeVar("T")
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _RECORDS_PER_CHUNK = 4096
 MAX_NODES = 5_000_000
 _KINDS: dict[records.Table, str] = {
@@ -143,7 +143,7 @@ class Tape:
 
     def value_of(self, tensor: torch.Tensor) -> Value:
         """The value of a tensor as the user's code holds it, which may stand for one that is spread over ranks."""
-        if type(tensor) in _PLAIN_TENSORS and not private.is_transformed(tensor):
+        if type(tensor) in PLAIN_TYPES and not private.is_transformed(tensor):
             return self.values.find(tensor)
         with hidden():
             plain, sharding = local_part(tensor)

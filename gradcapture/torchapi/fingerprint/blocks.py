@@ -11,7 +11,10 @@ import math
 from collections.abc import Iterator
 
 _MAX_SIDE = 4096
-"""It bounds the tables of weights."""
+"""Of a matrix that needs no fold."""
+_MAX_COLUMNS = 1024
+"""Of a large block, so that the columns' weights stay in the CPU's cache."""
+_SMALL = 1 << 15
 _FEW_COLUMNS = 256
 
 Shape = tuple[int, ...]
@@ -71,14 +74,17 @@ def _first_column_dim(shape: Shape) -> int | None:
     first = max(len(shape) - 1, 0)
     while first > 0 and math.prod(shape[first - 1 :]) <= _FEW_COLUMNS:
         first -= 1
-    return first if max(math.prod(shape[:first]), math.prod(shape[first:])) <= _MAX_SIDE else None
+    rows = math.prod(shape[:first])
+    columns = math.prod(shape[first:])
+    most_columns = _MAX_SIDE if rows * columns <= _SMALL else _MAX_COLUMNS
+    return first if rows <= _MAX_SIDE and columns <= most_columns else None
 
 
 def _fold(shape: Shape) -> tuple[int, int]:
-    """The dim in which the columns pass `_MAX_SIDE`, and the length of its runs. The tensor is larger than that."""
+    """The dim in which the columns pass `_MAX_COLUMNS`, and the length of its runs. The tensor is larger than that."""
     dim = len(shape) - 1
-    while math.prod(shape[dim:]) <= _MAX_SIDE:
+    while math.prod(shape[dim:]) <= _MAX_COLUMNS:
         dim -= 1
-    longest = _MAX_SIDE // math.prod(shape[dim + 1 :])
+    longest = _MAX_COLUMNS // math.prod(shape[dim + 1 :])
     even_runs = (run for run in range(longest, longest // 2, -1) if shape[dim] % run == 0)
     return dim, next(even_runs, longest)

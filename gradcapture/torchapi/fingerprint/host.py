@@ -23,8 +23,10 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 _BLOCK = 1 << 20
 """A block is copied if its elements are not contiguous."""
-_CHUNK = 1 << 15
-"""Elements at a time. They fit the cache, and are too few for BLAS to start threads that would compete with torch's."""
+_CHUNK = 1 << 16
+"""Elements at a time. They fit the cache."""
+_PRODUCT = 1 << 15
+"""Elements in one matrix product: too few for BLAS to start threads that would compete with torch's."""
 _MAX_STAGED = 4 << 20
 _Memory: Any = ctypes.c_char * (1 << 56)
 
@@ -38,14 +40,14 @@ class HostLayout(NamedTuple):
     """The bytes from its first element to just past its last."""
     contiguous: bool
     batch: int
-    """How many such tensors make a chunk; 0 if one is larger, or several blocks, or empty."""
+    """How many such tensors are measured together; 0 if one is too large, or several blocks, or empty."""
 
 
 @functools.lru_cache(maxsize=4096)
 def layout_of(dtype: str, shape: Shape, strides: Shape) -> HostLayout:
     itemsize = DTYPES[dtype].itemsize
     numel = math.prod(shape)
-    batch = _CHUNK // numel if is_one_block(shape, _CHUNK) else 0
+    batch = _PRODUCT // numel if is_one_block(shape, _PRODUCT) else 0
     steps = tuple(stride * itemsize for stride in strides)
     return HostLayout(dtype, shape, steps, hull(shape, strides, 0, itemsize)[1], is_contiguous(shape, strides), batch)
 
@@ -63,7 +65,7 @@ class _RowSums(NamedTuple):
 
     hashes: np.ndarray
     sketches: np.ndarray
-    """For each row, as are the hashes. The rest is for all the rows."""
+    """For each row, in the last dim, as are the hashes. The rest is for all the rows."""
     squares: np.ndarray
     low: np.ndarray
     high: np.ndarray
@@ -92,15 +94,17 @@ class Meter:
         """`elements` are those of one block, or of a chunk's worth of blocks of one shape, in row-major order."""
         (rows, row_factors), (columns, column_factors) = map(_weights, axes(shape))
         elements = elements.reshape(-1, len(rows), len(columns))
+        weights = columns.view(np.float64).T
         step = _CHUNK // len(columns)
         with np.errstate(all="ignore"):
             chunks = [
-                self._sum_rows(elements[:, start : start + step], dtype, columns.view(np.float64), column_factors)
+                self._sum_rows(elements[:, start : start + step], dtype, weights, column_factors)
                 for start in range(0, len(rows), step)
             ]
             found = chunks[0] if len(chunks) == 1 else _joined(chunks)
             hashes = (found.hashes @ row_factors).view(np.uint64).tolist()
-            sums = np.einsum("nrk,rk->nk", found.sketches.view(np.complex128), rows)
+            by_row = np.ascontiguousarray(found.sketches.swapaxes(1, 2)).view(np.complex128)
+            sums = np.einsum("nrk,rk->nk", by_row, rows)
             norms = np.sqrt(found.squares).tolist()
         totals = sums[:, 0].real.tolist()
         sketches = map(tuple, sums[:, 1:].tolist())
@@ -125,17 +129,21 @@ class Meter:
         np.copyto(x, elements)
         flat = x.reshape(len(x), -1)
         narrow = flat if dtype == "float16" else elements.reshape(flat.shape)
-        low = narrow.min(1)
-        high = narrow.max(1)
+        low = np.minimum.reduce(narrow, axis=1)
+        high = np.maximum.reduce(narrow, axis=1)
         counts = None
-        if not (np.isfinite(low).all() and np.isfinite(high).all()):
+        if not math.isfinite(sum(low.tolist()) + sum(high.tolist())):
             counts = np.stack([test(narrow).sum(1) for test in (np.isnan, np.isposinf, np.isneginf)])
             finite = np.isfinite(narrow)
             low = flat.min(1, where=finite, initial=math.inf)
             high = flat.max(1, where=finite, initial=-math.inf)
             flat[~finite] = 0
         squares = (x[:, :, None] @ x[..., None]).reshape(len(x), -1).sum(1)
-        return _RowSums(hashes, x @ weights, squares, low, high, counts)
+        sketches = np.empty((len(x), len(weights), x.shape[1]))
+        step = _PRODUCT // x.shape[2]
+        for start in range(0, x.shape[1], step):
+            np.matmul(weights, x[:, start : start + step].swapaxes(1, 2), out=sketches[..., start : start + step])
+        return _RowSums(hashes, sketches, squares, low, high, counts)
 
 
 def _joined(chunks: list[_RowSums]) -> _RowSums:
@@ -143,7 +151,7 @@ def _joined(chunks: list[_RowSums]) -> _RowSums:
     counted = [each for each in counts if each is not None]
     return _RowSums(
         np.concatenate(hashes, axis=1),
-        np.concatenate(sketches, axis=1),
+        np.concatenate(sketches, axis=2),
         np.sum(squares, axis=0),
         np.min(low, axis=0),
         np.max(high, axis=0),
