@@ -139,9 +139,10 @@ class Meter:
             high = flat.max(1, where=finite, initial=-math.inf)
             flat[~finite] = 0
         squares = (x[:, :, None] @ x[..., None]).reshape(len(x), -1).sum(1)
-        sketches = np.empty((len(x), len(weights), x.shape[1]))
-        step = _PRODUCT // x.shape[2]
-        for start in range(0, x.shape[1], step):
+        matrices, rows, columns = elements.shape
+        sketches = np.empty((matrices, len(weights), rows))
+        step = _PRODUCT // columns
+        for start in range(0, rows, step):
             np.matmul(weights, x[:, start : start + step].swapaxes(1, 2), out=sketches[..., start : start + step])
         return _RowSums(hashes, sketches, squares, low, high, counts)
 
