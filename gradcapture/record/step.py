@@ -122,6 +122,7 @@ class Step:
     def start_training(self, module: nn.Module | None, optimizers: Sequence[Any]) -> None:
         self.name_models(module, optimizers)
         self._table.training_begins([param for each in optimizers for param in optimizer_parameters(each)])
+        self.tape.first_uses.training_begins()
         self._markers.batch_is_ready()
         self.tape.flush()
         private.set_mode(self.mode, on=True)
@@ -241,6 +242,7 @@ class Step:
         tracker = self.tape.tracker
         if not tracker.backwards:
             self._table.update()  # lazy modules have their parameters by now
+            self.tape.first_uses.read_all()
             self._gradients.before_backward()
             self._first_of_backward = self.tape.writer.next_node
             for root in roots:
@@ -276,6 +278,7 @@ class Step:
         self.tape.tracker.optimizing = not self.tape.tracker.backwards
         if not self._table.parameters:  # the forward pass was missed
             self._table.add_loose(list(optimizer_parameters(optimizer)))
+        self.tape.first_uses.read_all()
         self._gradients.update_began = True
         held = self._table.note_optimizer(optimizer, before=True)
         self._updated.update(held)
@@ -385,6 +388,7 @@ class Step:
     def seal(self) -> None:
         """Put a whole step on disk. Recording may go on, and the step be sealed again."""
         self._waits.finish()
+        self.tape.first_uses.read_all()
         self._unseen.check_all(self._table.values())
         self._gradients.apply(self._table.parameters)
         self._gradients.report_unknown()
@@ -395,6 +399,7 @@ class Step:
         """Put on disk what there is of a step that will not end."""
         self.tape.gap("interrupted", reason)
         self.tape.flush()
+        self.tape.first_uses.read_all()
         self.tape.measurements.write_all()
         self.tape.writer.add(records.End())
         self.tape.flush()

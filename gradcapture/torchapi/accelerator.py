@@ -27,6 +27,12 @@ def python_class(name: str) -> type | None:
     return None if found is getattr(torch, name) else found
 
 
+def default_stream(stream: torch.Stream) -> torch.Stream:
+    """That of the same device. Where the accelerator does not say, this one serves."""
+    find = getattr(_device_module(), "default_stream", None)
+    return stream if find is None else find(stream.device_index)
+
+
 def device_syncs() -> list[tuple[Any, str]]:
     """Where the public `synchronize` functions end up. A script may have imported those before we could wrap them."""
     kind = accelerator_type()

@@ -46,7 +46,74 @@ def test_a_side_stream_must_wait_for_the_main_one_too():
         y = x + 1
         with module.stream(side):
             gradcapture.log_tensor(y, "y")
+        y.mul_(2)
     assert cap.graph.markers["y"][0].stats.sum == 8
+
+
+@on_device
+def test_an_op_is_on_the_stream_of_its_device_whichever_argument_is_the_hosts():
+    module, side, x = tools()
+    with gradcapture.capture(strict=True) as cap:
+        scale, y = torch.ones(()), x + 1
+        side.wait_stream(module.current_stream())
+        with module.stream(side):
+            made = [scale * y, torch.full_like(scale, 3, device=DEVICE), scale.to(DEVICE)]
+        for tensor in made:
+            gradcapture.log_tensor(tensor, "made")
+        module.current_stream().wait_stream(side)
+    assert [node.stream for node in cap.graph.nodes] == [0, 0, 1, 1, 1]
+    assert [marker.stats.sum for marker in cap.graph.markers["made"]] == [8, 3, 1]
+
+
+def train_across_steps(on_side, settings):
+    """With "batch" a side stream begins each step. With "update" the next step's first layer waits for one."""
+    module, side, _ = tools()
+    main = module.current_stream()
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)).to(DEVICE)
+    model.register_buffer("count", torch.zeros((), device=DEVICE))
+    model[0].register_forward_pre_hook(lambda *_: main.wait_stream(side))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with gradcapture.attach(config={"dir": f"{on_side}{len(settings)}", "formats": [], "strict": True, **settings}):
+        for step in range(4):
+            with module.stream(side if on_side == "batch" else main):
+                x = torch.full((2, 4), step + 1.0).to(DEVICE, non_blocking=True)
+            if on_side == "batch":
+                main.wait_stream(side)
+            model(x).sum().backward()
+            if on_side == "update":
+                side.wait_stream(main)
+            with module.stream(side if on_side == "update" else main):
+                optimizer.step()
+            model.count += 1
+            optimizer.zero_grad()
+    return gradcapture.load(f"{on_side}{len(settings)}").graph(0, 2)
+
+
+@on_device
+def test_what_the_step_before_wrote_is_read_where_the_job_has_waited_for_it():
+    def hashes(graph):
+        states = graph.parameters | graph.buffers
+        return {name: (state.stats.hash, state.after.stats.hash) for name, state in states.items()}
+
+    expected = hashes(train_across_steps("nothing", {}))
+    for on_side in ("batch", "update"):
+        assert hashes(train_across_steps(on_side, {})) == expected
+        graph = train_across_steps(on_side, {"tensors": True})
+        assert graph.complete and gradcapture.replay(graph).ok
+        assert {node.stream for node in graph.nodes if node.module} == {0}
+
+
+@on_device
+def test_a_parameter_that_no_op_uses_is_read_before_the_update():
+    model = nn.Linear(4, 1, device=DEVICE)
+    model.spare = nn.Parameter(torch.ones(3, device=DEVICE))
+    with gradcapture.capture(model, strict=True) as cap:
+        model(torch.ones(4, device=DEVICE)).backward()
+        with torch._C._DisableTorchDispatch():  # as an extension's kernel
+            model.spare.data.mul_(2)
+    spare = cap.graph.parameters["spare"]
+    assert (spare.stats.sum, spare.after.stats.sum) == (3, 6)
 
 
 @on_device

@@ -104,6 +104,10 @@ def current_stream(device=None):
     return Stream(stream_id=plain.stream_id, device_index=plain.device_index, device_type=plain.device_type)
 
 
+def default_stream(index):
+    return Stream(stream_id=0, device_index=index, device_type=current_stream().device_type)
+
+
 @contextlib.contextmanager
 def stream(chosen):
     before = current_stream()

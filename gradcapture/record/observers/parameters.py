@@ -298,7 +298,7 @@ class ParameterTable:
             if value is None:
                 continue
             now = value, tape.written.get(value.storage), tape.can_read(value)
-            if entry.after != now:
+            if entry.after not in (now, (*now[:2], True)):
                 entry.after = now
                 traits = entry.traits
                 stats = traits.table != "optimizer_state"

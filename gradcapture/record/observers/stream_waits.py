@@ -30,6 +30,7 @@ class StreamWaits:
         if self._streams.kind is None:
             return
         ops.observers.insert(0, self._before_op)
+        ops.observers.append(self._read_first_uses)  # after those that may name a parameter
         ops.before_results.append(self._ran)
         if event := python_class("Event"):
             patches.wrap(event, "record", self._then(self._event_recorded))
@@ -63,7 +64,6 @@ class StreamWaits:
         return make
 
     def _number(self, stream: torch.Stream | None) -> int:
-        self._streams.number(torch.accelerator.current_stream())  # so that a side stream is not the first
         return self._streams.number(stream or torch.accelerator.current_stream())
 
     def _event_recorded(self, event: Any, stream: torch.Stream | None = None) -> None:
@@ -87,25 +87,22 @@ class StreamWaits:
             if stream.device_index == index:
                 self._order.wait(HOST, self._order.mark(number))
 
-    def _device_of(self, op: Op) -> str | None:
-        """The accelerator on which an op runs, if any."""
-        target = op.signature.kwargs.get("device")
-        names = [value.device for value in op.values] + ([target.name] if target else [])
-        return next((name for name in names if self._streams.device(name)), None)
-
     def _before_op(self, op: Op) -> None:
         if not op.effects.view:
-            self._order.used((*op.reads, *op.writes), self._device_of(op))
+            self._order.used((*op.reads, *op.writes), op.device)
             self._waits.run_deferred()
+
+    def _read_first_uses(self, op: Op) -> None:
+        if not op.effects.view:
+            self._tape.first_uses.used((*op.reads, *op.writes))
 
     def _ran(self, op: Op) -> None:
         """A copy to the host either waits for its stream, or is part of that stream's work."""
         on_host = [value for value in op.writes if value.device == "cpu"]
         is_copy = bool(on_host) and op.effects.name in COPIES
-        device = self._device_of(op) if is_copy or op.effects.name == ITEM else None
-        if device is None:
+        if op.device == "cpu" or not (is_copy or op.effects.name == ITEM):
             return
-        stream = self._streams.current(device)
+        stream = self._streams.current(op.device)
         named = dict(zip(op.effects.arguments, op.signature.args, strict=False)) | op.signature.kwargs
         if named.get("non_blocking"):
             for value in on_host:

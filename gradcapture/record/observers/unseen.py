@@ -207,6 +207,7 @@ class UnseenWrites:
 
         def replay(*args: Any, **kwargs: Any) -> Any:
             if mode_is_on(self._mode):
+                tape.guarded(tape.first_uses.read_all)
                 tape.guarded(lambda: tape.gap("cuda_graph", message, tape.writer.next_node))
             return original(*args, **kwargs)
 

@@ -206,10 +206,15 @@ class Waits:
         deferred = self._deferred
         self._deferred = []
         for value, action in deferred:
-            if everything or self._tape.can_read(value):
+            if everything or self._can_name(value):
                 action()
             else:
                 self._deferred.append((value, action))
+
+    def _can_name(self, value: Value) -> bool:
+        if value in self._in_flight:
+            return False
+        return self._tape.can_read(value) or self._tape.order.home_that_can_read(value) is not None
 
     def _pending_for(self, work: Any) -> list[PendingCollective]:
         self.release_work()

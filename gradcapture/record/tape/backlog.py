@@ -19,7 +19,7 @@ from gradcapture.ir import Value
 from gradcapture.record.tape.backlog_writer import QueuedAction
 from gradcapture.record.tape.measurements import copy_of
 from gradcapture.record.tape.ops import Ops
-from gradcapture.record.tape.streams import COPIES, ITEM
+from gradcapture.record.tape.streams import ITEM
 from gradcapture.record.tape.tape import Tape
 from gradcapture.record.tape.values import RawTensor
 from gradcapture.store.records import TENSOR, Context
@@ -40,12 +40,12 @@ class _Unusual(Exception):
 
 def _crosses(effects: Effects, raws: list[RawTensor], kwargs: dict[str, Any]) -> bool:
     """Whether an op may take data from one device to another."""
-    if effects.name == ITEM:
-        return raws[0][0].storage.device != "cpu"
-    if effects.name not in COPIES:
+    if not raws:
         return False
-    devices = {raw[0].storage.device for raw in raws}
-    return len(devices) > 1 or str(kwargs.get("device") or raws[0][0].storage.device) not in devices
+    device = raws[0][0].storage.device
+    if effects.name == ITEM:
+        return device != "cpu"
+    return raws[-1][0].storage.device != device or ("device" in kwargs and str(kwargs["device"]) != device)
 
 
 class Backlog:

@@ -64,10 +64,13 @@ class Measurements:
         self._unread: set[int] = set()
         """The slots whose results are still on a device."""
 
-    def take(self, value: Value) -> int | None:
+    def take(self, value: Value, reserved: int | None = None) -> int | None:
         """Fingerprint what a value holds now, if it can be read. Returns the slot that the result will have."""
-        if not self._measure(value, self._slots + 1):
+        if not self._measure(value, reserved or self._slots + 1):
             return None
+        return reserved or self.reserve()
+
+    def reserve(self) -> int:
         self._slots += 1
         return self._slots
 

@@ -34,6 +34,8 @@ def begin(tape: Tape, op: str, args: Sequence[Any], written: Sequence[Any]) -> O
 
 
 def begin_on_values(tape: Tape, op: str, args: list[Any], reads: list[Value], writes: list[Value]) -> OpaqueCall:
+    tape.order.used([*reads, *writes])
+    tape.first_uses.used([*reads, *writes])
     if tape.saver:
         for value in reads:
             tape.saver.before_use(value)

@@ -36,6 +36,8 @@ class Op(Struct, gc=False):
     tensors: list[torch.Tensor]
     """The arguments behind the first `values`. An Op is dropped when its call returns."""
     where: Origin
+    device: str = "cpu"
+    """That of the stream on which it runs."""
     draws: bool = False
     """This call draws random numbers."""
     rng: str | None = None
@@ -81,9 +83,9 @@ class Ops:
         arguments = template(args, tensors)
         named = {name: template(item, tensors) for name, item in kwargs.items()} if kwargs else kwargs
         values = list(map(tape.values.find, tensors))
-        device = values[0].storage.device if values else str(kwargs.get("device") or "cpu")
+        device = tracker.streams.device_of(values, kwargs.get("device")) if tracker.streams.kind else "cpu"
         where = tracker.now(effects.communicates, device)
-        op = Op(effects, tape.forms.find(effects, arguments, named).signature, values, tensors, where)
+        op = Op(effects, tape.forms.find(effects, arguments, named).signature, values, tensors, where, device)
         op.draws = effects.may_draw and effects.draws(arguments, named)
         thread = tracker.thread
         number = next_sequence_nr()

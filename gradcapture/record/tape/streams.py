@@ -1,6 +1,6 @@
 """An accelerator's streams, and what each has waited for: the recorder may read on a stream only what that one can see.
 
-Most work is on the first stream of its device, the home stream. Only what happens elsewhere is looked at op by op.
+Most work is on the default stream of its device, the home stream. Only what happens elsewhere is looked at op by op.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from gradcapture.ir.memory import overlap, strided_parts
 from gradcapture.record.tape.interest import Interest
 from gradcapture.store.records import StreamWaitRecord
 from gradcapture.store.writer import GraphWriter
-from gradcapture.torchapi.accelerator import accelerator_type
+from gradcapture.torchapi.accelerator import accelerator_type, default_stream
 
 COPIES = frozenset({"_to_copy", "copy_", "_foreach_copy_"})
 ITEM = "_local_scalar_dense"
@@ -30,7 +30,10 @@ Clock = dict[int, int]
 
 
 class Streams:
-    """Numbers streams in order of first use. On the CPU, and on any device without streams, the number is 0."""
+    """Numbers streams in order of first use, but a device's default stream before its others.
+
+    On the CPU, and on any device without streams, the number is 0.
+    """
 
     def __init__(self) -> None:
         self.kind = accelerator_type()
@@ -46,18 +49,30 @@ class Streams:
             self._devices[name] = torch.device(name) if name.partition(":")[0] == self.kind else None
         return self._devices[name]
 
+    def device_of(self, values: Iterable[Value], target: object) -> str:
+        """Where an op runs that has these tensors and this `device` argument. Some may be the host's."""
+        names = [value.storage.device for value in values]
+        if isinstance(target, torch.device):
+            names.append(str(target))
+        return next(filter(self.device, names), "cpu")
+
     def current(self, name: str) -> int:
         device = self.device(name)
         return 0 if device is None else self.number(torch.accelerator.current_stream(device))
 
     def number(self, stream: torch.Stream) -> int:
         key = stream.device_index, stream.stream_id
-        number = self._numbers.get(key)
-        if number is None:
-            plain = torch.Stream(stream.stream_id, stream.device_index, stream.device_type)
-            number = self._numbers[key] = len(self.used)
-            self.used.append(plain)
-            self.homes.add(self._home_by_index.setdefault(stream.device_index, number))
+        if key not in self._numbers:
+            if stream.device_index not in self._home_by_index:
+                home = self._home_by_index[stream.device_index] = self._add(default_stream(stream))
+                self.homes.add(home)
+            return self._add(stream)
+        return self._numbers[key]
+
+    def _add(self, stream: torch.Stream) -> int:
+        number = self._numbers.setdefault((stream.device_index, stream.stream_id), len(self.used))
+        if number == len(self.used):
+            self.used.append(torch.Stream(stream.stream_id, stream.device_index, stream.device_type))
         return number
 
     def home(self, stream: int) -> int:
@@ -131,6 +146,13 @@ class StreamOrder:
         if not self._side_writes and (reader is HOST or reader in self._streams.homes):
             return True
         return next(self._unfinished_writes(value, reader), None) is None
+
+    def home_that_can_read(self, value: Value) -> torch.Stream | None:
+        """The home stream of the value's device, if it has waited for the value and the current one has not."""
+        if self._streams.device(value.device) is None or self.can_read(value):
+            return None
+        home = self._streams.home(self._streams.current(value.device))
+        return None if next(self._unfinished_writes(value, home), None) else self._streams.used[home]
 
     def _unfinished_writes(self, value: Value, reader: Waiter) -> Iterator[tuple[int, int]]:
         """The stream and node of each write to a value for which the reader has not waited."""

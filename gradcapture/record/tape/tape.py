@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from gradcapture.ir import Gap, Storage, Value
 from gradcapture.record.tape.backlog_writer import BacklogWriter
 from gradcapture.record.tape.context import ContextTracker, Origin
 from gradcapture.record.tape.evidence import Doubt, Evidence
+from gradcapture.record.tape.first_uses import FirstUses
 from gradcapture.record.tape.forms import CallForms
 from gradcapture.record.tape.in_flight import InFlight
 from gradcapture.record.tape.interest import Interest
@@ -85,6 +87,7 @@ class Tape:
         self.named: set[Storage] = set()
         self.in_flight = InFlight(interest)
         self.order = StreamOrder(tracker.streams, writer, self.written, interest)
+        self.first_uses = FirstUses(tracker.streams, self.written, interest)
         self.forms = CallForms()
         self.evidence = Evidence(self.written)
         self.measurements = Measurements(writer, values, tracker.streams, self.evidence)
@@ -198,12 +201,12 @@ class Tape:
         """Whether all that writes to it has been waited for."""
         return value not in self.in_flight and (self.tracker.streams.kind is None or self.order.can_read(value))
 
-    def stats(self, value: Value, what: str | None) -> int | None:
-        """Fingerprint a value now. Returns the slot in which the result will be written.
+    def stats(self, value: Value, what: str | None, slot: int | None = None) -> int | None:
+        """Fingerprint a value now. Returns the slot in which the result will be written, which may be given.
 
         If it turns out to have changed without an op, `what` names it in a gap.
         """
-        slot = self.measurements.take(value) if self.can_read(value) else None
+        slot = self.measurements.take(value, slot) if self.can_read(value) else None
         if slot is None:
             return None
         earlier = self.evidence.see(value, slot, self.writer.next_node)
@@ -292,18 +295,33 @@ class Tape:
         self.note_named(value.storage)
         measured = measured or value
         slot = None
+        saved = None
         if contents and (self.named_stats if stats else self.op_stats):
             # Readers find for themselves a weight that changed although no op wrote to it, also in older captures.
             is_left_to_readers = table == "parameters" and value.storage not in self.written
-            slot = self.stats(measured, None if is_left_to_readers else f"{_KINDS[table]} {name}")
-        saved = None
-        if contents and self.saver and self.can_read(measured):
-            self.saver.before_use(measured)
-            saved = self.saver.elements(measured) if save else None
+            what = None if is_left_to_readers else f"{_KINDS[table]} {name}"
+            if not after and self.first_uses.must_wait(table, measured):
+                slot = self.measurements.reserve()
+                self.first_uses.add(table, measured, functools.partial(self._read, measured, what, False, slot))
+            else:
+                slot, saved = self._read(measured, what, save)
         at = self.writer.next_node if at is None else at
         context_number = self.writer.context(context)
         details = slot, after, occurrence, saved, loss_scale
         self.writer.add(records.NamedRecord(table, model, name, value.id, at, context_number, *details))
+
+    def _read(
+        self, value: Value, what: str | None, save: bool, slot: int | None = None
+    ) -> tuple[int | None, str | None]:
+        """The slot of its fingerprint, and with `save` the key of its elements."""
+        if home := self.order.home_that_can_read(value):
+            with home:
+                return self._read(value, what, save, slot)
+        slot = self.stats(value, what, slot)
+        if not (self.saver and self.can_read(value)):
+            return slot, None
+        self.saver.before_use(value)
+        return slot, self.saver.elements(value) if save else None
 
     def note_named(self, storage: Storage) -> None:
         self.named.add(storage)
