@@ -81,13 +81,26 @@ def other_group(grads):
     dist.all_reduce(torch.ones(1, device=DEVICE), group=dist.new_group())
 
 
+def barrier_on_the_host(grads):
+    """A group with a backend for each gives its barrier to gloo."""
+    group = dist.new_group(backend=f"cpu:gloo,{DEVICE}:{dist.Backend.default_device_backend_map[DEVICE]}")
+    for grad in grads:
+        dist.all_reduce(grad, group=group, async_op=True)
+    dist.barrier(group)
+
+
+def barrier(grads):
+    launch_all(grads)
+    dist.barrier()
+
+
 def batched_without_wait(grads):
     batched(grads, waits=False)
 
 
 HEALTHY = [blocking, last_handle, last_handle_on_stream, last_is_blocking, device_sync, coalescing]
-HEALTHY += [blocking_coalescing, side_stream, batched]
-FAULTY = [first_handle, stream_sync, other_group, batched_without_wait]
+HEALTHY += [blocking_coalescing, side_stream, batched, barrier]
+FAULTY = [first_handle, stream_sync, other_group, barrier_on_the_host, batched_without_wait]
 
 
 def training(sync, steps):

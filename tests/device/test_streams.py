@@ -169,6 +169,27 @@ def test_gradients_that_a_side_stream_computes():
     assert cap.graph.gradients["weight"].stats.hash == fingerprint(model.weight.grad).hash
 
 
+@pytest.mark.parametrize("wait_is_seen", [False, True])
+@on_device
+def test_an_update_that_itself_waits_for_the_gradients(wait_is_seen):
+    module, side, x = tools()
+    main = module.current_stream() if wait_is_seen else torch.accelerator.current_stream()
+
+    class Waiting(torch.optim.Optimizer):
+        def step(self):
+            main.wait_stream(side)
+            model.weight.data.sub_(model.weight.grad.mul_(10))
+
+    model = nn.Linear(4, 1, bias=False, device=DEVICE)
+    with gradcapture.capture(model, strict=True) as cap:
+        model(x).backward()
+        side.wait_stream(module.current_stream())
+        with module.stream(side):
+            model.weight.grad.div_(2)
+        Waiting(model.parameters(), {}).step()
+    assert cap.graph.gradients["weight"].stats.sum == 2
+
+
 @on_standin
 def test_a_model_on_two_devices():
     first, second = nn.Linear(4, 4, device="standin:0"), nn.Linear(4, 1, device="standin:1")

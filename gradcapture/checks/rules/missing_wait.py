@@ -122,7 +122,8 @@ def _has_handle(launch: Node) -> bool:
 
 
 def _same_group(a: Node, b: Node) -> bool:
-    if a.collective is None or b.collective is None:
+    """A group with both gloo and NCCL counts as two, since neither waits for the other."""
+    if a.collective is None or b.collective is None or a.collective.runs_on_stream != b.collective.runs_on_stream:
         return False
     return a.collective.ranks == b.collective.ranks and a.collective.group == b.collective.group
 

@@ -149,9 +149,16 @@ class GradientObserver:
                 self._unread.discard(entry)
             else:
                 self._unread.add(entry)
+                if final and value not in tape.in_flight:  # A stream's wait may be out of sight, or yet to come.
+                    tape.first_uses.add("gradients", value, functools.partial(self._name_unread, entry, loss_scale))
             context = structs.replace(entry.context, phase="backward", microbatch=tape.tracker.microbatch)
             traits = entry.traits
             tape.name("gradients", traits.model, traits.name, value, context, save=save, loss_scale=loss_scale)
+
+    def _name_unread(self, entry: TableEntry, loss_scale: float) -> None:
+        value = self._named[entry].value
+        if entry in self._unread and self._tape.can_read(value):
+            self._name(entry, value, final=True, loss_scale=loss_scale)
 
     def _refresh(self, entries: Iterable[TableEntry], final: bool) -> None:
         for entry in entries:

@@ -153,7 +153,8 @@ class Waits:
         for pending in self._pending:
             earlier = pending.detail.collective
             if earlier is not None and pending.node < ended.node and not pending.functional:
-                pending.behind_barrier |= (earlier.ranks, earlier.group) == (barrier.ranks, barrier.group)
+                is_same_group = (earlier.ranks, earlier.group) == (barrier.ranks, barrier.group)
+                pending.behind_barrier |= is_same_group and earlier.runs_on_stream == barrier.runs_on_stream
 
     def before_op(self, op: Op) -> None:
         """An op that uses what a collective delivers shows that its unseen wait is over."""

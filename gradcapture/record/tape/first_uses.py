@@ -1,7 +1,6 @@
-"""Holds back the reading of a model's tensors on a device until the job uses them.
+"""Holds back the reading of tensors on a device until the job uses them, which shows that its stream has waited.
 
-A side stream or a collective of the step before may still be writing them, and that step may not have been recorded.
-The job's own use is the only sign that its stream has waited.
+A side stream or a collective of the step before may still be writing the model, and that step may not be recorded.
 """
 
 from __future__ import annotations
