@@ -51,7 +51,7 @@ class NoGradient(Rule):
         self._trained_on: dict[str, set[int]] = defaultdict(set)
         """For each parameter, ranks on which it got a gradient in some step."""
         self._written: set[str] = set()
-        """The parameters that a captured op changed."""
+        """The parameters that a captured step changed, or may have."""
         self._changing: set[str] = set()
         """Those whose fingerprint differs from one captured step to another."""
         self._first_seen: dict[str, tuple[int, int]] = {}
@@ -84,7 +84,8 @@ class NoGradient(Rule):
             for name, info in structure.parameters.items():
                 if info.has_gradient and name not in lacking:
                     self._trained_on[name].update(ranks)
-                if info.written or info.optimized:
+                parameter = step.summaries[ranks[0]].parameters[name]
+                if info.written or (info.optimized and parameter.before != parameter.after):
                     self._written.add(name)
             self._compare_hashes(step, ranks[0], lacking)
         return drafts
@@ -104,14 +105,12 @@ class NoGradient(Rule):
         for draft in drafts:
             name = draft.parameters[0]
             trained_on = self._trained_on[name]
-            if draft.severity in ("error", "warning"):
-                if trained_on.isdisjoint(draft.ranks):
-                    yield draft
-            elif trained_on:
+            is_fault = draft.severity in ("error", "warning")
+            if trained_on.intersection(draft.ranks) if is_fault else trained_on:
                 continue
-            elif name in self._changing and name not in self._written:
+            if name in self._changing and name not in self._written and not trained_on:
                 yield _updated_out_of_sight(draft)
-            elif name not in not_trained:
+            elif is_fault or name not in not_trained:
                 yield draft
 
 

@@ -108,3 +108,17 @@ def test_a_moving_average_that_the_step_does_not_call_is_silent():
         g.in_place("aten.lerp_", average, g.graph.parameters[WEIGHT].value)
 
     assert findings_of(step) == []
+
+
+@pytest.mark.parametrize("is_cut", [False, True])
+@pytest.mark.parametrize("changes", [False, True])
+def test_a_head_that_is_trained_between_the_captured_steps_is_only_a_note(is_cut, changes):
+    def step(g):
+        weight = g.parameter("other.weight", holds=2.0 + g.step * changes)
+        g.graph.parameters["other.weight"].optimizers = ("SGD",)
+        x = g.view("aten.detach", g.op("aten.mm", g.input("x"), weight)) if is_cut else g.input("x")
+        g.gradient(WEIGHT, g.backward(g.loss(g.op("aten.mm", x, g.parameter(WEIGHT)))))
+        g.update(WEIGHT)
+
+    (found,) = findings_of(step, steps=(0, 2))
+    assert found.severity == ("note" if changes else "error" if is_cut else "advice")
