@@ -58,7 +58,9 @@ def _first_mismatch(traffic: Traffic, channel: Channel) -> Mismatch | None:
             got_through = not stuck and any(collective.kind != "send" for _, collective in calls.values())
             all_finished = finished and all(traffic.run.info[rank].outcome == "finished" for rank in absent)
             rooted = all(collective.kind not in _SYMMETRIC for _, collective in calls.values())
-            return Mismatch(channel, position, "unaligned" if got_through and all_finished and rooted else "absent")
+            had_left_loop = all(rank not in traffic.summaries for rank in absent)  # as under DDP's `join`
+            is_answered_elsewhere = got_through and all_finished and (rooted or had_left_loop)
+            return Mismatch(channel, position, "unaligned" if is_answered_elsewhere else "absent")
     return None
 
 

@@ -31,7 +31,7 @@ class MissingWait(Rule):
                 yield _used_too_early(flow, launch, use, wait)
         if flow.graph.ended:
             for launch in scan.pending.values():
-                if _has_handle(launch) and launch not in scan.early_uses:
+                if _has_handle(launch) and launch not in scan.early_uses and not _counts_ranks_for_ddp(launch):
                     yield _not_waited_for(flow, launch)
 
 
@@ -119,6 +119,13 @@ def _kind(node: Node) -> str | None:
 def _has_handle(launch: Node) -> bool:
     """A functional collective has none: its result is waited for when it is first used."""
     return namespace(launch.op) == "c10d"
+
+
+def _counts_ranks_for_ddp(launch: Node) -> bool:
+    """Under `join`, DDP all-reduces one number before it calls the model, and may have no use for the result."""
+    is_ddps_own = launch.role is not None and launch.role.framework == "ddp" and not launch.module
+    is_one_number = _kind(launch) == "all_reduce" and sum(value.numel for value in launch.writes) == 1
+    return is_ddps_own and is_one_number and launch.collective is not None and launch.collective.handle_dropped is None
 
 
 def _same_group(a: Node, b: Node) -> bool:

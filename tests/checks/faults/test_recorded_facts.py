@@ -54,7 +54,7 @@ def test_a_dropped_handle_is_a_warning_however_it_is_spelled(spelled, name, mark
 
 @pytest.mark.parametrize("name", ["joined", "joined_and_divided_by_the_count"])
 def test_a_handle_that_torch_drops_is_not_held_against_the_user(spelled, name):
-    assert {finding.severity for finding in spelled.findings(name, bad=False)} == {"note"}
+    assert spelled.findings(name, bad=False) == []
 
 
 def test_a_kept_handle_is_only_a_note(spelled):

@@ -1,11 +1,15 @@
+import pytest
 from verdicts import (
     WEIGHT,
     Verdict,
     apply,
     findings_of,
+    healthy_step,
     local_gradient,
     verdicts,
 )
+
+from gradcapture.ir import Role
 
 LAUNCH_LINE = 30
 
@@ -57,3 +61,13 @@ def test_a_use_with_no_wait_at_all():
 
 def test_a_barrier_counts_as_the_wait():
     assert findings_of(never_waiting(barrier=True), ranks=2) == []
+
+
+@pytest.mark.parametrize("by_ddp", [True, False])
+def test_ddp_need_not_wait_for_its_count_of_the_ranks(by_ddp):
+    def step(g):
+        count = g.tensor((1,))
+        g.launch("all_reduce", count, count, role=Role("ddp", "model_call") if by_ddp else None)
+        healthy_step(g)
+
+    assert [each.severity for each in findings_of(step, ranks=2)] == ([] if by_ddp else ["note"])

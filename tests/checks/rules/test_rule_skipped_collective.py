@@ -1,3 +1,4 @@
+import pytest
 from graphs import build_run
 
 import gradcapture
@@ -40,3 +41,13 @@ def test_a_root_that_calls_from_its_own_branch_is_silent():
             g.collective("broadcast", received=g.tensor(), peer=0, line=7)
 
     assert findings(step) == []
+
+
+@pytest.mark.parametrize("outcome", ["finished", "failed"])
+def test_a_rank_that_ran_out_of_data_may_answer_from_outside_the_loop(outcome):
+    run = build_run(lambda g: g.all_reduce(g.tensor()), ranks=2, steps=(0, 2))
+    run.info[0].steps = [0]
+    run.info[0].last_step = 1
+    run.info[0].outcome = outcome
+    (found,) = [each for each in gradcapture.check(run) if each.rule == "skipped-collective"]
+    assert found.severity == ("note" if outcome == "finished" else "error")
