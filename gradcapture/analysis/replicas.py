@@ -112,6 +112,8 @@ class Replicas:
         # By identity: equal groups are one object, and hashing a large one for each rank would be quadratic.
         for group in {id(each.ddp): each.ddp for each in held.values()}.values():
             yield Copies(group, "ddp")
+        if any(info.flags.get("local_steps") for info in infos.values()):
+            return  # that other ranks once held the same values says nothing
         under_megatron = any(info.flags.get("megatron_ddp") for info in infos.values())
         for group in {id(axis): axis for each in held.values() for axis in each.copies}.values():
             yield Copies(group, "megatron" if under_megatron else "dtensor")

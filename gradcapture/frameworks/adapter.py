@@ -90,6 +90,14 @@ class Replication(NamedTuple):
     parameters: Iterable[torch.Tensor]
     waits_in_backward: bool
     """It waits for its collectives out of our sight, before backward returns."""
+    has_local_steps: bool = False
+    """The copies on other ranks than these are meant to part, until something averages them."""
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """What to record for each of the parameters."""
+        flags = {"local_steps": 1} if self.has_local_steps else {}
+        return {self.framework: self.ranks, **flags}
 
 
 class Method(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -12,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradcapture.frameworks.adapter import Adapter, Replication, StepEvents
 from gradcapture.torchapi.patches import Patches
-from gradcapture.torchapi.private import JOIN_COUNT
+from gradcapture.torchapi.private import COMM_HOOKS, JOIN_COUNT
 
 
 class DdpAdapter(Adapter):
@@ -26,8 +27,14 @@ class DdpAdapter(Adapter):
     def replication(self, module: nn.Module) -> Replication | None:
         if not isinstance(module, DistributedDataParallel):
             return None
-        ranks = dist.get_process_group_ranks(module.process_group)
-        return Replication(self.name, ranks, _reduced_parameters(module), waits_in_backward=True)
+        local_ranks = _local_sgd_ranks(module)
+        return Replication(
+            self.name,
+            local_ranks or dist.get_process_group_ranks(module.process_group),
+            _reduced_parameters(module),
+            waits_in_backward=True,
+            has_local_steps=local_ranks is not None,
+        )
 
     def only_reduces_gradients(self, module: nn.Module) -> bool:
         return self.is_wrapper(module)
@@ -69,6 +76,19 @@ class DdpAdapter(Adapter):
         The group's own Python object releases the GIL first.
         """
         return [vars(module).get("process_group")] if self.is_wrapper(module) else ()
+
+
+def _local_sgd_ranks(wrapper: DistributedDataParallel) -> list[int] | None:
+    """The ranks that still share their gradients, once torch's post-local SGD hook has ended its warm-up."""
+    hook_module = sys.modules.get("torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook")
+    if hook_module is None:
+        return None
+    for _, state in getattr(wrapper, COMM_HOOKS, ()):
+        if isinstance(state, hook_module.PostLocalSGDState) and state.iter >= state.start_localSGD_iter:
+            if state.post_local_gradient_allreduce and state.subgroup is not None:
+                return dist.get_process_group_ranks(state.subgroup)
+            return [dist.get_rank()]
+    return None
 
 
 def _reduced_parameters(wrapper: DistributedDataParallel) -> Iterator[torch.Tensor]:

@@ -67,4 +67,5 @@ class State(Snapshot):
     gathered: tuple[Value, ...] = ()
     """Under FSDP, the unsharded copies that forward and backward computed with."""
     attributes: dict[str, Any] = {}
-    """What is known about its place in a parallel job: "ddp" (the ranks that replicate it) and Megatron's flags."""
+    """What is known about its place in a parallel job: "ddp" (the ranks that replicate it), "local_steps" (copies on
+    other ranks are meant to part) and Megatron's flags."""

@@ -49,6 +49,9 @@ PENDING_RESULT = "elem"
 # The method by which DDP's reducer is handed the all-reduce that counts the ranks, and may then wait for it in C++.
 JOIN_COUNT = "_set_forward_pass_work_handle"
 
+# The attribute in which DDP lists its comm hooks, each with its state. Nothing public gives them back.
+COMM_HOOKS = "_comm_hooks"
+
 PIPELINE_STAGES = "torch.distributed.pipelining.stage"
 
 # The order of the dispatch modes, from the kernels up. A simulation stands in for the kernels.

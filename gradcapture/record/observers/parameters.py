@@ -18,7 +18,7 @@ from gradcapture.record.models import Models, variable_names
 from gradcapture.record.tape.ops import Op
 from gradcapture.record.tape.tape import Tape
 from gradcapture.store.records import Context, ModelRecord, Table, TraitsRecord
-from gradcapture.torchapi.private import is_transformed, own_state
+from gradcapture.torchapi.private import is_transformed, outside_transforms, own_state
 
 
 class TableEntry(Struct, eq=False):
@@ -86,7 +86,7 @@ class ParameterTable:
 
     def _plain_source(self, params: dict[str, Any], name: str) -> PlainSource:
         """`functional_call` lends a module its tensors only for one call, so those are not looked up there again."""
-        tensor = params.get(name)
+        tensor = _beneath_transforms(params.get(name))
         may_be_lent = tensor is not None and (id(tensor) in self.held or _is_trainable_plain_tensor(tensor))
         return PlainSource({name: tensor} if may_be_lent else params, name)
 
@@ -172,7 +172,7 @@ class ParameterTable:
         self.replicating.add(id(module))
         for param in replication.parameters:
             for entry in self.entries_of(param):
-                self._change(entry, attributes={**entry.traits.attributes, replication.framework: replication.ranks})
+                self._change(entry, attributes={**entry.traits.attributes, **replication.attributes})
         return replication
 
     def entries_of(self, tensor: torch.Tensor) -> list[TableEntry]:
@@ -221,7 +221,7 @@ class ParameterTable:
 
     def _take_lent(self, tensor: torch.Tensor) -> None:
         """If `functional_call` has put it in the place of a parameter that nothing trains, it takes over that name."""
-        entry = next((entry for entry in self.parameters if entry.source.holder is tensor), None)
+        entry = next((entry for entry in self.parameters if _beneath_transforms(entry.source.holder) is tensor), None)
         if entry is None or entry.first_holder in self.held:
             return
         entry.source = PlainSource({0: tensor}, 0)
@@ -303,6 +303,10 @@ class ParameterTable:
                 traits = entry.traits
                 stats = traits.table != "optimizer_state"
                 tape.name(traits.table, traits.model, traits.name, value, entry.context, stats=stats, after=True)
+
+
+def _beneath_transforms(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else outside_transforms(tensor)
 
 
 def _is_trainable_plain_tensor(tensor: torch.Tensor) -> bool:

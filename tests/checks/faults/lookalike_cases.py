@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from fault_parts import WIDTH, Model, average, batch, case, data_parallel, loss_of, rank, train
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState, post_localSGD_hook
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
@@ -181,3 +182,16 @@ def shard_gathered_for_each_use(bad):
         return self.last(hidden + whole.sum(0) if bad else hidden)
 
     return data_parallel(Model(forward))
+
+
+@case
+def post_local_sgd(bad):
+    """torch's hook says that the copies are meant to part. A hook that merely reduces nothing does not."""
+    model = DDP(Model())
+    state = PostLocalSGDState(None, None, start_localSGD_iter=1, post_local_gradient_allreduce=False)
+
+    def forgetful(_, bucket):
+        return post_localSGD_hook(state, bucket)
+
+    model.register_comm_hook(*((None, forgetful) if bad else (state, post_localSGD_hook)))
+    return train(model)

@@ -80,6 +80,7 @@ EXPECTED = {
     "gradient_for_frozen_weight": ("unused-gradient", "for_weight", set(), "input 1", "512 FLOPs"),
     "engine_called_directly": ("recompute-differs", "engine_dropout", set(), "preserve_rng_state"),
     "buffers_then_barrier": ("missing-wait", "own_broadcast", set(), "reads"),
+    "post_local_sgd": ("ddp-bypassed", None, ALL, "no gradient sync"),
     "rank_0_logs": ("uneven-update", "beside_logging", {"last.bias"}, "only rank 0 runs"),
     "shards_gathered_in_place": ("skipped-collective", "gather_shards", ALL, "unrelated data is mixed"),
     "teacher_inside_the_model": ("no-gradient", None, {"teacher.weight", "teacher.bias"}, "gradients off"),
