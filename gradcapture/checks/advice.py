@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gradcapture.ir import Run
+from gradcapture.ir import RankInfo, Run
 
 
 def is_simulated(run: Run) -> bool:
@@ -18,3 +18,8 @@ def lacks_fingerprints(run: Run) -> bool:
 def more_ranks(run: Run) -> str:
     """How to get the ranks that this run lacks."""
     return "Name more in simulate.ranks." if is_simulated(run) else "Capture with capture.ranks=all."
+
+
+def never_stepped(info: RankInfo) -> bool:
+    """The rank has an optimizer but never stepped it, so all its work counts as one step."""
+    return any("no optimizer stepped" in note for note in info.notes)

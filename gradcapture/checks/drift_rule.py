@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from gradcapture.analysis.exchange import exchanges_weight, receives_weight
 from gradcapture.analysis.flow import Flow
 from gradcapture.analysis.replicas import Drift, Replicas
+from gradcapture.checks.advice import never_stepped
 from gradcapture.checks.rule import NAMES, Draft, Rule
 from gradcapture.checks.step import StepSummary
 from gradcapture.ir import Node, Run, Snapshot
@@ -48,7 +50,7 @@ class DriftRule(Rule):
         self._replicas = step.replicas
         for drift, pair, rule in _assign_drifts(step):
             if rule == self.name:
-                draft = self.explain(step, drift, pair)
+                draft = _by_design(step, drift, pair) or self.explain(step, drift, pair)
                 yield structs.replace(draft, parameters=(drift.name,), ranks=drift.ranks)
 
     def finish(self, run: Run, drafts: Sequence[Draft]) -> Iterable[Draft]:
@@ -60,6 +62,21 @@ class DriftRule(Rule):
                 fix = "Something brings them together now and then, as local SGD does."
                 draft = structs.replace(draft, severity="note", text=text, fix=fix, key=REJOINED)
             yield draft
+
+
+def _by_design(step: StepSummary, drift: Drift, pair: tuple[int, int]) -> Draft | None:
+    """A note in place of a fault, where the ranks send each other the weight and not its gradient."""
+    if drift.stage != "gradient":
+        return None
+    for rank in pair:
+        if never_stepped(step.run.info[rank]) and receives_weight(step.flow(rank), drift.name, drift.ranks):
+            text = f"the copies of {NAMES} cannot be compared: rank {rank} steps no optimizer, and is sent the weights."
+            return Draft(severity="note", text=text, fix="Mark its steps with hook.step().", key="received")
+    if exchanges_weight(step.flow(pair[0]), drift.name, drift.ranks):
+        text = f"the copies of {NAMES} get different gradients, and the ranks exchange the updated weights."
+        fix = "That keeps the copies close but not equal, as gossip and elastic averaging do."
+        return Draft(severity="note", text=text, fix=fix, key="exchanged")
+    return None
 
 
 class _AssignedDrift(NamedTuple):

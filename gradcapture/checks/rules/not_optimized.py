@@ -9,6 +9,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from gradcapture.analysis.flow import Flow, is_in_separate_model
+from gradcapture.checks.advice import never_stepped
 from gradcapture.checks.rule import HERE, NAMES, Draft, Rule
 from gradcapture.checks.step import StepSummary
 from gradcapture.ir import Run
@@ -70,7 +71,7 @@ class NotOptimized(Rule):
                 self._moving.add(name)
 
     def finish(self, run: Run, drafts: Sequence[Draft]) -> Iterable[Draft]:
-        has_no_optimizer = any("no optimizer stepped" in note for info in run.info.values() for note in info.notes)
+        has_no_optimizer = any(map(never_stepped, run.info.values()))
         for draft in drafts:
             assert isinstance(draft.key, _Circumstances)
             name = draft.parameters[0]

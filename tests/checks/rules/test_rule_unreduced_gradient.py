@@ -69,3 +69,58 @@ def test_copies_that_are_equal_again_later_are_a_note():
     found = findings_of(lambda g: apply(g, local_gradient(g)), ranks=2, steps=(0, 1))
     assert verdicts(found) == [Verdict("unreduced-gradient", "note", [0, 1], [WEIGHT], USE_LINE)]
     assert "local SGD" in found[0].message
+
+
+def elastic_average(g, weight):
+    centre = g.tensor()
+    pull = g.op("aten.sub", weight, centre)
+    g.in_place("aten.sub_", weight, pull)
+    g.all_reduce(pull)
+    g.in_place("aten.add_", centre, pull)
+
+
+def gossip(g, weight):
+    theirs = g.tensor()
+    g.collective("recv", received=theirs, peer=1 - g.rank)
+    g.collective("send", sent=weight, peer=1 - g.rank)
+    g.in_place("aten.lerp_", weight, theirs)
+
+
+def gather_to_save(g, weight):
+    g.collective("all_gather", weight, g.tensor((8, 4)))
+
+
+def scale_by_common_norm(g, weight):
+    norm = g.op("aten.norm", weight, shape=())
+    g.all_reduce(norm)
+    g.in_place("aten.div_", weight, norm)
+
+
+@pytest.mark.parametrize(
+    ("after_update", "severity"),
+    [(elastic_average, "note"), (gossip, "note"), (gather_to_save, "error"), (scale_by_common_norm, "error")],
+)
+def test_ranks_may_exchange_weights_in_place_of_gradients(after_update, severity):
+    def step(g):
+        apply(g, local_gradient(g))
+        after_update(g, g.graph.parameters[WEIGHT].value)
+
+    assert [(each.rule, each.severity) for each in findings_of(step, ranks=2)] == [("unreduced-gradient", severity)]
+
+
+@pytest.mark.parametrize("is_sent", [True, False])
+def test_a_worker_that_is_sent_its_weights_need_not_step(is_sent):
+    def step(g):
+        gradient = local_gradient(g)
+        weight = g.graph.parameters[WEIGHT].value
+        if g.rank == 0:
+            apply(g, gradient)
+        else:
+            g.gradient(WEIGHT, gradient)
+            g.phase = "other"
+            g.info.notes = ["no optimizer stepped, so all its work counts as one step"]
+        if is_sent:
+            sent, received = (weight, None) if g.rank == 0 else (None, weight)
+            g.collective("broadcast", sent, received, peer=0, holds=7.0, line=95)
+
+    assert [each.severity for each in findings_of(step, ranks=2)] == ["note" if is_sent else "error"]
