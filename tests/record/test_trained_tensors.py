@@ -47,9 +47,7 @@ def test_the_state_inside_a_container_optimizer_is_named():
 @pytest.mark.parametrize("named_before_the_call", [False, True])
 @pytest.mark.parametrize("trainable", [torch.Tensor.requires_grad_, nn.Parameter])
 @pytest.mark.parametrize("ensemble", [(), (3,)])
-def test_tensors_lent_by_functional_call_take_their_parameters_names(
-    trainable, named_before_the_call, ensemble
-):
+def test_tensors_lent_by_functional_call_take_their_parameters_names(trainable, named_before_the_call, ensemble):
     model = nn.Sequential(nn.Linear(4, 2))
     trained = {name: trainable(torch.randn(ensemble + parameter.shape)) for name, parameter in model.named_parameters()}
     starts = {name: tensor.detach().clone() for name, tensor in trained.items()}
