@@ -42,6 +42,10 @@ def is_initialized():
     return True
 
 
+def _lazy_init():
+    """Without it torch 2.9 takes the device for unused, and skips its syncs."""
+
+
 def _is_in_bad_fork():
     return False
 
@@ -137,4 +141,7 @@ def _backend(store, rank, size, timeout):
 
 torch._register_device_module(NAME, sys.modules[__name__])
 torch.utils.generate_methods_for_privateuse1_backend()
+if not torch._C._dispatch_has_backend_fallback(torch._C.DispatchKey.AutogradPrivateUse1):  # torch 2.9, for c10d's ops
+    _fallbacks = torch.library.Library("_", "IMPL")
+    _fallbacks.fallback(torch.library.fallthrough_kernel, "AutogradPrivateUse1")
 dist.Backend.register_backend(NAME, _backend, devices=[NAME])
