@@ -263,6 +263,8 @@ def _compare(
         return None  # these ranks only receive the new weight, and the copies that update it are compared too
     gradient = {rank: held[rank].gradient if len(slices) == 1 else None for rank in ranks}
     after = {rank: held[rank].after for rank in ranks}
+    if updated and None in after.values():
+        return None  # a collective that the next step waits for may be bringing the new weight
     if updated and not _apart(after) and (after != before or any(each.skipped for each in structures)):
         return None  # however the gradients differ, as under ZeRO, the update brings all copies to the same place
     nothing = Digest(0, 0.0, 0j, True)

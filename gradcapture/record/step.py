@@ -37,7 +37,7 @@ from gradcapture.record.tape.backlog import Backlog
 from gradcapture.record.tape.context import Backward, ContextTracker, Origin, Scope
 from gradcapture.record.tape.interest import Interest
 from gradcapture.record.tape.mode import RecordingMode
-from gradcapture.record.tape.ops import Ops
+from gradcapture.record.tape.ops import Op, Ops
 from gradcapture.record.tape.saving import Saver
 from gradcapture.record.tape.sources import ModuleCall, Sources
 from gradcapture.record.tape.tape import Tape
@@ -86,6 +86,8 @@ class Step:
         self._markers = Markers(tape, self._waits, patches)
         for observer in (self._waits, self._table, self._markers, self._gradients):
             self.ops.observers.append(observer.before_op)
+        self.ops.observers.append(self._read_first_uses)  # after those that may name a parameter
+        self._waits.after_earlier_collective = self._table.read_again
         StreamWaits(tape, self.mode, self.ops, self._waits, patches)
         watch_formulas(tape, self.ops)
         blanks = Blanks(tape, self.ops)
@@ -109,6 +111,10 @@ class Step:
             patches.wrap(private.Future, name, self._watch_callbacks)
         registry.watch(patches, self)
         patches.add(marker.listeners, self._markers.log_tensor)
+
+    def _read_first_uses(self, op: Op) -> None:
+        if self.tape.first_uses and not op.effects.view:
+            self.tape.first_uses.used((*op.reads, *op.writes))
 
     def name_models(self, module: nn.Module | None, optimizers: Sequence[Any]) -> None:
         """`module` is the one that is about to be called."""

@@ -1,6 +1,7 @@
 """NCCL's ways to wait, on two ranks. Where `check` is silent, the job's sums are also right on the stand-in."""
 
 import itertools
+import time
 
 import pytest
 import torch
@@ -117,7 +118,34 @@ def training(sync, steps):
         yield step, loss.detach()
 
 
+def weights_arrive_in_the_next_step(device):
+    """Rank 0 updates for both, and is late. Each layer waits for its new weight just before it runs."""
+    group = dist.new_group(backend="gloo" if device == "cpu" else None)
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 2, bias=False)).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    works = []
+
+    def wait(*_):
+        if works:
+            works.pop(0).wait()
+
+    for layer in model:
+        layer.register_forward_pre_hook(wait)
+    for _ in range(3):
+        model(torch.full((3, 4), 1.0 + dist.get_rank(), device=device)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        time.sleep(0 if dist.get_rank() else 0.2)
+        works += [dist.broadcast(param.data, 0, group=group, async_op=True) for param in model.parameters()]
+    for work in works:
+        work.wait()
+
+
 def run_every_way():
+    for device in ("cpu", DEVICE):
+        with gradcapture.attach(config={"dir": device, "formats": [], "strict": True, "tensors": True}):
+            weights_arrive_in_the_next_step(device)
     for sync in HEALTHY + FAULTY:
         with gradcapture.attach(config={"dir": sync.__name__, "formats": [], "strict": True}):
             list(training(sync, 3))
@@ -129,7 +157,7 @@ def runs(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         run(run_every_way, ranks=2)
-    return lambda sync: gradcapture.load(folder / sync.__name__)
+    return lambda sync: gradcapture.load(folder / getattr(sync, "__name__", sync))
 
 
 @pytest.mark.parametrize("sync", HEALTHY)
@@ -147,6 +175,14 @@ def test_a_right_wait_is_no_fault_and_the_gradients_are_read_after_it(runs, sync
 def test_a_missing_wait_is_the_first_finding(runs, sync):
     first = gradcapture.check(runs(sync))[0]
     assert (first.rule, first.severity) == ("missing-wait", "error")
+
+
+@pytest.mark.parametrize("device", ["cpu", DEVICE])
+def test_weights_that_the_step_before_is_still_sending_are_read_after_the_wait(runs, device):
+    graphs = runs(device).graphs(2)
+    sender, receiver = ({name: each.stats.hash for name, each in graph.parameters.items()} for graph in graphs)
+    assert sender == receiver and all(gradcapture.replay(graph).ok for graph in graphs)
+    assert {(each.rule, each.severity) for each in gradcapture.check(runs(device))} == {("missing-wait", "note")}
 
 
 def test_the_backend_of_a_bare_init_is_the_one_that_serves_the_tensor(runs):

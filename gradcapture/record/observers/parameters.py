@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -122,6 +123,20 @@ class ParameterTable:
         for attribute in registry.side_tensors(holder):
             side_table: Table = "buffers" if table == "parameters" else table
             self._add(side_table, model, module, f"{own_name}.{attribute}", SideSource(source, attribute), before)
+
+    def read_again(self) -> None:
+        """A collective may have been writing the host's parameters as they were named. Each waits for its next use."""
+        for entry in self.parameters:
+            value = self.value(entry.source.shard())
+            if value is not None and value.device == "cpu" and not value.parts:
+                self._tape.first_uses.add("parameters", value, functools.partial(self._name_again, entry, value))
+
+    def _name_again(self, entry: TableEntry, value: Value) -> None:
+        tape = self._tape
+        if value.storage.external and value.storage not in tape.written and entry.after is None:
+            if tape.saver:
+                tape.saver.forget(value)
+            tape.name("parameters", entry.traits.model, entry.traits.name, value, entry.context)
 
     def value(self, part: LocalPart | None) -> Value | None:
         if part is None:

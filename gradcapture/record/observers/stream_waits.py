@@ -30,7 +30,6 @@ class StreamWaits:
         if self._streams.kind is None:
             return
         ops.observers.insert(0, self._before_op)
-        ops.observers.append(self._read_first_uses)  # after those that may name a parameter
         ops.before_results.append(self._ran)
         if event := python_class("Event"):
             patches.wrap(event, "record", self._then(self._event_recorded))
@@ -91,10 +90,6 @@ class StreamWaits:
         if not op.effects.view:
             self._order.used((*op.reads, *op.writes), op.device)
             self._waits.run_deferred()
-
-    def _read_first_uses(self, op: Op) -> None:
-        if not op.effects.view:
-            self._tape.first_uses.used((*op.reads, *op.writes))
 
     def _ran(self, op: Op) -> None:
         """A copy to the host either waits for its stream, or is part of that stream's work."""

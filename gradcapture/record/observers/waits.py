@@ -56,6 +56,8 @@ class Waits:
         self._newest_work = tape.interest.held
         """Held until its thread's next op, so that the caller is handed this same Python object. It holds tensors."""
         self._deferred: list[tuple[Value, Callable[[], None]]] = []
+        self.after_earlier_collective: Callable[[], None] | None = None
+        """Called once, when the job has waited for a collective that it launched before the step."""
         if dist.is_available():
             patches.wrap(dist.Work, "wait", self._watch_wait)
             patches.wrap(dist.Work, "is_completed", self._watch_poll)
@@ -242,6 +244,9 @@ class Waits:
             self._tape.order.used(pending.receives)
         if entered:
             self._tape.end_again()
+        elif work not in self._by_work and self.after_earlier_collective:
+            self.after_earlier_collective()
+            self.after_earlier_collective = None
 
     def _watch_wait(self, original: Any) -> Any:
         def wait(work: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Holds back the reading of tensors on a device until the job uses them, which shows that its stream has waited.
+"""Holds back the reading of tensors until the job uses them, which shows that it has waited for them.
 
 A side stream or a collective of the step before may still be writing the model, and that step may not be recorded.
 """
@@ -29,6 +29,9 @@ class FirstUses:
         self._tables: set[Table] = {"parameters", "buffers"}
         self._waiting: dict[Storage, list[_Reading]] = {}
         interest.reasons.append(self._waiting)
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
 
     def must_wait(self, table: Table, value: Value) -> bool:
         if table not in self._tables or self._streams.device(value.device) is None:

@@ -105,6 +105,10 @@ class Saver:
                 self._keep_contents(value.storage, memory, start, stop)
                 accounted.set(start, stop, True)
 
+    def forget(self, value: Value) -> None:
+        """Its bytes are to be kept anew."""
+        self._accounted[value.storage].set(*span(value), False)
+
     def growth(self, storage: Storage) -> None:
         """Keep what `resize_` has added to a storage of the step's own. An external one's is kept when it is used."""
         memory = self._values.memory(storage)
