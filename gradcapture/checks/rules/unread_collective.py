@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from gradcapture.analysis.flow import Flow, is_float
+from gradcapture.analysis.flow import COPIES, Flow, is_float
 from gradcapture.checks.rule import HERE, NAMES, Draft, Rule
 from gradcapture.checks.step import StepSummary
 from gradcapture.ir import Collective, Node, Snapshot, Value
@@ -108,7 +108,8 @@ def _explain(flow: Flow, launch: Node) -> Draft | None:
     outcome = "stays unreduced" if "reduce" in collective.kind else "never gets the data"
     originals = [copy.original for copy in copies]
     if gradients := flow.gradients.names(originals):
-        names = [name for name in gradients if not flow.syncs(name)]
+        replaced = flow.gradients.names(each for each in originals if _is_replaced_unread(flow, launch, each))
+        names = [name for name in gradients if name not in replaced and not flow.syncs(name)]
         harm = f"The gradient of {NAMES} {outcome}" if names else None
     elif names := flow.weights.names(originals):
         harm = f"The value of {NAMES} {outcome}"
@@ -128,6 +129,23 @@ def _explain(flow: Flow, launch: Node) -> Draft | None:
         parameters=tuple(names),
         spreads=not names,
     )
+
+
+def _is_replaced_unread(flow: Flow, launch: Node, original: Value) -> bool:
+    """Whether other data takes its place after the collective, as when a step applies the previous step's gradients."""
+    for node in flow.graph.nodes:
+        if node.id <= launch.id:
+            continue
+        if _overlaps_any(original, node.reads):
+            return False
+        if _overlaps_any(original, node.writes):
+            return stem(node.op) in COPIES and not _reaches_back(flow, node)
+    return False
+
+
+def _reaches_back(flow: Flow, node: Node) -> bool:
+    """Whether a node reads anything that this step's backward pass computed."""
+    return any(each.phase == "backward" for each in flow.upstream([node]))
 
 
 def _originals(flow: Flow, node: Node, value: Value) -> list[_Copy]:

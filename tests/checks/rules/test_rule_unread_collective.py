@@ -1,3 +1,4 @@
+import pytest
 from verdicts import (
     WEIGHT,
     Verdict,
@@ -58,3 +59,17 @@ def test_a_result_that_one_rank_reads_is_silent():
 
 def test_a_scalar_may_be_reduced_for_a_log():
     assert findings_of(reducing_an_activation(shape=()), ranks=2) == []
+
+
+@pytest.mark.parametrize("is_from_earlier_step", [True, False])
+def test_a_result_may_be_kept_for_the_next_step(is_from_earlier_step):
+    def step(g):
+        gradient = local_gradient(g)
+        g.phase = "other"
+        applied = g.tensor(holds=3.0) if is_from_earlier_step else g.op("aten.clone", gradient)
+        g.all_reduce(g.op("aten.clone", gradient), holds=3.0)
+        g.overwrite("aten.copy_", gradient, applied)
+        apply(g, gradient)
+
+    expected = [] if is_from_earlier_step else ["unread-collective"]
+    assert [each.rule for each in findings_of(step, ranks=2)] == expected
