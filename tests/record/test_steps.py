@@ -188,6 +188,17 @@ def test_a_script_that_ends_before_the_chosen_step_says_so(tmp_path):
     assert batches() == {0: [1]} and "ended after 2 steps, before capture.steps [2]" in done.stderr
 
 
+def test_a_script_that_updates_without_backward_is_told_to_mark_its_steps(tmp_path):
+    body = """
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(3):
+            with torch.no_grad():
+                model.weight.grad = model(torch.ones(1, 2)).sum() * torch.randn_like(model.weight)
+            optimizer.step()
+    """
+    assert "the optimizer stepped with no backward pass" in run(tmp_path, body).stderr
+
+
 def test_a_script_that_only_predicts_gets_its_first_forward_pass(tmp_path):
     done = run(tmp_path, "with torch.no_grad():\n  for rows in (1, 2, 3): model(torch.ones(rows, 2))")
     assert batches() == {0: [1]} and "no backward pass and no optimizer" in done.stderr

@@ -10,6 +10,10 @@ GRAPHS_ARE_NO_STEPS = (
     "the job captured a CUDA graph. Neither that nor a replay of it is a step: give capture.steps the numbers of "
     "warm-up steps, or run the job without CUDA graphs"
 )
+UPDATED_WITHOUT_BACKWARD = (
+    "the optimizer stepped with no backward pass, which counts as no step; "
+    "to capture such updates, use gradcapture.attach and mark them with hook.step()"
+)
 NOTHING_RAN = (
     "nothing was captured, because this process called no nn.Module with parameters and ran no "
     "backward pass. If the script starts its own workers, call gradcapture.attach in them, or have "

@@ -57,6 +57,8 @@ class Watcher:
         self._open: OpenStep | None = None
         self._boundaries = Boundaries.MODULE_CALLS
         self._has_predicted = False
+        self._has_updated_untrained = False
+        """An optimizer stepped with no training pass before it."""
         self._eval_mode = EvalMode()
         self._is_done = False
         """No chosen step is left."""
@@ -288,6 +290,7 @@ class Watcher:
             return
         boundaries = self._boundaries
         if not opened.stage.has_trained and boundaries is Boundaries.MODULE_CALLS:
+            self._has_updated_untrained = True
             self._end()
             return
         opened.stage = opened.stage.after_update()
@@ -386,6 +389,9 @@ class Watcher:
         note = self._session.note
         if self._events.graph_captures.seen and advice.ended_early(self.index, self._capture):
             note(advice.GRAPHS_ARE_NO_STEPS)
+        if self.index == 0 and self._has_predicted and self._has_updated_untrained:
+            note(advice.UPDATED_WITHOUT_BACKWARD)
+            return
         if self.index == 0:
             note(advice.only_predicted(self._capture) if self._has_predicted else advice.NOTHING_RAN)
             return
