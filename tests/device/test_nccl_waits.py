@@ -143,8 +143,8 @@ def weights_arrive_in_the_next_step(device):
 
 
 def run_every_way():
-    for device in ("cpu", DEVICE):
-        with gradcapture.attach(config={"dir": device, "formats": [], "strict": True, "tensors": True}):
+    for place, device in {"host": "cpu", "device": DEVICE}.items():
+        with gradcapture.attach(config={"dir": place, "formats": [], "strict": True, "tensors": True}):
             weights_arrive_in_the_next_step(device)
     for sync in HEALTHY + FAULTY:
         with gradcapture.attach(config={"dir": sync.__name__, "formats": [], "strict": True}):
@@ -177,12 +177,12 @@ def test_a_missing_wait_is_the_first_finding(runs, sync):
     assert (first.rule, first.severity) == ("missing-wait", "error")
 
 
-@pytest.mark.parametrize("device", ["cpu", DEVICE])
-def test_weights_that_the_step_before_is_still_sending_are_read_after_the_wait(runs, device):
-    graphs = runs(device).graphs(2)
+@pytest.mark.parametrize("place", ["host", "device"])
+def test_weights_that_the_step_before_is_still_sending_are_read_after_the_wait(runs, place):
+    graphs = runs(place).graphs(2)
     sender, receiver = ({name: each.stats.hash for name, each in graph.parameters.items()} for graph in graphs)
     assert sender == receiver and all(gradcapture.replay(graph).ok for graph in graphs)
-    assert {(each.rule, each.severity) for each in gradcapture.check(runs(device))} == {("missing-wait", "note")}
+    assert {(each.rule, each.severity) for each in gradcapture.check(runs(place))} == {("missing-wait", "note")}
 
 
 def test_the_backend_of_a_bare_init_is_the_one_that_serves_the_tensor(runs):
