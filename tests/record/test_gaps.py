@@ -180,7 +180,10 @@ def test_a_model_called_on_another_thread_is_a_gap():
 
 
 KERNEL = """
-    import torch, triton, triton.language as tl, gradcapture
+    import gc, torch, triton, triton.language as tl, gradcapture
+
+    if torch.__version__ < "2.10":  # The interpreter leaves storages in cyclic garbage: see docs/support.md.
+        gc.disable()
 
     @triton.jit
     def double(source, target, N: tl.constexpr):
