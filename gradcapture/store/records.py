@@ -8,6 +8,7 @@ to rank into a `RankPart`.
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from msgspec import Raw, Struct
@@ -141,7 +142,8 @@ class NodeRecord(Record, tag=7):
 
     signature: int
     context: int
-    values: list[int]
+    values: Sequence[int]
+    """The recorder gives a tuple, which the garbage collector soon stops tracking."""
     forward: int | None = None
     detail: Detail | None = None
     id: int = NEXT

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from msgspec import structs
+from msgspec import Struct, structs
 
 from gradcapture.frameworks import registry
 from gradcapture.frameworks.adapter import LocalPart
@@ -32,6 +32,21 @@ _MEASURES = {"linalg_vector_norm", "norm", "_foreach_norm", "_foreach_powsum", "
 _ENDS = {f"{each}{name}" for each in ("", "_foreach_") for name in ("clamp_", "clamp_min_", "clamp_max_", "zero_")}
 _ENDS |= {"clamp", *_MEASURES}
 _UNSCALES = "_amp_foreach_non_finite_check_and_unscale_"
+
+
+class _Hook(Struct, gc=False):
+    """Runs when a leaf's gradient is accumulated. Closures, for thousands of leaves, would set off full collections."""
+
+    observer: GradientObserver
+    entries: list[TableEntry]
+    is_kept_elsewhere: bool
+
+    @never_compiled
+    def __call__(self, param: torch.Tensor) -> None:
+        self.observer.accumulated(self.name_local, param)
+
+    def name_local(self, whole: Value, context: Context) -> None:
+        self.observer.name_local(self.entries, self.is_kept_elsewhere, whole, context)
 
 
 class GradientObserver:
@@ -70,8 +85,7 @@ class GradientObserver:
     def _watch(self, entries: list[TableEntry]) -> None:
         leaf = entries[0].source.leaf()
         assert leaf is not None
-        name_local = functools.partial(self._name_local, entries, registry.has_gradient_attribute(leaf))
-        hook = functools.partial(self._accumulated, name_local)
+        hook = _Hook(self, entries, registry.has_gradient_attribute(leaf))
         self._hooked[id(leaf)] = leaf
         self._tape.tracker.owners[id(leaf)] = entries[0].context.model, entries[0].context.module
         if entries[0].source.hook_takes_gradient:
@@ -81,8 +95,7 @@ class GradientObserver:
             run_hook_first(self._register(leaf, functools.partial(self._note_received, entries)))
         self._register(leaf, hook)
 
-    @never_compiled
-    def _accumulated(self, name_local: Callable[[Value, Context], None], param: torch.Tensor) -> None:
+    def accumulated(self, name_local: Callable[[Value, Context], None], param: torch.Tensor) -> None:
         grad = param.grad
         if grad is not None and not self._backlog.later(name_local, grad):
             self._tape.guarded(self._name_now, name_local, grad)
@@ -97,7 +110,7 @@ class GradientObserver:
         if param.grad is not None:
             self.received.update(entries)
 
-    def _name_local(self, entries: list[TableEntry], is_kept_elsewhere: bool, whole: Value, context: Context) -> None:
+    def name_local(self, entries: list[TableEntry], is_kept_elsewhere: bool, whole: Value, context: Context) -> None:
         self.received.update(entries)
         if whole.device != "cpu":
             self._note_stream(whole, context)

@@ -22,7 +22,7 @@ from gradcapture.store.records import Context, ModelRecord, Table, TraitsRecord
 from gradcapture.torchapi.private import is_transformed, outside_transforms, own_state
 
 
-class TableEntry(Struct, eq=False):
+class TableEntry(Struct, eq=False, gc=False):
     traits: TraitsRecord
     context: Context
     source: TensorSource

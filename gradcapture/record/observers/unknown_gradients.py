@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from gradcapture.ir import Storage, Value
 from gradcapture.ir.ops import family
 from gradcapture.record.tape.ops import Op
@@ -17,7 +19,7 @@ _SCATTERING = ("reduce_scatter", "reduce", "all_to_all")
 _COMPLETING = ("all_gather", "broadcast")
 
 
-class NamedGradient(NamedTuple):
+class NamedGradient(Struct, frozen=True, gc=False):
     value: Value
     writer: int
     """The last node that had written to its storage, or -1."""

@@ -107,7 +107,7 @@ class BacklogWriter:
                     slots.append(self._measurements.take_copy(copies[position]))
                     self._results[values[position].storage] = values[position], slots[-1], node + 1
                 detail = Detail(stats=tuple(slots))
-            writer.add(NodeRecord(whole[0], context_number, ids, forward, detail))
+            writer.add(NodeRecord(whole[0], context_number, tuple(ids), forward, detail))
             writer.next_node = node + 1
             for position in whole[1]:
                 written[values[position].storage] = node

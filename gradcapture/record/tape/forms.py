@@ -23,13 +23,23 @@ class CallForm(Struct, gc=False):
 class CallForms:
     def __init__(self) -> None:
         self._forms: dict[bytes, CallForm] = {}
+        self._positions: dict[tuple[int, ...], list[int]] = {}
         self.key = msgspec.msgpack.Encoder(enc_hook=lambda item: template(item, [])).encode
         """Tells templates apart, where as dict keys 1, 1.0 and True would be the same, and so would 0.0 and -0.0."""
 
     def find(self, effects: Effects, args: list[Any], kwargs: dict[str, Any]) -> CallForm:
         """The arguments have placeholders for their tensors."""
         key = self.key((effects.op, effects.opaque, args, kwargs))
-        return self._forms.get(key) or self._forms.setdefault(key, _form(effects, args, kwargs))
+        form = self._forms.get(key)
+        if form is None:
+            form = self._forms[key] = _form(effects, args, kwargs)
+            form.signature.reads = self._shared(form.signature.reads)
+            form.signature.writes = self._shared(form.signature.writes)
+        return form
+
+    def _shared(self, positions: list[int]) -> list[int]:
+        """One list for all that are equal, so that the garbage collector has fewer to count."""
+        return self._positions.setdefault(tuple(positions), positions)
 
 
 def _form(effects: Effects, args: list[Any], kwargs: dict[str, Any]) -> CallForm:
