@@ -147,3 +147,8 @@ def test_a_tensor_of_many_chunks_with_a_nan_in_one():
     stats = fingerprint(x)
     assert (stats.nans, stats.min, stats.max) == (1, clean.min(), clean.max())
     assert stats.norm == pytest.approx(clean.double().norm().item()) and stats.distance(fingerprint(clean)) == 0
+
+
+@pytest.mark.parametrize("bits", [-(2**31), 1023 - 2**31, 2**21 - 2**31, 2**31 - 2**21 - 1, 2**31 - 1])
+def test_the_hash_at_the_ends_of_32_bits(bits):
+    assert fingerprint(torch.tensor(bits, dtype=torch.int32)).hash == (bits + (bits >> 21)) % 2**64

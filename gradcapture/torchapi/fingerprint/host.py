@@ -115,12 +115,7 @@ class Meter:
 
     def _sum_rows(self, elements: np.ndarray, dtype: str, weights: np.ndarray, factors: np.ndarray) -> _RowSums:
         wide = self._wide[: elements.size].reshape(elements.shape)
-
-        # Folding the high bits down keeps a changed sign or exponent from being multiplied out of the 64 bits.
-        bits = elements.view(f"i{elements.itemsize}")
-        if elements.itemsize == 8:
-            bits = bits + (bits >> 32)
-        np.add(bits, bits >> min(21, 8 * elements.itemsize - 1), out=wide, dtype=np.int64)
+        _mix_bits(elements, wide)
         hashes = np.einsum("nrc,c->nr", wide, factors)
 
         if dtype == "bfloat16":
@@ -145,6 +140,19 @@ class Meter:
         for start in range(0, rows, step):
             np.matmul(weights, x[:, start : start + step].swapaxes(1, 2), out=sketches[..., start : start + step])
         return _RowSums(hashes, sketches, squares, low, high, counts)
+
+
+def _mix_bits(elements: np.ndarray, out: np.ndarray) -> None:
+    """Folding the high bits down keeps a changed sign or exponent from being multiplied out of the 64 bits."""
+    bits = elements.view(f"i{elements.itemsize}")
+    if elements.itemsize == 8:
+        bits = bits + (bits >> 32)
+    high = bits >> min(21, 8 * elements.itemsize - 1)
+    # A sum in 32 bits is quicker. It can overflow only at the ends of their range, as for -0.0 and NaN.
+    if elements.itemsize == 4 and high.min() > -1024 and high.max() < 1023:
+        np.copyto(out, np.add(bits, high, out=high))
+    else:
+        np.add(bits, high, out=out, dtype=np.int64)
 
 
 def _joined(chunks: list[_RowSums]) -> _RowSums:
