@@ -141,9 +141,9 @@ def test_a_large_tensor_needs_few_more_blocks_than_its_size_asks_for(shape):
 
 
 def test_a_tensor_of_many_chunks_with_a_nan_in_one():
-    x = torch.randn(300, 1000)
+    x = torch.randn(900, 1000)
     clean = x.clone()
-    x[200, 5], clean[200, 5] = math.nan, 0
+    x[400, 5], clean[400, 5] = math.nan, 0
     stats = fingerprint(x)
     assert (stats.nans, stats.min, stats.max) == (1, clean.min(), clean.max())
     assert stats.norm == pytest.approx(clean.double().norm().item()) and stats.distance(fingerprint(clean)) == 0

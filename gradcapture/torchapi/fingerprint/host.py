@@ -23,7 +23,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 _BLOCK = 1 << 20
 """A block is copied if its elements are not contiguous."""
-_CHUNK = 1 << 16
+_CHUNK = 1 << 18
 """Elements at a time. They fit the cache."""
 _PRODUCT = 1 << 15
 """Elements in one matrix product: too few for BLAS to start threads that would compete with torch's."""
