@@ -73,6 +73,7 @@ _OVERLOADS = {
 _NEVER = {
     *("_fused_sdp_choice", "_nested_tensor_softmax_with_shape", "_cudnn_attention_backward"),
     *("_scaled_dot_product_cudnn_attention_backward", "_scaled_dot_product_efficient_attention_backward"),
+    "_cudnn_attention_forward_no_dropout_inplace",
 }
 """Torch tags these as seeded, but they use no generator: attention's backward is given the forward pass's seed."""
 

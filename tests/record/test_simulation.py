@@ -1,6 +1,7 @@
 """Ranks of a world that does not exist, against real jobs."""
 
 import pytest
+import torch
 from launching import JOBS, cli, python, torchrun
 from wandb_logs import offline_runs, wandb_env
 
@@ -136,7 +137,7 @@ for path in pathlib.Path().rglob("*"):
     os.utime(path, (0, 0))
 watch_older_files(time.time() - 60, refuse)
 watch_saves(Patches(), refuse)
-scripted = torch.jit.script(torch.nn.ReLU())
+scripted = hasattr(torch.jit, "script") and torch.jit.script(torch.nn.ReLU())
 for line in sys.argv[1:]:
     try:
         exec(line)
@@ -154,8 +155,10 @@ def test_which_operations_on_files_are_stopped(tmp_path):
         *("numpy.save('old', 0)", "numpy.ones(1).tofile('old.npy')", "shutil.copy('new', 'old.npy')"),
         *("os.replace('new', 'old.npy')", "os.rename('folder', 'moved')", "shutil.rmtree('folder')"),
         *("os.truncate('old.npy', 0)", "pathlib.Path('old.npy').unlink()"),
-        *("scripted.save('model')", "torch.jit.save(scripted, 'model')", "torch.serialization.save(0, f='model')"),
+        "torch.serialization.save(0, f='model')",
     ]
+    if hasattr(torch.jit, "script"):
+        harmful += "scripted.save('model')", "torch.jit.save(scripted, 'model')"
     done = python("-c", FILE_OPERATIONS, *harmless, *harmful, cwd=tmp_path)
     assert done.stdout.splitlines() == harmful
 

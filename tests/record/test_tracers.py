@@ -7,11 +7,12 @@ import pytest
 import torch
 from torch import fx, nn
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.jit import trace_module
 
 import gradcapture
 
 X = torch.ones(3, 4)
+trace_module = getattr(torch.jit, "trace_module", None)
+needs_torchscript = pytest.mark.skipif(trace_module is None, reason="this torch has no TorchScript")
 
 
 class Model(nn.Module):
@@ -78,6 +79,14 @@ TRACERS = {
     "add_graph": tensorboard_graph,
 }
 SLOW = {"export", "strict export", "Dynamo's export", "onnx"}
+BY_TORCHSCRIPT = {name for name in TRACERS if "jit" in name or "trace_module" in name} | {
+    "onnx by TorchScript",
+    "add_graph",
+}
+
+
+def marks(name):
+    return [pytest.mark.slow] * (name in SLOW) + [needs_torchscript] * (name in BY_TORCHSCRIPT)
 
 
 def train(tracer, folder=None):
@@ -110,7 +119,7 @@ def described(folder):
     return run.steps, graph.gaps, [node.op for node in graph.nodes], markers, list(graph.inputs), list(graph.externals)
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=pytest.mark.slow if n in SLOW else ()) for n in TRACERS])
+@pytest.mark.parametrize("name", [pytest.param(n, marks=marks(n)) for n in TRACERS])
 def test_a_tracer_makes_the_same_artefact_and_leaves_no_mark_on_the_capture(name, recwarn):
     tracer = TRACERS[name]
     plain = train(tracer)
@@ -137,8 +146,11 @@ def saved_and_loaded(module):
     return torch.jit.load(io.BytesIO(file.getvalue()))
 
 
+@needs_torchscript
 @pytest.mark.parametrize(
-    "convert", [torch.jit.script, lambda m: torch.jit.trace(m, X), saved_and_loaded], ids=["script", "trace", "load"]
+    "convert",
+    [lambda m: torch.jit.script(m), lambda m: torch.jit.trace(m, X), saved_and_loaded],
+    ids=["script", "trace", "load"],
 )
 @pytest.mark.parametrize("whole", [False, True], ids=["submodule", "whole"])
 def test_a_torchscript_module_is_captured_with_its_names(convert, whole):
@@ -170,6 +182,7 @@ def test_a_torchscript_module_is_captured_with_its_names(convert, whole):
     assert gradcapture.check(captured) == []
 
 
+@needs_torchscript
 def test_a_tracer_that_changes_a_buffer_inside_the_step_leaves_a_gap():
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
     with gradcapture.capture(model, strict=True, formats=[]) as cap:
