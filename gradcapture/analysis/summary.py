@@ -23,13 +23,17 @@ _ROUNDING = {"float64": 1e-10, "float32": 1e-5, "complex64": 1e-5}
 _HALF_ROUNDING = 4e-3
 
 
-class Digest(Struct, frozen=True, gc=False):
-    """The part of a fingerprint that tells tensors apart."""
+@dataclass(frozen=True, slots=True)
+class Digest:
+    """The part of a fingerprint that tells tensors apart.
+
+    Only the hash says whether two are equal. On a device, the sums' last bits depend on what else was measured.
+    """
 
     hash: int
-    norm: float
-    sketch: complex
-    constant: bool
+    norm: float = field(compare=False)
+    sketch: complex = field(compare=False)
+    constant: bool = field(compare=False)
 
     def near(self, other: Digest, dtype: str) -> bool:
         apart = max(abs(self.sketch - other.sketch), abs(self.norm - other.norm))
@@ -221,8 +225,9 @@ def _digest(snapshot: Snapshot | None, earlier: Digest | None) -> Digest | None:
     stats = snapshot.stats if snapshot else None
     if stats is None:
         return None
-    found = Digest(stats.hash, stats.norm, stats.sketches[0], stats.min >= stats.max)
-    return earlier if found == earlier else found
+    if earlier is not None and earlier.hash == stats.hash:
+        return earlier
+    return Digest(stats.hash, stats.norm, stats.sketches[0], stats.min >= stats.max)
 
 
 def _mesh_groups(sharding: Sharding | None) -> _MeshGroups:

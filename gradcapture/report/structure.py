@@ -137,7 +137,7 @@ class GraphEncoder:
                         shown[title] = Snapshot(name="", value=value, at=0, stats=each)
             elif isinstance(subject, Snapshot):
                 local = self._graph.local_gradients.get(subject.name) if item.name.endswith(".grad") else None
-                shown = {"": subject, "before sync": local if local and local.stats != subject.stats else None}
+                shown = {"": subject, "before sync": local if local and _hash(local) != _hash(subject) else None}
             elif state := self._graph.parameters.get(item.name):
                 if subject in seen:
                     continue
@@ -315,3 +315,7 @@ def _generic(name: str, item: Item, node: Node) -> str:
 def _fold_row(back: int, fold: Fold) -> tuple[int, str, str, int | None]:
     microbatch = fold.key if fold.kind == "phase" and isinstance(fold.key, int) else None
     return back, fold.kind, printable(fold.label), microbatch
+
+
+def _hash(snapshot: Snapshot) -> int | None:
+    return snapshot.stats.hash if snapshot.stats else None

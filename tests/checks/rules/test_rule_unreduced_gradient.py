@@ -11,6 +11,8 @@ from verdicts import (
     verdicts,
 )
 
+from gradcapture.analysis.summary import Digest
+
 
 @pytest.mark.parametrize("ranks", [2, 8])
 def test_a_reduced_gradient_is_silent(ranks):
@@ -124,3 +126,9 @@ def test_a_worker_that_is_sent_its_weights_need_not_step(is_sent):
             g.collective("broadcast", sent, received, peer=0, holds=7.0, line=95)
 
     assert [each.severity for each in findings_of(step, ranks=2)] == ["note" if is_sent else "error"]
+
+
+def test_digests_of_equal_tensors_are_equal_whatever_the_last_bits_of_their_sums():
+    first, second = Digest(7, 1.0, 1j, False), Digest(7, 1.0 + 2**-52, 1j * (1 - 2**-53), False)
+    assert first == second and len({first, second}) == 1
+    assert first != Digest(8, 1.0, 1j, False)
