@@ -169,6 +169,7 @@ def test_a_wider_bias_under_vmap_still_widens():
     unchanged(lambda: torch.vmap(lambda bias: F.linear(x, weight, bias))(random(2, 8)))
 
 
+@pytest.mark.xfail(torch.__version__ < "2.10", reason="a limit on torch 2.9: see docs/support.md")
 def test_the_local_ops_of_a_dtensor_are_left_as_they_are_and_the_next_plain_op_is_not():
     plain = random(3, 2, 8, dtype=torch.bfloat16), random(8, 8, dtype=torch.bfloat16), random(8)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -214,6 +215,8 @@ def test_no_vectors_are_computed_for_a_call_that_wants_only_values(name, mode):
 @pytest.mark.parametrize("extreme", [torch.max, torch.min, torch.median, torch.nanmedian, lambda x: x.aminmax().max])
 def test_the_gradient_of_an_extreme_is_a_plain_zero_elsewhere(extreme, upstream):
     x = random(3, 4).t().requires_grad_()
+    if extreme(x).grad_fn.name().endswith("NotImplemented"):
+        pytest.skip("this torch has no derivative for it")
     unchanged(lambda: torch.autograd.grad(extreme(x), x, torch.tensor(upstream)))
 
 
