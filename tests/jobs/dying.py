@@ -1,5 +1,6 @@
 """A job in which rank 1 stops in step 2, in the way that the argument names, while rank 0 enters a collective."""
 
+import gc
 import os
 import signal
 import sys
@@ -25,4 +26,7 @@ for step in range(4):
     dist.all_reduce(loss.detach().clone())
     loss.backward()
     optimizer.step()
+del model, loss  # DDP would keep gloo's threads running into the interpreter's exit
+gc.collect()
+dist.barrier()
 dist.destroy_process_group()
