@@ -7,7 +7,6 @@ python scripts/benchmark.py [speed] [compute] [gpu] [memory] [ops] [ranks] [chec
 import argparse
 import contextlib
 import functools
-import gc
 import io
 import os
 import statistics
@@ -22,7 +21,7 @@ from typing import Any
 
 import psutil
 import torch
-from benchmark_tensors import fingerprints, launches, parameters
+from benchmark_tensors import fingerprints, launches, median_seconds, parameters
 from torch.profiler import ExecutionTraceObserver, ProfilerActivity, profile
 from torch.utils._debug_mode import DebugMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -107,15 +106,12 @@ def debug_mode(hashes: bool = False) -> Iterator[None]:
 def compare(job: Job, tools: dict[str, Tool], rounds: int) -> dict[str, float]:
     """Each tool's median time for a step, as a multiple of the plain step's."""
     tools = {"plain": contextlib.nullcontext, **tools}
-    seconds: dict[str, list[float]] = {name: [] for name in tools}
-    for _ in range(rounds + 1):
-        for name, tool in tools.items():
-            gc.collect()
-            start = time.perf_counter()
-            with tool():
-                job.step()
-            seconds[name].append(time.perf_counter() - start)
-    medians = {name: statistics.median(times[1:]) for name, times in seconds.items()}
+
+    def step_under(tool: Tool) -> None:
+        with tool():
+            job.step()
+
+    medians = median_seconds({name: functools.partial(step_under, tool) for name, tool in tools.items()}, rounds)
     ratios = {name: median / medians["plain"] for name, median in medians.items()}
     for name, ratio in ratios.items():
         print(f"  {name:<42}{medians[name] * 1000:9.1f} ms {ratio:7.2f} x")

@@ -52,7 +52,7 @@ def launches() -> None:
     print(", ".join(f"{mode.counts[kind]:,} {kind}" for kind in ("ops", "views", "reads")))
 
 
-def _medians(tasks: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+def median_seconds(tasks: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
     seconds: dict[str, list[float]] = {name: [] for name in tasks}
     for _ in range(rounds + 1):
         for name, task in tasks.items():
@@ -88,7 +88,7 @@ def _against_norms(label: str, model: Matrices) -> None:
         torch._foreach_norm([*weights, *(weight.grad for weight in model.weights), *weights])
 
     tasks = {"with": lambda: model.captured_step("params"), "without": lambda: model.captured_step("none")}
-    seconds = _medians({**tasks, "norms": norms}, rounds=9)
+    seconds = median_seconds({**tasks, "norms": norms}, rounds=9)
     added = seconds["with"] - seconds["without"]
     each = added / (3 * sum(weight.numel() for weight in model.weights)) * 1e9
     print(f"  {label}: {added / seconds['norms']:.1f} x _foreach_norm, {each:.1f} ns an element")
@@ -101,5 +101,7 @@ def fingerprints() -> None:
 
 def parameters() -> None:
     few, many = Matrices([(4, 4)] * 500), Matrices([(4, 4)] * 5000)
-    seconds = _medians({"few": lambda: few.captured_step("params"), "many": lambda: many.captured_step("params")}, 9)
+    seconds = median_seconds(
+        {"few": lambda: few.captured_step("params"), "many": lambda: many.captured_step("params")}, 9
+    )
     print(f"  5,000 take {seconds['many']:.2f} s, {seconds['many'] / seconds['few']:.1f} x what 500 take")

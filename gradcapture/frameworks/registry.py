@@ -137,7 +137,7 @@ def is_distributed(tensor: torch.Tensor) -> bool:
 def local_part(tensor: torch.Tensor) -> LocalPart:
     """The plain tensor that holds this rank's data. Never waits for a collective."""
     tensor = outside_transforms(tensor)
-    if type(tensor) is torch.Tensor or type(tensor) is nn.Parameter:
+    if type(tensor) in PLAIN_TYPES:
         return tensor, None
     adapter = _adapter_of(tensor)
     if adapter is not None:
@@ -148,8 +148,6 @@ def local_part(tensor: torch.Tensor) -> LocalPart:
 def unwrapped_part(part: LocalPart) -> LocalPart:
     """A wrapper subclass, such as a quantized weight, goes by the largest tensor that it holds."""
     tensor, sharding = part
-    if type(tensor) in PLAIN_TYPES:
-        return part
     data = next(iter(inner_tensors(tensor).values()), None)
     if data is None:
         return part
@@ -160,8 +158,6 @@ def unwrapped_part(part: LocalPart) -> LocalPart:
 
 def side_tensors(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     """What a wrapper subclass holds besides its `local_part`, by attribute: scales, zero points, offsets."""
-    if type(tensor) in PLAIN_TYPES:
-        return {}
     inner = list(inner_tensors(tensor).items())
     return {**side_tensors(inner[0][1]), **dict(inner[1:])} if inner else {}
 

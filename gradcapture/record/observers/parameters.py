@@ -248,11 +248,10 @@ class ParameterTable:
 
     def note_optimizer(self, optimizer: torch.optim.Optimizer, before: bool) -> list[TableEntry]:
         """Name an optimizer's state. Returns the entries of its parameters."""
-        name = self._optimizers.get(id(optimizer)) or self._optimizer_name(optimizer)
+        self._optimizer_name(optimizer)
         held = [entry for param in optimizer_parameters(optimizer) for entry in self.entries_of(param)]
         for entry in held:
-            if name not in entry.traits.optimizers:
-                self.note_holder(entry, optimizer)
+            self.note_holder(entry, optimizer)
         self.note_state(optimizer, before)
         return held
 

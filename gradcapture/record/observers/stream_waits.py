@@ -8,14 +8,17 @@ from typing import Any
 
 import torch
 
+from gradcapture.analysis.flow import ITEM
 from gradcapture.record.observers.waits import Waits
 from gradcapture.record.tape.mode import RecordingMode
 from gradcapture.record.tape.ops import Op, Ops
-from gradcapture.record.tape.streams import COPIES, HOST, ITEM, Mark
+from gradcapture.record.tape.streams import HOST, Mark
 from gradcapture.record.tape.tape import Tape
 from gradcapture.torchapi.accelerator import device_syncs, python_class
 from gradcapture.torchapi.patches import Patches
 from gradcapture.torchapi.private import is_tracing, mode_is_on
+
+_DEVICE_COPIES = frozenset({"_to_copy", "copy_", "_foreach_copy_"})
 
 
 class StreamWaits:
@@ -94,7 +97,7 @@ class StreamWaits:
     def _ran(self, op: Op) -> None:
         """A copy to the host either waits for its stream, or is part of that stream's work."""
         on_host = [value for value in op.writes if value.device == "cpu"]
-        is_copy = bool(on_host) and op.effects.name in COPIES
+        is_copy = bool(on_host) and op.effects.name in _DEVICE_COPIES
         if op.device == "cpu" or not (is_copy or op.effects.name == ITEM):
             return
         stream = self._streams.current(op.device)

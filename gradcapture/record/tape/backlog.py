@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from gradcapture import signals
+from gradcapture.analysis.flow import ITEM
 from gradcapture.ir import Value
 from gradcapture.record.tape.backlog_writer import QueuedAction
 from gradcapture.record.tape.measurements import copy_of
 from gradcapture.record.tape.ops import Ops
-from gradcapture.record.tape.streams import ITEM
 from gradcapture.record.tape.tape import Tape
 from gradcapture.record.tape.values import RawTensor
 from gradcapture.store.records import TENSOR, Context

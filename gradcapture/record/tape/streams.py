@@ -18,10 +18,6 @@ from gradcapture.store.records import StreamWaitRecord
 from gradcapture.store.writer import GraphWriter
 from gradcapture.torchapi.accelerator import accelerator_type, default_stream
 
-COPIES = frozenset({"_to_copy", "copy_", "_foreach_copy_"})
-ITEM = "_local_scalar_dense"
-"""These ops may bring data from a device to the host, or the other way."""
-
 HOST = None
 Waiter = int | None
 """A stream's number, or HOST."""

@@ -40,8 +40,6 @@ def argument_edits(alignment: Alignment, expected: set[Node], same_data: bool) -
         counterpart = alignment.in_reference.get(node)
         if counterpart is None or node in expected or counterpart in expected:
             continue
-        if node.wait and reference.rank != run.rank:  # A root receives nothing, and so waits elsewhere.
-            continue
         if stem(node.op) == "_local_scalar_dense" and repr(node.result) != repr(counterpart.result):
             items_differ = True
 
